@@ -56,6 +56,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     report.add(Row {
         what: format!("Aggregator: {} agents of {CONTAINERS_PER_AGENT} containers, for {hold:?}", settings.agents),
         sidelight: format!("{cores:.2} cores, {gib:.2} GiB; worst lag {early:.1} s in the first half, {late:.1} s in the second"),
+        beside: String::new(),
         goal: "1 core, 1.5 GiB, no growing backlog",
         met: is_full_size && cores <= 1.0 && gib <= 1.5 && late < CAUGHT_UP.as_secs_f64(),
     });
@@ -68,6 +69,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         report.add(Row {
             what: format!("Under that load, p99: {what}"),
             sidelight,
+            beside: String::new(),
             goal,
             met: is_full_size && p99 <= most,
         });
@@ -81,6 +83,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     report.add(Row {
         what: "Under that load: from `kill -9` until all report again".into(),
         sidelight: format!("{seconds:.0} s"),
+        beside: String::new(),
         goal: "60 s",
         met: is_full_size && seconds <= 60.0,
     });

@@ -10,13 +10,25 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use sidelight_proto::time::parse_duration;
 
 use crate::report::Report;
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    /// One aggregator under a large cluster's usage
+    Cluster,
+}
+
 #[derive(Parser)]
 struct Settings {
+    /// The parts to run. Default: all
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+    /// Run each part at a small size, which meets no goal
+    #[arg(long)]
+    quick: bool,
     /// Agents in the cluster load
     #[arg(long, default_value_t = 1000)]
     agents: usize,
@@ -37,7 +49,12 @@ async fn main() -> Result<()> {
     let binary = settings.binary.clone().map_or_else(process::build_sidelight, Ok)?;
     process::raise_descriptor_limit()?;
     let mut report = Report::default();
-    cluster_load::run(&binary, &settings, &mut report).await?;
+    let is_wanted = |part: &&Part| settings.only.is_empty() || settings.only.contains(part);
+    for part in Part::value_variants().iter().filter(is_wanted) {
+        match part {
+            Part::Cluster => cluster_load::run(&binary, &settings, &mut report).await?,
+        }
+    }
     println!("{report}");
     Ok(())
 }

@@ -4,12 +4,16 @@ use std::fmt;
 use std::time::Duration;
 
 #[derive(Default)]
-pub(crate) struct Report(Vec<Row>);
+pub(crate) struct Report {
+    rows: Vec<Row>,
+    peers: Vec<String>,
+}
 
 pub(crate) struct Row {
     pub(crate) what: String,
     pub(crate) sidelight: String,
-
+    /// The peer's figure, if the row has one.
+    pub(crate) beside: String,
     pub(crate) goal: &'static str,
     pub(crate) met: bool,
 }
@@ -17,21 +21,27 @@ pub(crate) struct Row {
 impl Report {
     pub(crate) fn add(&mut self, row: Row) {
         eprintln!("{row}");
-        self.0.push(row);
+        self.rows.push(row);
+    }
+
+    /// Notes a peer's name and version.
+    pub(crate) fn peer(&mut self, version: String) {
+        self.peers.push(version);
     }
 }
 
 impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Row { what, sidelight, goal, met } = self;
-        write!(f, "| {what} | {sidelight} |  {goal} | {} |", if *met { "yes" } else { "**no**" })
+        let Row { what, sidelight, beside, goal, met } = self;
+        write!(f, "| {what} | {sidelight} | {beside} | {goal} | {} |", if *met { "yes" } else { "**no**" })
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "| What | Sidelight |  Goal, with 10,000 agents | Met |\n|---|---|---|---|")?;
-        self.0.iter().try_for_each(|row| writeln!(f, "{row}"))
+        writeln!(f, "| What | Sidelight | Beside | Goal | Met |\n|---|---|---|---|---|")?;
+        self.rows.iter().try_for_each(|row| writeln!(f, "{row}"))?;
+        self.peers.iter().try_for_each(|peer| write!(f, "\nPeer: {peer}"))
     }
 }
 
