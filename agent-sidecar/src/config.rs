@@ -15,7 +15,7 @@ pub struct Config {
     pub agent: String,
     /// What it proves itself to the agent with.
     pub agent_credentials: MesosCredentials,
-    /// The aggregator, as `host`, `host:port` or a URL.
+    /// The aggregator, as `host`, `host:port` or a URL, or several between commas.
     pub aggregator: String,
     /// What it proves itself to the aggregator with.
     pub credentials: Credentials,

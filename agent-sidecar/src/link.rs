@@ -1,12 +1,19 @@
-//! Dials the aggregator. Everything about the transport is settled here.
+//! Chooses an aggregator and dials it. Everything about the transport is settled here.
+//!
+//! The usage stream chooses, since its traffic shows at no cost whether an aggregator is alive. The
+//! output stream, which may be idle for days, goes wherever that one goes.
 
+use std::collections::HashMap;
 use std::error::Error;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use sidelight_proto::address::server_url;
+use parking_lot::Mutex;
 use sidelight_proto::dial::{Bearer, Credentials, DialError};
 use sidelight_proto::ingest::MAX_MESSAGE_BYTES;
 use sidelight_proto::ingest::v1::ingest_service_client::IngestServiceClient;
+use sidelight_proto::servers::{Servers, Target};
+use tokio::sync::watch;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
@@ -19,6 +26,13 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// A silent connection is pinged this often, and given up when a ping goes unanswered as long.
 const KEEP_ALIVE: Duration = Duration::from_secs(20);
 
+/// The same for the usage stream and for connecting, when there are other aggregators to turn to.
+/// Acknowledgements count as signs of life, so a stream that gets them this often sends no pings.
+const SHORT_PATIENCE: Duration = Duration::from_secs(3);
+
+/// For this long after a failure, an aggregator comes after the others.
+const SHUN_FOR: Duration = Duration::from_secs(30);
+
 pub(crate) type Client = IngestServiceClient<InterceptedService<Channel, Bearer>>;
 
 /// A connection that could not be made or has ended, in words for the operator.
@@ -30,46 +44,105 @@ pub(crate) struct LinkError {
     remedy: &'static str,
     /// Another sidecar has taken over this agent's stream.
     pub(crate) fenced: bool,
+    /// How many aggregators there are to choose from.
+    pub(crate) choices: u32,
 }
 
-/// The way to the aggregator.
+/// The way to the aggregators. Its clones agree on which one is in use.
 #[derive(Clone, Debug)]
 pub(crate) struct Link {
-    url: String,
+    servers: Servers,
     credentials: Credentials,
+    chosen: watch::Sender<Option<Choice>>,
+    failures: Arc<Mutex<HashMap<Target, Instant>>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Choice {
+    target: Target,
+    among: u32,
 }
 
 impl Link {
-    pub(crate) fn new(address: &str, credentials: Credentials) -> Result<Self, DialError> {
-        credentials.load(address)?;
-        Ok(Self { url: server_url(address)?, credentials })
+    pub(crate) fn new(addresses: &str, credentials: Credentials) -> Result<Self, DialError> {
+        let servers = Servers::parse(addresses)?;
+        servers.urls().iter().try_for_each(|url| credentials.load(url).map(drop))?;
+        Ok(Self { servers, credentials, chosen: watch::Sender::new(None), failures: Arc::default() })
+    }
+
+    /// Chooses an aggregator anew, and connects to it.
+    pub(crate) async fn connect(&self) -> Result<Client, LinkError> {
+        let choice = self.choose().await;
+        let keep_alive = if choice.among > 1 { SHORT_PATIENCE } else { KEEP_ALIVE };
+        self.dial(choice, keep_alive).await
+    }
+
+    /// The aggregator in use has failed, so the next choice is another one if there is any.
+    pub(crate) fn shun(&self) {
+        let chosen = self.chosen.borrow().clone();
+        self.failures.lock().extend(chosen.map(|choice| (choice.target, Instant::now())));
+    }
+
+    /// The aggregator in use.
+    pub(crate) async fn current(&self) -> Choice {
+        let chosen = self.chosen.borrow().clone();
+        match chosen {
+            Some(choice) => choice,
+            None => self.choose().await,
+        }
+    }
+
+    /// Makes a second connection to the aggregator in use.
+    pub(crate) async fn join(&self, choice: &Choice) -> Result<Client, LinkError> {
+        self.dial(choice.clone(), KEEP_ALIVE).await
+    }
+
+    /// Returns when another aggregator has been chosen.
+    pub(crate) async fn moved_from(&self, choice: &Choice) {
+        let is_other = |now: &Option<Choice>| now.as_ref().is_some_and(|now| now.target != choice.target);
+        let _ = self.chosen.subscribe().wait_for(is_other).await;
+    }
+
+    async fn choose(&self) -> Choice {
+        let mut targets = self.servers.targets().await;
+        let mut failures = self.failures.lock();
+        failures.retain(|_, at| at.elapsed() < SHUN_FOR);
+        targets.sort_by_key(|target| failures.get(target).copied());
+        let choice = Choice { among: targets.len() as u32, target: targets.swap_remove(0) };
+        self.chosen.send_replace(Some(choice.clone()));
+        choice
     }
 
     /// Makes a connection that is shared with nothing, so one stream cannot hold up another.
-    pub(crate) async fn connect(&self) -> Result<Client, LinkError> {
-        let unreachable = |error: tonic::transport::Error| {
+    async fn dial(
+        &self,
+        Choice { target, among }: Choice,
+        keep_alive: Duration,
+    ) -> Result<Client, LinkError> {
+        let unreachable = |error: &(dyn Error + 'static)| {
             self.error(
-                format!("cannot connect: {}", root_cause(&error)),
+                format!("cannot connect: {}", root_cause(error)),
                 "check --aggregator, and that `sidelight aggregator` runs there with a --listen address \
                  that this host can reach; for https://, check --ca-file and --client-cert",
             )
         };
         // Read anew each time, so that renewed tokens and certificates need no restart.
-        let link = self.clone();
-        let loaded = tokio::task::spawn_blocking(move || link.credentials.load(&link.url))
+        let credentials = self.credentials.clone();
+        let loaded = tokio::task::spawn_blocking(move || credentials.load_target(&target))
             .await
             .map_err(|_| self.closed())?;
         let (endpoint, bearer) =
             loaded.map_err(|error| self.error(error.to_string(), "it is read again at the next try"))?;
-        let channel = endpoint
-            .connect_timeout(CONNECT_TIMEOUT)
+        let endpoint = endpoint
             .tcp_nodelay(true)
-            .http2_keep_alive_interval(KEEP_ALIVE)
-            .keep_alive_timeout(KEEP_ALIVE)
-            .keep_alive_while_idle(true)
-            .connect()
+            .http2_keep_alive_interval(keep_alive)
+            .keep_alive_timeout(keep_alive)
+            .keep_alive_while_idle(true);
+        let patience = if among > 1 { SHORT_PATIENCE } else { CONNECT_TIMEOUT };
+        let channel = tokio::time::timeout(patience, endpoint.connect())
             .await
-            .map_err(unreachable)?;
+            .map_err(|late| unreachable(&late))?
+            .map_err(|error| unreachable(&error))?;
         Ok(IngestServiceClient::with_interceptor(channel, bearer)
             .max_decoding_message_size(MAX_MESSAGE_BYTES)
             .max_encoding_message_size(MAX_MESSAGE_BYTES))
@@ -112,7 +185,16 @@ impl Link {
     }
 
     fn error(&self, problem: String, remedy: &'static str) -> LinkError {
-        LinkError { url: self.url.clone(), problem, remedy, fenced: false }
+        let chosen = self.chosen.borrow();
+        let url =
+            chosen.as_ref().map_or_else(|| self.servers.to_string(), |choice| choice.target.to_string());
+        LinkError {
+            url,
+            problem,
+            remedy,
+            fenced: false,
+            choices: chosen.as_ref().map_or(1, |choice| choice.among),
+        }
     }
 }
 
@@ -158,6 +240,21 @@ mod tests {
         });
         let message = failure(&address).await;
         assert!(message.contains(&address) && message.contains("--aggregator"), "{message}");
+    }
+
+    #[tokio::test]
+    async fn each_failure_leads_to_the_aggregator_that_failed_longest_ago_and_output_follows() {
+        let link = Link::new("127.0.0.1:1,127.0.0.1:2,127.0.0.1:3", Credentials::default()).unwrap();
+        let mut chosen = vec![link.current().await];
+        assert_eq!(link.choose().await, chosen[0]);
+        for _ in 0..5 {
+            link.shun();
+            chosen.push(link.choose().await);
+        }
+        assert!(chosen[0] != chosen[1] && chosen[1] != chosen[2] && chosen[2] != chosen[0]);
+        assert_eq!(chosen[..3], chosen[3..]);
+        assert!(tokio::time::timeout(Duration::ZERO, link.moved_from(&chosen[0])).await.is_ok());
+        assert!(tokio::time::timeout(Duration::ZERO, link.moved_from(&chosen[5])).await.is_err());
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Reaching an aggregator that asks for TLS or a token.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use tonic::metadata::AsciiMetadataValue;
@@ -9,6 +10,7 @@ use tonic::{Request, Status};
 
 use crate::address::{AddressError, server_url};
 use crate::secret_file::{self, FileError};
+use crate::servers::Target;
 
 /// The files that a client proves itself with, and checks the server against. All are optional.
 #[derive(Clone, Debug, Default)]
@@ -57,16 +59,36 @@ impl Interceptor for Bearer {
 impl Credentials {
     /// Reads the files as they are now, so calling it for each connection picks up renewed ones.
     pub fn load(&self, server: &str) -> Result<(Endpoint, Bearer), DialError> {
-        let url = server_url(server)?;
+        self.endpoint(&server_url(server)?, None)
+    }
+
+    /// Like [`Self::load`], for one target of a list.
+    pub fn load_target(&self, target: &Target) -> Result<(Endpoint, Bearer), DialError> {
+        self.endpoint(&target.url, target.socket)
+    }
+
+    fn endpoint(&self, url: &str, socket: Option<SocketAddr>) -> Result<(Endpoint, Bearer), DialError> {
         let unusable = |error: tonic::transport::Error| {
             let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
             DialError(format!(
                 "cannot set up a connection to {url}: {cause}; check the address and the TLS files"
             ))
         };
-        let mut endpoint = Endpoint::from_shared(url.clone()).map_err(unusable)?;
+        let mut endpoint = Endpoint::from_shared(url.to_owned()).map_err(unusable)?;
+        let named = endpoint.uri().clone();
+        if let Some(socket) = socket {
+            let scheme = named.scheme_str().unwrap_or_default();
+            endpoint = Endpoint::from_shared(format!("{scheme}://{socket}"))
+                .map_err(unusable)?
+                .origin(named.clone());
+        }
         if url.starts_with("https:") {
-            endpoint = endpoint.tls_config(self.tls()?).map_err(unusable)?;
+            let mut tls = self.tls()?;
+            // The certificate is for the name, whichever of its addresses is dialled.
+            if let Some(name) = socket.and(named.host()) {
+                tls = tls.domain_name(name);
+            }
+            endpoint = endpoint.tls_config(tls).map_err(unusable)?;
         } else if self.ca_file.is_some() || self.cert_file.is_some() {
             return Err(DialError(format!(
                 "TLS files are given, but {url} is not encrypted; write it with https://"

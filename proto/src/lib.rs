@@ -9,6 +9,7 @@ pub mod process;
 pub mod reload;
 #[doc(hidden)]
 pub mod secret_file;
+pub mod servers;
 pub mod time;
 
 /// The public API, package `sidelight.v1`.

@@ -85,12 +85,16 @@ impl Pusher {
                 Ok(()) => continue,
                 Err(error) => error,
             };
+            if !error.fenced {
+                self.link.shun();
+            }
             if error.to_string() != progress.last_complaint {
                 progress.last_complaint = error.to_string();
                 tracing::warn!("usage waits in the spool: {error}");
             }
             let stopped = self.appended.wait_for(|_| false);
-            let is_stopping = timeout(progress.backoff.next_wait(error.fenced), stopped).await.is_ok();
+            let is_stopping =
+                timeout(progress.backoff.next_wait(error.fenced, error.choices), stopped).await.is_ok();
             // A last try would take the stream from the sidecar that has it.
             if is_stopping && error.fenced {
                 return;

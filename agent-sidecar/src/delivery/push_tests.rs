@@ -84,8 +84,14 @@ struct Play {
 
 impl Play {
     fn start(agent_id: &str) -> Self {
+        Self::listing(agent_id, "")
+    }
+
+    /// `others` is put before the played aggregator's address.
+    fn listing(agent_id: &str, others: &str) -> Self {
         let listener = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
-        let link = Link::new(&listener.local_addr().unwrap().to_string(), Default::default()).unwrap();
+        let link =
+            Link::new(&format!("{others}{}", listener.local_addr().unwrap()), Default::default()).unwrap();
         let ((caller, calls), (reporter, troubles)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let service = IngestServiceServer::new(Aggregator(caller, reporter));
         tokio::spawn(Server::builder().serve_with_incoming(service, listener));
@@ -149,4 +155,15 @@ async fn trouble_is_reported_until_the_agents_id_is_known() {
     assert!(play.calls.is_empty());
     play.outlook.send_modify(|outlook| outlook.identity.agent_id = "agent".into());
     assert_eq!(play.welcome(0).await.batch().await, Some(1));
+}
+
+#[tokio::test]
+async fn an_aggregator_that_fails_or_is_paused_is_left_for_the_next() {
+    // The kernel accepts connections for a process that is stopped.
+    let paused = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut play = Play::listing("agent", &format!("{},", paused.local_addr().unwrap()));
+    play.welcome(0).await.1.send(Err(Status::unavailable("the store is away"))).unwrap();
+    assert_eq!(play.welcome(1).await.batch().await, Some(2));
+    paused.set_nonblocking(true).unwrap();
+    assert!(paused.accept().is_ok(), "the other aggregator was never tried");
 }

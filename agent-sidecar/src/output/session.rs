@@ -47,18 +47,18 @@ pub(super) async fn keep_connected(
     let (mut backoff, mut failures) = (Backoff::default(), 0);
     while let Some(host) = known_host(&mut hosts).await {
         let started = Instant::now();
-        let ended = match session.link.connect().await {
-            Ok(client) => tokio::select! {
-                Err(error) = session.converse(client, &host) => {
-                    failures += 1;
-                    Some(error)
-                }
-                true = async { hosts.wait_for(|now| now.as_ref() != Some(&host)).await.is_ok() } => None,
-            },
-            // The usage half reports that.
-            Err(error) => Some(error),
+        let choice = session.link.current().await;
+        let attempt = async {
+            // The usage half reports a failure to connect.
+            let client = session.link.join(&choice).await?;
+            session.converse(client, &host).await.inspect_err(|_| failures += 1)
         };
-        if started.elapsed() > HEALTHY_AFTER && failures > 0 {
+        let ended = tokio::select! {
+            Err(error) = attempt => Some(error),
+            true = async { hosts.wait_for(|now| now.as_ref() != Some(&host)).await.is_ok() } => None,
+            () = session.link.moved_from(&choice) => None,
+        };
+        if started.elapsed() > HEALTHY_AFTER {
             backoff.reset();
             failures = 0;
         }
@@ -66,7 +66,8 @@ pub(super) async fn keep_connected(
         session.tell(Message::Disconnected { trouble });
         if let Some(error) = ended {
             tracing::debug!("output is waiting: {error}");
-            tokio::time::sleep(backoff.next_wait(error.fenced)).await;
+            let wait = backoff.next_wait(error.fenced, 1);
+            let _ = tokio::time::timeout(wait, session.link.moved_from(&choice)).await;
         }
     }
 }

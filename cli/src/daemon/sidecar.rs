@@ -32,9 +32,9 @@ pub(crate) struct Args {
     /// This host's Mesos agent, as a URL or HOST:PORT
     #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:5051")]
     agent: String,
-    /// The aggregator, as a URL or HOST:PORT
-    #[arg(long, value_name = "URL", default_value = DEFAULT_SERVER)]
-    aggregator: String,
+    /// The aggregator, as a URL or HOST:PORT, or several that share a store, between commas
+    #[arg(long, value_name = "URL", default_value = DEFAULT_SERVER, value_delimiter = ',')]
+    aggregator: Vec<String>,
     /// Where to keep the sidecar's id and what it has not delivered; it is made if it is missing
     #[arg(long, value_name = "DIR")]
     state_dir: PathBuf,
@@ -104,7 +104,7 @@ struct OutputArgs {
 
 impl Args {
     fn config(&self) -> Config {
-        let mut config = Config::new(&self.agent, &self.aggregator, &self.state_dir);
+        let mut config = Config::new(&self.agent, &self.aggregator.join(","), &self.state_dir);
         config.credentials = self.credentials.credentials();
         config.agent_credentials = self.agent_credentials.credentials();
         config.interval = self.interval;

@@ -7,7 +7,7 @@ use sidelight_proto::v1::{
 use tokio::io::{AsyncReadExt, BufReader};
 
 use crate::{
-    mock::{Mock, Script, Served, run_of},
+    mock::{Mock, Script, Served, listen, run_of},
     support::{finish, in_time, read_until, run, sidelight, signal},
 };
 
@@ -139,4 +139,15 @@ async fn many_tasks_are_prefixed_and_resume_at_the_cursor() {
     assert!(finish(child).await.exited(6).stderr.contains("b stdout: an unknown number of bytes missing"));
     let resumed = &served.mock.subscriptions.requests()[1];
     assert_eq!((resumed.cursor.as_str(), resumed.since, resumed.filter.as_str()), ("c1", None, "o"));
+}
+
+#[tokio::test]
+async fn a_list_of_aggregators_is_tried_past_dead_and_paused_ones() {
+    let served = serve(&[&[start(0), data(0, b"a\n"), end(EndReason::RunEnded)]]).await;
+    let (paused, dead) = (listen().await, tokio::net::TcpSocket::new_v4().unwrap());
+    dead.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let [paused, dead] = [paused.local_addr().unwrap(), dead.local_addr().unwrap()];
+    assert_eq!(run(&format!("{dead},{paused},{}", served.address), "logs web").await.exited(0).stdout, "a\n");
+    let stderr = run(&format!("{dead},{dead}"), "logs web").await.exited(3).stderr;
+    assert!(stderr.contains(&format!("nothing is listening at http://{dead}, http://{dead}")), "{stderr}");
 }

@@ -84,6 +84,7 @@ impl Mock {
         let [front, back] = [listen().await, listen().await];
         let (address, behind) = (front.local_addr().unwrap().to_string(), back.local_addr().unwrap());
         let server = Server::builder()
+            .add_service(tonic_health::server::health_reporter().1)
             .add_service(UsageServiceServer::from_arc(mock.clone()))
             .add_service(OutputServiceServer::from_arc(mock.clone()));
         tokio::spawn(server.serve_with_incoming(TcpIncoming::from(back)));

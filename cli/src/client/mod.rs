@@ -1,26 +1,26 @@
 //! The connection to an aggregator, and its failures in words.
 
+mod route;
+
 use std::{error::Error as _, io, time::Duration};
 
 use sidelight_proto::{
-    address::server_url,
-    dial::{Bearer, Credentials},
+    dial::Credentials,
+    servers::Servers,
     v1::{
         output_service_client::OutputServiceClient, planning_service_client::PlanningServiceClient,
         usage_service_client::UsageServiceClient,
     },
 };
-use tonic::{Code, Response, Status, service::interceptor::InterceptedService, transport::Channel};
+use tonic::{Code, Response, Status};
 
+use self::route::Route;
 use crate::{
     credentials::CredentialArgs,
     error::{Error, Exit, Result},
 };
 
 pub(crate) const DEFAULT_SERVER: &str = "http://127.0.0.1:7450";
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A server that leaves a ping unanswered for this long is taken as lost.
-const PING_PATIENCE: Duration = Duration::from_secs(15);
 /// The longest wait for one answer, or for a stream to open.
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// Far above the largest page or history that an aggregator sends.
@@ -28,7 +28,7 @@ const MAX_REPLY_BYTES: usize = 256 << 20;
 
 #[derive(clap::Args)]
 pub(crate) struct ServerArgs {
-    /// The aggregator, as a URL or HOST:PORT
+    /// The aggregator, as a URL or HOST:PORT, or several between commas
     #[arg(long, short, value_name = "URL", default_value = DEFAULT_SERVER, display_order = 800)]
     server: String,
     #[command(flatten)]
@@ -45,36 +45,29 @@ impl ServerArgs {
 #[derive(Clone)]
 pub(crate) struct Client {
     url: String,
-    channel: Connection,
+    channel: Route,
 }
-
-type Connection = InterceptedService<Channel, Bearer>;
 
 impl Client {
     pub(crate) fn new(server: &str, credentials: &Credentials) -> Result<Self> {
-        let url = server_url(server).map_err(Error::bad_request)?;
-        let (endpoint, bearer) = credentials.load(server).map_err(Error::bad_request)?;
-        let channel = endpoint
-            .connect_timeout(CONNECT_TIMEOUT)
-            .http2_keep_alive_interval(PING_PATIENCE)
-            .keep_alive_timeout(PING_PATIENCE)
-            .connect_lazy();
-        Ok(Self { url, channel: InterceptedService::new(channel, bearer) })
+        let servers = Servers::parse(server).map_err(Error::bad_request)?;
+        let url = servers.to_string();
+        Ok(Self { url, channel: Route::new(servers, credentials).map_err(Error::bad_request)? })
     }
 
     pub(crate) fn url(&self) -> &str {
         &self.url
     }
 
-    pub(crate) fn usage(&self) -> UsageServiceClient<Connection> {
+    pub(crate) fn usage(&self) -> UsageServiceClient<Route> {
         UsageServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
     }
 
-    pub(crate) fn output(&self) -> OutputServiceClient<Connection> {
+    pub(crate) fn output(&self) -> OutputServiceClient<Route> {
         OutputServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
     }
 
-    pub(crate) fn planning(&self) -> PlanningServiceClient<Connection> {
+    pub(crate) fn planning(&self) -> PlanningServiceClient<Route> {
         PlanningServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
     }
 
