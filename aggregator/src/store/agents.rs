@@ -1,11 +1,11 @@
 //! Agents, their epochs and positions, and the commit of their usage.
 
 use prost::Message;
-use rusqlite::{Connection, OptionalExtension, params};
 use sidelight_proto::ingest::v1::{AgentStatus, Identity, RunRecord};
 
 use super::history::{self, Reports};
 use super::runs::{self, SELECT_RUNS, message};
+use super::sql::{Connection, Row, params};
 use super::{Result, Store, StoreError};
 use crate::interval::{Interval, IntervalBatch};
 use crate::run::Run;
@@ -95,8 +95,7 @@ impl Store {
             }
             let committed: Option<i64> = db
                 .prepare_cached("SELECT sequence FROM positions WHERE agent = ? AND state_id = ?")?
-                .query_row(params![lease.agent, identity.state_id], |row| row.get(0))
-                .optional()?;
+                .query_optional(params![lease.agent, identity.state_id], |row| row.get(0))?;
             let live_container_ids = db
                 .prepare_cached("SELECT container_id FROM runs WHERE agent = ? AND ended_at IS NULL")?
                 .query_map([lease.agent], |row| row.get(0))?
@@ -122,7 +121,10 @@ impl Store {
             let agent = lease.agent;
             db.prepare_cached("UPDATE agents SET progress = ?, status = coalesce(?, status) WHERE id = ?")?
                 .execute(params![progress.encode_to_vec(), status.map(|status| status.encode_to_vec()), agent])?;
-            db.prepare_cached("REPLACE INTO positions VALUES (?, ?, ?)")?
+            db.prepare_cached(
+                "INSERT INTO positions VALUES (?, ?, ?)
+                 ON CONFLICT (agent, state_id) DO UPDATE SET sequence = excluded.sequence",
+            )?
                 .execute(params![agent, state_id, sequence as i64])?;
             for (record, tally) in &runs {
                 runs::merge(db, agent, record, *tally)?;
@@ -144,10 +146,8 @@ impl Store {
 
     pub(crate) async fn hostname_of(&self, agent_id: String) -> Result<Option<String>> {
         self.read(move |db| {
-            Ok(db
-                .prepare_cached("SELECT hostname FROM agents WHERE agent_id = ?")?
-                .query_row([agent_id], |row| row.get(0))
-                .optional()?)
+            db.prepare_cached("SELECT hostname FROM agents WHERE agent_id = ?")?
+                .query_optional([agent_id], |row| row.get(0))
         })
         .await
     }
@@ -155,8 +155,8 @@ impl Store {
     /// Every agent's row and progress.
     pub(crate) async fn agent_progress(&self) -> Result<Vec<(i64, Progress)>> {
         self.read(|db| {
-            db.prepare("SELECT id, progress FROM agents WHERE usage_epoch > 0")?
-                .query_and_then([], |row| Ok((row.get(0)?, message(row, 1)?)))?
+            db.prepare_cached("SELECT id, progress FROM agents WHERE usage_epoch > 0")?
+                .query_map([], |row| Ok((row.get(0)?, message(row, 1)?)))?
                 .collect()
         })
         .await
@@ -173,10 +173,10 @@ pub(super) fn take_lease(db: &Connection, identity: &Identity, kind: StreamKind)
     let epoch = kind.column();
     let sql = format!(
         "INSERT INTO agents (agent_id, hostname, {epoch}) VALUES (?1, ?2, 1)
-         ON CONFLICT DO UPDATE SET hostname = ?2, {epoch} = {epoch} + 1 RETURNING id, {epoch}"
+         ON CONFLICT (agent_id) DO UPDATE SET hostname = ?2, {epoch} = agents.{epoch} + 1 RETURNING id, {epoch}"
     );
-    let lease = |row: &rusqlite::Row| Ok(Lease { agent: row.get(0)?, epoch: row.get(1)? });
-    Ok(db.prepare_cached(&sql)?.query_row([&identity.agent_id, &identity.hostname], lease)?)
+    let lease = |row: &Row| Ok(Lease { agent: row.get(0)?, epoch: row.get(1)? });
+    db.prepare_cached(&sql)?.query_row([&identity.agent_id, &identity.hostname], lease)
 }
 
 /// Must open every write of a stream.
@@ -203,23 +203,25 @@ fn fold_into(db: &Connection, agent: i64, previous_id: &str, hostname: &str) -> 
     // The host name must agree, as a work directory can be copied with a machine's image.
     let previous: Option<i64> = db
         .prepare_cached("SELECT id FROM agents WHERE agent_id = ? AND hostname = ?")?
-        .query_row([previous_id, hostname], |row| row.get(0))
-        .optional()?;
+        .query_optional([previous_id, hostname], |row| row.get(0))?;
     let Some(previous) = previous else { return Ok(None) };
     for row in [previous, agent] {
         let stored = load_agent(db, row, 0)?;
         let tallies: Vec<_> = stored.runs.iter().map(|run| (run.key(), stored.whole_tally(run))).collect();
         save_tallies(db, row, &tallies)?;
     }
+    db.execute(
+        "DELETE FROM positions WHERE agent = ? AND state_id IN (SELECT state_id FROM positions WHERE agent = ?)",
+        [previous, agent],
+    )?;
     for table in ["runs", "usage_batches", "positions"] {
-        db.execute(&format!("UPDATE OR IGNORE {table} SET agent = ? WHERE agent = ?"), [agent, previous])?;
+        db.execute(&format!("UPDATE {table} SET agent = ? WHERE agent = ?"), [agent, previous])?;
     }
     db.execute(
         "UPDATE agents SET (progress, status) = (SELECT progress, status FROM agents WHERE id = ?)
          WHERE id = ? AND progress = x''",
         [previous, agent],
     )?;
-    db.execute("DELETE FROM positions WHERE agent = ?", [previous])?;
     db.execute("DELETE FROM agents WHERE id = ?", [previous])?;
     save_tallies(db, agent, &[])?;
     Ok(Some(previous))
@@ -242,22 +244,22 @@ fn load_agent(db: &Connection, row: i64, recent_ms: i64) -> Result<StoredAgent> 
         .prepare_cached(
             "SELECT agent_id, hostname, progress, status, tallied_batch FROM agents WHERE id = ?",
         )?
-        .query_and_then([row], |found| -> Result<_> {
+        .query_map([row], |found| -> Result<_> {
             let (agent_id, hostname) = (found.get(0)?, found.get(1)?);
             let (progress, status) = (message(found, 2)?, message(found, 3)?);
             let agent =
                 StoredAgent { row, agent_id, hostname, progress, status, runs: vec![], intervals: vec![] };
-            Ok((agent, found.get::<_, i64>(4)?))
+            Ok((agent, found.get::<i64>(4)?))
         })?
         .next()
         .ok_or(StoreError::Fenced)??;
 
     let mut newest_first = db
         .prepare_cached("SELECT id, end_ms, intervals FROM usage_batches WHERE agent = ? ORDER BY id DESC")?;
-    let mut batches = newest_first.query([row])?;
+    let mut batches = newest_first.stream([row])?;
     let mut newest_ms = None;
     while let Some(batch) = batches.next()? {
-        let (tallied, end_ms) = (batch.get::<_, i64>(0)? <= tallied_batch, batch.get::<_, i64>(1)?);
+        let (tallied, end_ms) = (batch.get::<i64>(0)? <= tallied_batch, batch.get::<i64>(1)?);
         if tallied && end_ms < *newest_ms.get_or_insert(end_ms) - recent_ms {
             break;
         }

@@ -1,10 +1,10 @@
 //! Changes to stored runs that come from the master, and so under no sidecar's lease.
 
-use rusqlite::{Connection, params};
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 
 use super::runs::{self, SELECT_RUNS, message};
+use super::sql::{Connection, params};
 use super::{Result, Store};
 use crate::run::Run;
 
@@ -49,7 +49,7 @@ impl Store {
             let mut owner = db.prepare_cached("SELECT agent FROM runs WHERE key = ?")?;
             for record in &records {
                 let key = run_key(&record.container_id) as i64;
-                let agent: Option<i64> = owner.query_map([key], |row| row.get(0))?.next().transpose()?;
+                let agent: Option<i64> = owner.query_optional([key], |row| row.get(0))?;
                 agent.map_or(Ok(()), |agent| runs::merge(db, agent, record, None))?;
             }
             Ok(())
@@ -66,9 +66,7 @@ fn find_attempt(db: &Connection, query: &AttemptQuery) -> Result<Option<Attempt>
              AND coalesce(r.container_id = ?4, r.started_at <= ?5)
          ORDER BY r.started_at DESC LIMIT 1",
     )?
-    .query_and_then(params![task_id, framework_id, agent_id, container_id, at_ms], |row| {
+    .query_optional(params![task_id, framework_id, agent_id, container_id, at_ms], |row| {
         Ok(Attempt { container_id: row.get(0)?, run_is_live: row.get(1)?, task: message(row, 2)? })
-    })?
-    .next()
-    .transpose()
+    })
 }

@@ -166,16 +166,13 @@ mod tests {
     async fn seal(store: &Store, sequence: i64) -> String {
         let name = store.blocks().put("output", vec![7; 10]).await.unwrap();
         let row = (sequence, name.clone());
-        store
-            .write(|db| Ok(db.execute("INSERT INTO output_blocks VALUES (?, ?, 10, 0)", row)?))
-            .await
-            .unwrap();
+        store.write(|db| db.execute("INSERT INTO output_blocks VALUES (?, ?, 10, 0)", row)).await.unwrap();
         name
     }
 
     async fn expire(store: &Store, name: &str) {
         let row = [name.to_owned()];
-        store.write(|db| Ok(db.execute("DELETE FROM output_blocks WHERE name = ?", row)?)).await.unwrap();
+        store.write(|db| db.execute("DELETE FROM output_blocks WHERE name = ?", row)).await.unwrap();
         store.blocks().delete(name).await.unwrap();
     }
 

@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 
-use rusqlite::{Connection, OptionalExtension, Row, params};
-
 use super::agents::Progress;
 use super::history_series::{self, NewAdditions};
 use super::run_search::{self, RunSearch};
 use super::runs::{self, SELECT_RUNS, message};
+use super::sql::{Connection, Params, Row, params};
 use super::{Result, Store, StoreError};
 use crate::history::block::Listing;
 use crate::history::time::{Span, Tier, union};
@@ -80,8 +79,7 @@ impl Store {
         additions: Vec<NewAdditions>,
     ) -> Result<()> {
         self.write(move |db| {
-            let mut delete = db.prepare_cached("DELETE FROM usage_batches WHERE id = ?")?;
-            batches.into_iter().try_for_each(|id| delete.execute([id]).map(drop))?;
+            db.execute_each("DELETE FROM usage_batches WHERE id = ?", batches.iter().map(|id| [id]))?;
             additions.iter().try_for_each(|additions| history_series::add(db, additions))?;
             block.map_or(Ok(()), |block| list_block(db, block))
         })
@@ -91,8 +89,10 @@ impl Store {
     /// Lists a block of a coarser tier that holds the data of the `sources`.
     pub(crate) async fn roll(&self, sources: Vec<String>, block: Option<(Listing, Vec<u8>)>) -> Result<()> {
         self.write(move |db| {
-            let mut mark = db.prepare_cached("UPDATE history_blocks SET rolled = 1 WHERE name = ?")?;
-            sources.into_iter().try_for_each(|name| mark.execute([name]).map(drop))?;
+            db.execute_each(
+                "UPDATE history_blocks SET rolled = 1 WHERE name = ?",
+                sources.iter().map(|name| [name]),
+            )?;
             block.map_or(Ok(()), |block| list_block(db, block))
         })
         .await
@@ -122,7 +122,7 @@ impl Snapshot<'_> {
         self.runs_where("r.agent = ? AND r.ended_at IS NULL", [agent])
     }
 
-    fn runs_where(self, condition: &str, values: impl rusqlite::Params) -> Result<Vec<Run>> {
+    fn runs_where(self, condition: &str, values: impl Params) -> Result<Vec<Run>> {
         let found = runs::load_all(self.0, &format!("{SELECT_RUNS} WHERE {condition}"), values)?;
         Ok(found.into_iter().map(|(_, run)| run).collect())
     }
@@ -131,9 +131,9 @@ impl Snapshot<'_> {
         self.0
             .prepare_cached(
                 "SELECT id, agent_id, hostname, tallied_batch FROM agents a
-                 WHERE EXISTS (SELECT 1 FROM usage_batches WHERE agent = a.id)",
+                 WHERE EXISTS (SELECT 1 FROM usage_batches WHERE agent = a.id) ORDER BY id",
             )?
-            .query_and_then([], |row| {
+            .query_map([], |row| {
                 let (row, agent_id, hostname, tallied_batch) = row.try_into()?;
                 Ok(Sender { row, agent_id, hostname, tallied_batch })
             })?
@@ -151,7 +151,7 @@ impl Snapshot<'_> {
             "SELECT id, start_ms, end_ms, intervals FROM usage_batches
              WHERE agent = ? AND end_ms >= ? AND start_ms < ? ORDER BY id",
         )?;
-        let mut rows = statement.query([agent, during.start, during.end])?;
+        let mut rows = statement.stream([agent, during.start, during.end])?;
         while let Some(row) = rows.next()? {
             let intervals = message::<IntervalBatch>(row, 3).ok().map(|batch| batch.intervals);
             if !take(Batch { id: row.get(0)?, span: row.get(1)?..row.get(2)?, intervals }) {
@@ -172,15 +172,15 @@ impl Snapshot<'_> {
         self.0
             .prepare_cached(
                 "SELECT name, rolled, start_ms, end_ms, written_ms, first_agent, last_agent, bytes
-                 FROM history_blocks WHERE tier = ? AND end_ms > ? AND start_ms < ?",
+                 FROM history_blocks WHERE tier = ? AND end_ms > ? AND start_ms < ? ORDER BY end_ms, id",
             )?
-            .query_and_then([tier as i64, during.start, during.end], listing)?
+            .query_map([tier as i64, during.start, during.end], listing)?
             .collect()
     }
 
     pub(crate) fn directory(self, block: &Listing) -> Result<Vec<u8>> {
         let mut statement = self.0.prepare_cached("SELECT directory FROM history_blocks WHERE name = ?")?;
-        Ok(statement.query_row([&block.name], |row| row.get(0))?)
+        statement.query_row([&block.name], |row| row.get(0))
     }
 
     /// For each tier, the time before which it may have lost data.
@@ -194,7 +194,8 @@ impl Snapshot<'_> {
     pub(crate) fn agent_spans(self, during: &Span) -> Result<HashMap<i64, AgentSpans>> {
         let mut statement = self.0.prepare_cached(
             "SELECT s.agent, kind, start_ms, end_ms, s.agent_id, s.hostname, a.progress
-             FROM reporting_spans s LEFT JOIN agents a ON a.id = s.agent WHERE end_ms >= ? AND start_ms < ?",
+             FROM reporting_spans s LEFT JOIN agents a ON a.id = s.agent WHERE end_ms >= ? AND start_ms < ?
+             ORDER BY s.agent, kind, start_ms",
         )?;
         let mut rows = statement.query([during.start, during.end])?;
         let mut agents: HashMap<i64, AgentSpans> = HashMap::new();
@@ -204,7 +205,7 @@ impl Snapshot<'_> {
                 (agent.agent_id, agent.hostname) = (row.get(4)?, row.get(5)?);
                 agent.progress = message(row, 6).ok();
             }
-            let knowledge = match row.get::<_, i64>(1)? {
+            let knowledge = match row.get::<i64>(1)? {
                 0 => Knowledge::Reported,
                 1 => Knowledge::Measured,
                 _ => Knowledge::Listed,
@@ -254,8 +255,7 @@ fn extend_span(db: &Connection, agent: i64, knowledge: Knowledge, span: &Span, g
             "SELECT start_ms, end_ms FROM reporting_spans WHERE agent = ? AND kind = ? AND start_ms <= ?
              ORDER BY start_ms DESC LIMIT 1",
         )?
-        .query_row([agent, kind, start], |row| row.try_into())
-        .optional()?;
+        .query_optional([agent, kind, start], |row| row.try_into())?;
     if let Some((start, end_before)) = before.filter(|(_, end_before)| end_before + gap_ms >= start) {
         let end = end.max(end_before);
         db.prepare_cached(

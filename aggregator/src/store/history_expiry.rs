@@ -1,19 +1,14 @@
 //! Deletes what history no longer keeps, and gives the space back.
 
-use rusqlite::Connection;
-
 use super::agents::Progress;
 use super::history::Snapshot;
 use super::runs::message;
-use super::{Result, Store};
+use super::sql::{Connection, List};
+use super::{Result, Store, output_runs};
 use crate::history::time::Tier;
 
 /// One write deletes at most this many rows of a table, so that ingest never waits long.
 const ROWS_AT_ONCE: usize = 2000;
-/// One write gives back at most this many pages.
-const PAGES_AT_ONCE: i64 = 2000;
-/// Free pages are left for reuse while they are less than this share of the file.
-const FREE_SHARE: f64 = 0.05;
 
 impl Store {
     /// Says that a tier now begins at `floor_ms`, and unlists the blocks that this makes needless.
@@ -21,8 +16,8 @@ impl Store {
         self.write(move |db| {
             db.prepare_cached("UPDATE history_floors SET floor_ms = max(floor_ms, ?) WHERE tier <= ?")?
                 .execute([floor_ms, tier as i64])?;
-            let mut delete = db.prepare_cached("DELETE FROM history_blocks WHERE name = ?")?;
-            Ok(blocks.into_iter().try_for_each(|name| delete.execute([name]).map(drop))?)
+            db.execute_each("DELETE FROM history_blocks WHERE name = ?", blocks.iter().map(|name| [name]))
+                .map(drop)
         })
         .await
     }
@@ -37,37 +32,16 @@ impl Store {
     ) -> Result<bool> {
         self.write(move |db| match tier {
             Tier::Samples => Ok(false),
-            Tier::Minutes => delete_some(db, "series_slots", "hour_ms < ?1", floor_ms),
+            Tier::Minutes => delete_some(db, "series_slots", "series, hour_ms", "hour_ms < ?1", floor_ms),
             Tier::Hours => {
                 Ok(delete_records(db, floor_ms.min(runs_floor_ms))? || delete_hours(db, floor_ms)?)
             }
         })
         .await
     }
-
-    /// Shortens the database file by some of its free pages. True if more remain.
-    pub(crate) async fn give_space_back(&self) -> Result<bool> {
-        self.write(|db| {
-            let free = pragma(db, "freelist_count")?;
-            if free as f64 <= FREE_SHARE * pragma(db, "page_count")? as f64 {
-                return Ok(false);
-            }
-            // It frees one page for each row that is fetched.
-            let mut vacuum = db.prepare(&format!("PRAGMA incremental_vacuum({PAGES_AT_ONCE})"))?;
-            let mut rows = vacuum.query([])?;
-            while rows.next()?.is_some() {}
-            Ok(pragma(db, "freelist_count")? < free)
-        })
-        .await
-    }
 }
 
 impl Snapshot<'_> {
-    /// The size of the database without its free pages.
-    pub(crate) fn database_bytes(self) -> Result<i64> {
-        Ok((pragma(self.0, "page_count")? - pragma(self.0, "freelist_count")?) * pragma(self.0, "page_size")?)
-    }
-
     /// A time no later than the end of the oldest thing that raising a tier's floor would delete.
     pub(crate) fn oldest_ms(self, tier: Tier) -> Result<Option<i64>> {
         let sql = "SELECT min(ms) FROM (
@@ -76,8 +50,9 @@ impl Snapshot<'_> {
              UNION ALL SELECT min(hour_ms) FROM series_hours WHERE ?1 = 2
              UNION ALL SELECT min(end_ms) FROM reporting_spans WHERE ?1 = 2
              UNION ALL SELECT * FROM (
-                 SELECT started_at FROM runs WHERE ?1 = 2 AND ended_at IS NOT NULL ORDER BY started_at LIMIT 1))";
-        Ok(self.0.prepare_cached(sql)?.query_row([tier as i64], |row| row.get(0))?)
+                 SELECT started_at FROM runs WHERE ?1 = 2 AND ended_at IS NOT NULL ORDER BY started_at LIMIT 1) run
+         ) oldest";
+        self.0.prepare_cached(sql)?.query_row([tier as i64], |row| row.get(0))
     }
 }
 
@@ -102,13 +77,15 @@ fn delete_records(db: &Connection, floor_ms: i64) -> Result<bool> {
 }
 
 fn delete_hours(db: &Connection, floor_ms: i64) -> Result<bool> {
-    for table in ["series_additions", "series_slots", "series_hours"] {
-        if delete_some(db, table, "hour_ms < ?1", floor_ms)? {
+    for (table, key) in
+        [("series_additions", "id"), ("series_slots", "series, hour_ms"), ("series_hours", "series, hour_ms")]
+    {
+        if delete_some(db, table, key, "hour_ms < ?1", floor_ms)? {
             return Ok(true);
         }
     }
     db.execute("DELETE FROM reporting_spans WHERE end_ms < ?", [floor_ms])?;
-    delete_some(db, "series", "end_ms <= ?1", floor_ms)
+    delete_some(db, "series", "id", "end_ms <= ?1", floor_ms)
 }
 
 /// Agents that were last heard before a time, and have nothing left that is newer or unsealed.
@@ -130,24 +107,17 @@ fn silent_agents(db: &Connection, floor_ms: i64) -> Result<Vec<i64>> {
     Ok(silent)
 }
 
-fn delete_runs(db: &Connection, condition: &str, value: i64) -> Result<bool> {
+pub(super) fn delete_runs(db: &Connection, condition: &str, value: i64) -> Result<bool> {
     let sql = format!("SELECT id FROM runs WHERE {condition} LIMIT {ROWS_AT_ONCE}");
-    let ids: Vec<i64> =
-        db.prepare_cached(&sql)?.query_map([value], |row| row.get(0))?.collect::<Result<_, _>>()?;
-    for id in &ids {
-        db.prepare_cached("DELETE FROM tasks WHERE run = ?")?.execute([id])?;
-        db.prepare_cached("DELETE FROM runs WHERE id = ?")?.execute([id])?;
-    }
-    Ok(ids.len() == ROWS_AT_ONCE)
+    let ids = List(db.prepare_cached(&sql)?.query_map([value], |row| row.get(0))?.collect::<Result<_>>()?);
+    output_runs::forget(db, &ids)?;
+    db.execute("DELETE FROM tasks WHERE run IN (SELECT value FROM json_each(?))", [&ids])?;
+    Ok(db.execute("DELETE FROM runs WHERE id IN (SELECT value FROM json_each(?))", [&ids])? == ROWS_AT_ONCE)
 }
 
-fn delete_some(db: &Connection, table: &str, condition: &str, value: i64) -> Result<bool> {
+fn delete_some(db: &Connection, table: &str, key: &str, condition: &str, value: i64) -> Result<bool> {
     let sql = format!(
-        "DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} WHERE {condition} LIMIT {ROWS_AT_ONCE})"
+        "DELETE FROM {table} WHERE ({key}) IN (SELECT {key} FROM {table} WHERE {condition} LIMIT {ROWS_AT_ONCE})"
     );
     Ok(db.prepare_cached(&sql)?.execute([value])? == ROWS_AT_ONCE)
-}
-
-fn pragma(db: &Connection, name: &str) -> Result<i64> {
-    Ok(db.pragma_query_value(None, name, |row| row.get(0))?)
 }

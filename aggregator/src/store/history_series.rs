@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use rusqlite::{Connection, OptionalExtension, params};
-
 use super::history::Snapshot;
+use super::sql::{Connection, params};
 use super::{Result, Store};
 use crate::history::series::{Key, Kind, Series};
 use crate::history::time::Span;
@@ -35,21 +34,22 @@ pub(crate) struct FoldedHour {
 impl Store {
     pub(crate) async fn fold(&self, hours: Vec<FoldedHour>) -> Result<()> {
         self.write(move |db| {
-            for FoldedHour { series, hour_ms, slots, summary, additions } in hours {
-                db.prepare_cached("REPLACE INTO series_hours VALUES (?, ?, ?)")?
-                    .execute(params![series, hour_ms, summary])?;
-                match slots {
-                    Some(slots) => db
-                        .prepare_cached("REPLACE INTO series_slots VALUES (?, ?, ?)")?
-                        .execute(params![series, hour_ms, slots])?,
-                    None => db
-                        .prepare_cached("DELETE FROM series_slots WHERE series = ? AND hour_ms = ?")?
-                        .execute([series, hour_ms])?,
-                };
-                let mut delete = db.prepare_cached("DELETE FROM series_additions WHERE id = ?")?;
-                additions.into_iter().try_for_each(|id| delete.execute([id]).map(drop))?;
-            }
-            Ok(())
+            db.execute_each(
+                "INSERT INTO series_hours VALUES (?, ?, ?)
+                 ON CONFLICT (series, hour_ms) DO UPDATE SET summary = excluded.summary",
+                hours.iter().map(|hour| (hour.series, hour.hour_ms, &hour.summary)),
+            )?;
+            db.execute_each(
+                "INSERT INTO series_slots VALUES (?, ?, ?)
+                 ON CONFLICT (series, hour_ms) DO UPDATE SET slots = excluded.slots",
+                hours.iter().filter_map(|hour| Some((hour.series, hour.hour_ms, hour.slots.as_ref()?))),
+            )?;
+            db.execute_each(
+                "DELETE FROM series_slots WHERE series = ? AND hour_ms = ?",
+                hours.iter().filter(|hour| hour.slots.is_none()).map(|hour| [hour.series, hour.hour_ms]),
+            )?;
+            let additions = hours.iter().flat_map(|hour| &hour.additions);
+            db.execute_each("DELETE FROM series_additions WHERE id = ?", additions.map(|id| [id])).map(drop)
         })
         .await
     }
@@ -82,25 +82,25 @@ impl Snapshot<'_> {
         needs_slots: impl Fn(i64) -> bool,
     ) -> Result<BTreeMap<i64, StoredHour>> {
         let mut hours: BTreeMap<i64, StoredHour> = BTreeMap::new();
-        let read = |table: &str, column: &str| -> Result<Vec<(i64, i64, Vec<u8>)>> {
+        let read = |table: &str, id: &str, column: &str| -> Result<Vec<(i64, i64, Vec<u8>)>> {
             let sql = format!(
-                "SELECT rowid, hour_ms, {column} FROM {table} WHERE series = ? AND hour_ms >= ? AND hour_ms < ?"
+                "SELECT {id}, hour_ms, {column} FROM {table} WHERE series = ? AND hour_ms >= ? AND hour_ms < ?"
             );
             let mut statement = self.0.prepare_cached(&sql)?;
             let rows = statement.query_map([series, starts.start, starts.end], |row| row.try_into())?;
-            Ok(rows.collect::<Result<_, _>>()?)
+            rows.collect()
         };
-        for (id, hour_ms, slots) in read("series_additions", "slots")? {
+        for (id, hour_ms, slots) in read("series_additions", "id", "slots")? {
             hours.entry(hour_ms).or_default().additions.push((id, slots));
         }
-        for (_, hour_ms, summary) in read("series_hours", "summary")? {
+        for (_, hour_ms, summary) in read("series_hours", "0", "summary")? {
             hours.entry(hour_ms).or_default().summary = Some(summary);
         }
         let mut slots =
             self.0.prepare_cached("SELECT slots FROM series_slots WHERE series = ? AND hour_ms = ?")?;
         for (hour_ms, hour) in &mut hours {
             if needs_slots(*hour_ms) || !hour.additions.is_empty() {
-                hour.slots = slots.query_row([series, *hour_ms], |row| row.get(0)).optional()?;
+                hour.slots = slots.query_optional([series, *hour_ms], |row| row.get(0))?;
             }
         }
         Ok(hours)
@@ -109,9 +109,10 @@ impl Snapshot<'_> {
     /// Each series and hour that has additions and starts before a time, or has `many` of them.
     pub(crate) fn hours_to_fold(self, before_ms: i64, many: i64) -> Result<Vec<(i64, i64)>> {
         let mut statement = self.0.prepare_cached(
-            "SELECT series, hour_ms FROM series_additions GROUP BY series, hour_ms HAVING hour_ms < ? OR count(*) >= ?",
+            "SELECT series, hour_ms FROM series_additions GROUP BY series, hour_ms HAVING hour_ms < ? OR count(*) >= ?
+             ORDER BY series, hour_ms",
         )?;
-        Ok(statement.query_map([before_ms, many], |row| row.try_into())?.collect::<Result<_, _>>()?)
+        statement.query_map([before_ms, many], |row| row.try_into())?.collect()
     }
 }
 
@@ -120,18 +121,18 @@ pub(super) fn add(db: &Connection, additions: &NewAdditions) -> Result<()> {
     let series: i64 = db
         .prepare_cached(
             "INSERT INTO series (kind, framework_id, name, hostname, shared, start_ms, end_ms)
-             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT DO UPDATE
-             SET hostname = ?4, shared = shared OR ?5, start_ms = min(start_ms, ?6), end_ms = max(end_ms, ?7)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT (kind, framework_id, name) DO UPDATE
+             SET hostname = ?4, shared = max(series.shared, ?5), start_ms = min(series.start_ms, ?6),
+                 end_ms = max(series.end_ms, ?7)
              RETURNING id",
         )?
         .query_row(
             params![key.kind as i64, key.framework_id, key.name, hostname, shared, span.start, span.end],
             |row| row.get(0),
         )?;
-    let mut insert =
-        db.prepare_cached("INSERT INTO series_additions (series, hour_ms, slots) VALUES (?, ?, ?)")?;
-    for (hour_ms, slots) in &additions.hours {
-        insert.execute(params![series, hour_ms, slots])?;
-    }
+    db.execute_each(
+        "INSERT INTO series_additions (series, hour_ms, slots) VALUES (?, ?, ?)",
+        additions.hours.iter().map(|(hour_ms, slots)| (series, hour_ms, slots)),
+    )?;
     Ok(())
 }

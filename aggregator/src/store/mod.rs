@@ -14,8 +14,13 @@ mod open;
 pub(crate) mod output;
 mod output_blocks;
 pub(crate) mod output_read;
+mod output_runs;
 pub(crate) mod run_search;
 pub(crate) mod runs;
+mod space;
+mod sql;
+#[cfg(test)]
+mod testing;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -25,13 +30,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rusqlite::Connection;
 use tokio::sync::Semaphore;
 use tonic::Status;
 
 use self::blocks::Blocks;
 #[cfg(test)]
 pub(crate) use self::open::FORMAT;
+use self::sql::Connection;
 use self::writer::Writer;
 
 /// Reads that run at once. Further ones wait their turn.
@@ -52,18 +57,6 @@ pub(crate) enum StoreError {
 }
 
 pub(crate) type Result<T, E = StoreError> = std::result::Result<T, E>;
-
-impl From<rusqlite::Error> for StoreError {
-    fn from(error: rusqlite::Error) -> Self {
-        match error.sqlite_error_code() {
-            Some(rusqlite::ErrorCode::DiskFull) => Self::Full,
-            Some(rusqlite::ErrorCode::DatabaseCorrupt | rusqlite::ErrorCode::NotADatabase) => {
-                Self::Damaged(format!("the database is damaged ({error}); restore it from a backup"))
-            }
-            _ => Self::Failed(format!("the database failed: {error}")),
-        }
-    }
-}
 
 impl From<prost::DecodeError> for StoreError {
     fn from(error: prost::DecodeError) -> Self {
@@ -102,7 +95,7 @@ impl Store {
             Ok(Self(Arc::new(Inner {
                 id: opened.id,
                 database: opened.database,
-                writer: Writer::start(opened.connection)?,
+                writer: Writer::start(opened.connection.into())?,
                 idle_readers: Mutex::default(),
                 reader_turns: Arc::new(Semaphore::new(READERS as usize)),
                 blocks: Blocks::new(dir.join("blocks"))?,
@@ -115,6 +108,11 @@ impl Store {
     /// A random id, made with the database and again each time that it is restored from a backup.
     pub(crate) fn id(&self) -> &str {
         &self.0.id
+    }
+
+    /// Whether other aggregators may be using this store too.
+    pub(crate) fn is_shared(&self) -> bool {
+        false
     }
 
     pub(crate) fn blocks(&self) -> &Blocks {
@@ -153,8 +151,8 @@ impl Store {
         let inner = self.0.clone();
         blocking(move || {
             let idle = inner.idle_readers.lock().pop();
-            let mut connection = idle.map_or_else(|| open::reader(&inner.database), Ok)?;
-            let result = job(&*connection.transaction()?);
+            let connection = idle.map_or_else(|| open::reader(&inner.database).map(Into::into), Ok)?;
+            let result = connection.in_snapshot(job);
             inner.idle_readers.lock().push(connection);
             drop(turn);
             result

@@ -126,6 +126,6 @@ pub(super) fn format_version(connection: &Connection) -> Result<usize> {
 }
 
 fn tune(connection: &Connection) -> Result<()> {
-    connection.set_prepared_statement_cache_capacity(128);
+    connection.set_prepared_statement_cache_capacity(256);
     Ok(connection.busy_timeout(Duration::from_secs(10))?)
 }

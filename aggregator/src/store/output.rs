@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 use prost::Message;
-use rusqlite::{Connection, OptionalExtension, Row, params};
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{Identity, OpenStream, OpenedStream, RunRecord, TaskRecord};
 use sidelight_proto::time::now_ms;
@@ -10,6 +9,7 @@ use sidelight_proto::v1::GapReason;
 
 use super::agents::{Lease, StreamKind, check_lease, take_lease};
 use super::runs::{self, message};
+use super::sql::{Connection, Row, params};
 use super::{Result, Store};
 use crate::output::entry::Entry;
 use crate::output::{OutputConfig, OutputPolicy, STANDARD_FILES};
@@ -39,7 +39,7 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub(super) fn from_row(row: &Row) -> rusqlite::Result<Self> {
+    pub(super) fn from_row(row: &Row) -> Result<Self> {
         Ok(Self {
             id: row.get(0)?,
             run_key: row.get(1)?,
@@ -88,7 +88,7 @@ impl Store {
                 "SELECT r.record, s.file FROM runs r CROSS JOIN output_streams s ON s.run_key = r.key
                  WHERE r.agent = ? AND r.ended_at IS NOT NULL AND +s.end_sequence IS NULL LIMIT ?",
             )?;
-            let unfinished = statement.query_and_then(params![lease.agent, MAX_UNFINISHED], |row| {
+            let unfinished = statement.query_map(params![lease.agent, MAX_UNFINISHED], |row| {
                 Ok(OpenStream { run: Some(message(row, 0)?), file: row.get(1)?, old: false })
             })?;
             Ok((lease, unfinished.collect::<Result<_>>()?))
@@ -145,16 +145,16 @@ impl Store {
 
 pub(super) fn load(db: &Connection, id: i64) -> Result<Option<Stream>> {
     let mut statement = db.prepare_cached(&format!("{SELECT_STREAMS} WHERE id = ?"))?;
-    Ok(statement.query_row([id], Stream::from_row).optional()?)
+    statement.query_optional([id], Stream::from_row)
 }
 
 pub(super) fn find(db: &Connection, run_key: u64, file: &str) -> Result<Option<Stream>> {
     let mut statement = db.prepare_cached(&format!("{SELECT_STREAMS} WHERE run_key = ? AND file = ?"))?;
-    Ok(statement.query_row(params![run_key as i64, file], Stream::from_row).optional()?)
+    statement.query_optional(params![run_key as i64, file], Stream::from_row)
 }
 
-pub(super) fn unsigned(row: &Row, column: usize) -> rusqlite::Result<u64> {
-    row.get::<_, i64>(column).map(|number| number as u64)
+pub(super) fn unsigned(row: &Row, column: usize) -> Result<u64> {
+    row.get::<i64>(column).map(|number| number as u64)
 }
 
 fn find_misplaced(db: &Connection, appends: &[Append]) -> Result<Option<Misplaced>> {
@@ -242,7 +242,7 @@ fn is_reported_by(db: &Connection, key: u64, agent: i64) -> Result<bool> {
         "SELECT 1 FROM runs r JOIN agents owner ON owner.id = r.agent JOIN agents writer ON writer.id = ?2
          WHERE r.key = ?1 AND (owner.id = writer.id OR (owner.hostname = writer.hostname AND owner.id < writer.id))",
     )?;
-    Ok(statement.exists([key as i64, agent])?)
+    statement.exists([key as i64, agent])
 }
 
 /// The bytes that a stream may still add: its run's, less what is set aside for the run's other files.
@@ -253,7 +253,7 @@ fn room(db: &Connection, stream: &Stream, run_cap_bytes: Option<u64>) -> Result<
     let (mut rows, share) = (statement.query([stream.run_key])?, cap / STANDARD_SHARE_DIVISOR);
     let mut taken = share * STANDARD_FILES.len() as u64;
     while let Some(row) = rows.next()? {
-        let ((id, file), kept) = ((row.get::<_, i64>(0)?, row.get::<_, String>(1)?), unsigned(row, 2)?);
+        let ((id, file), kept) = ((row.get::<i64>(0)?, row.get::<String>(1)?), unsigned(row, 2)?);
         taken += kept;
         if STANDARD_FILES.contains(&&*file) {
             taken -= if id == stream.id { share } else { share.min(kept) };

@@ -1,9 +1,8 @@
 //! Lists blocks of output as they are sealed, and drops them as they expire.
 
-use rusqlite::{Connection, OptionalExtension, params};
-
 use super::output::{ROW_BYTES, unsigned};
 use super::runs::message;
+use super::sql::{Connection, params};
 use super::{Result, Store};
 use crate::output::block::Segment;
 use crate::output::entry::Entry;
@@ -58,7 +57,7 @@ impl Store {
                 "SELECT s.id, entry, length(entry) FROM output_chunks c LEFT JOIN output_streams s ON s.id = c.stream
                  ORDER BY sequence LIMIT ?",
             )?;
-            let mut rows = statement.query([MAX_BLOCK_CHUNKS as i64])?;
+            let mut rows = statement.stream([MAX_BLOCK_CHUNKS as i64])?;
             let Unsealed { mut entries, mut range } = Unsealed::default();
             while range.recent_bytes < bytes.max(1)
                 && let Some(row) = rows.next()?
@@ -67,7 +66,7 @@ impl Store {
                 range.last_sequence = entry.sequence;
                 range.newest_ms = range.newest_ms.max(entry.archived_ms);
                 range.recent_bytes += unsigned(row, 2)? + ROW_BYTES;
-                entries.extend(row.get::<_, Option<i64>>(0)?.map(|stream| (stream, entry)));
+                entries.extend(row.get::<Option<i64>>(0)?.map(|stream| (stream, entry)));
             }
             Ok((range.recent_bytes > 0).then_some(Unsealed { entries, range }))
         })
@@ -86,9 +85,7 @@ impl Store {
             let bytes = (bytes + ROW_BYTES * segments.len() as u64) as i64;
             db.prepare_cached("INSERT INTO output_blocks VALUES (?, ?, ?, ?)")?
                 .execute(params![range.last_sequence, name, bytes, range.newest_ms])?;
-            let mut insert = db.prepare_cached("INSERT INTO output_segments VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
-            for segment in segments {
-                insert.execute([
+            let rows = segments.iter().map(|segment| [
                     segment.last_sequence,
                     segment.first_sequence,
                     segment.stream,
@@ -98,8 +95,8 @@ impl Store {
                     segment.position.into(),
                     segment.length.into(),
                     segment.checksum.into(),
-                ])?;
-            }
+                ]);
+            db.execute_each("INSERT INTO output_segments VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)?;
             db.prepare_cached("DELETE FROM output_chunks WHERE sequence <= ?")?.execute([range.last_sequence])?;
             db.prepare_cached(
                 "UPDATE output_state SET sealed_sequence = ?, recent_bytes = recent_bytes - ?, sealed_bytes = sealed_bytes + ?",
@@ -114,13 +111,12 @@ impl Store {
     pub(crate) async fn expire_output_block(&self) -> Result<Option<String>> {
         self.write(|db| {
             let oldest: Option<(i64, String, i64, i64)> = db
-                .prepare_cached("SELECT last_sequence, name, bytes, newest_ms FROM output_blocks ORDER BY last_sequence")?
-                .query_row([], |row| row.try_into())
-                .optional()?;
+                .prepare_cached("SELECT last_sequence, name, bytes, newest_ms FROM output_blocks ORDER BY last_sequence LIMIT 1")?
+                .query_optional([], |row| row.try_into())?;
             let Some((last_sequence, name, bytes, newest_ms)) = oldest else { return Ok(None) };
             db.prepare_cached(
                 "UPDATE output_streams SET expired_until = lost.until, expired_sequence = lost.sequence, expired_ms = ?2
-                 FROM (SELECT stream, max(end_offset) until, max(last_sequence) sequence
+                 FROM (SELECT stream, max(end_offset) AS until, max(last_sequence) AS sequence
                        FROM output_segments NOT INDEXED WHERE last_sequence <= ?1 GROUP BY stream) lost
                  WHERE id = lost.stream",
             )?
@@ -137,9 +133,7 @@ impl Store {
 
     pub(crate) async fn output_block_names(&self) -> Result<Vec<String>> {
         self.read(|db| {
-            db.prepare_cached("SELECT name FROM output_blocks")?
-                .query_and_then([], |row| Ok(row.get(0)?))?
-                .collect()
+            db.prepare_cached("SELECT name FROM output_blocks")?.query_map([], |row| row.get(0))?.collect()
         })
         .await
     }
@@ -152,11 +146,11 @@ impl Store {
 pub(super) fn state(db: &Connection) -> Result<OutputState> {
     let mut statement = db.prepare_cached(
         "SELECT last_sequence, sealed_sequence, expired_sequence, forgotten_sequence, recent_bytes, sealed_bytes,
-             (SELECT archived_ms FROM output_chunks ORDER BY sequence),
-             (SELECT newest_ms FROM output_blocks b ORDER BY b.last_sequence)
+             (SELECT archived_ms FROM output_chunks ORDER BY sequence LIMIT 1),
+             (SELECT newest_ms FROM output_blocks b ORDER BY b.last_sequence LIMIT 1)
          FROM output_state",
     )?;
-    Ok(statement.query_row([], |row| {
+    statement.query_row([], |row| {
         Ok(OutputState {
             last_sequence: row.get(0)?,
             sealed_sequence: row.get(1)?,
@@ -167,5 +161,5 @@ pub(super) fn state(db: &Connection) -> Result<OutputState> {
             oldest_recent_ms: row.get(6)?,
             oldest_block_ms: row.get(7)?,
         })
-    })?)
+    })
 }

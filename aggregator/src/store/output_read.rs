@@ -1,12 +1,12 @@
 //! Finds stored output: by stream and offset for readers, and by sequence number for subscribers.
 
-use rusqlite::{Connection, OptionalExtension, Row, params};
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 
 use super::agents::Progress;
 use super::output::{Stream, find, load, unsigned};
 use super::output_blocks::{OutputState, state};
 use super::runs::message;
+use super::sql::{Connection, Row, params};
 use super::{Result, Store};
 use crate::output::block::Segment;
 use crate::output::entry::{Entry, PAGE_BYTES};
@@ -18,7 +18,8 @@ const PAGE_ROWS: usize = 1000;
 /// What [`segment_from_row`] reads. The segments' table is `g`.
 const SEGMENT_COLUMNS: &str = "
     g.stream, g.first_sequence, g.last_sequence, g.start_offset, g.end_offset, g.line_start, g.position, g.length,
-    g.checksum, (SELECT name FROM output_blocks b WHERE b.last_sequence >= g.last_sequence ORDER BY b.last_sequence)";
+    g.checksum,
+    (SELECT name FROM output_blocks b WHERE b.last_sequence >= g.last_sequence ORDER BY b.last_sequence LIMIT 1)";
 
 /// Where a stream's bytes from some offset on are.
 pub(crate) enum Stretch {
@@ -114,8 +115,7 @@ impl Store {
         }
         self.read(move |db| {
             let mut statement = db.prepare_cached("SELECT entry FROM output_chunks WHERE sequence = ?")?;
-            let load =
-                |sequence| statement.query_and_then([sequence], |row| message(row, 0))?.next().transpose();
+            let load = |sequence| statement.query_optional([sequence], |row| message(row, 0));
             sequences.into_iter().map(load).collect()
         })
         .await
@@ -129,7 +129,7 @@ impl Store {
             }
             let mut statement = db.prepare_cached(
                 "SELECT run_key, max(min(first), ?1 + 1), min(max(last), ?2), max(naming) FROM (
-                     SELECT stream, sequence first, sequence last, 0 naming FROM output_chunks
+                     SELECT stream, sequence AS first, sequence AS last, 0 AS naming FROM output_chunks
                          WHERE sequence > ?1 AND sequence <= ?2
                      UNION ALL SELECT stream, first_sequence, last_sequence, 0 FROM output_segments
                          WHERE last_sequence > ?1 AND first_sequence <= ?2
@@ -137,7 +137,7 @@ impl Store {
                          WHERE sequence > ?1 AND sequence <= ?2
                      UNION ALL SELECT id, end_sequence, end_sequence, 0 FROM output_streams
                          WHERE end_sequence > ?1 AND end_sequence <= ?2
-                 ) CROSS JOIN output_streams s ON s.id = stream GROUP BY run_key",
+                 ) changes CROSS JOIN output_streams s ON s.id = stream GROUP BY run_key ORDER BY run_key",
             )?;
             let found = statement.query_map([after, until], |row| {
                 Ok(Activity {
@@ -168,7 +168,7 @@ impl Store {
             let mut rows = statement.query([stream])?;
             while let Some(row) = rows.next()? {
                 if selection.matches_task(&message(row, 0)?) {
-                    return Ok(row.get(1)?);
+                    return row.get(1);
                 }
             }
             Ok(0)
@@ -182,9 +182,7 @@ impl Store {
             db.prepare_cached(
                 "SELECT t.record FROM runs r JOIN tasks t ON t.run = r.id WHERE r.key = ? AND task_id = ?",
             )?
-            .query_and_then(params![run_key as i64, task_id], |row| message(row, 0))?
-            .next()
-            .transpose()
+            .query_optional(params![run_key as i64, task_id], |row| message(row, 0))
         })
         .await
     }
@@ -195,9 +193,7 @@ impl Store {
             db.prepare_cached(
                 "SELECT a.id, hostname, progress FROM runs r JOIN agents a ON a.id = r.agent WHERE key = ?",
             )?
-            .query_and_then([run_key as i64], reporter_from_row)?
-            .next()
-            .transpose()
+            .query_optional([run_key as i64], reporter_from_row)
         })
         .await
     }
@@ -209,9 +205,7 @@ impl Store {
                 "SELECT id, hostname, progress FROM agents WHERE id = coalesce(
                      (SELECT id FROM agents WHERE agent_id = ?1), (SELECT max(id) FROM agents WHERE hostname = ?1))",
             )?
-            .query_and_then([name], reporter_from_row)?
-            .next()
-            .transpose()
+            .query_optional([name], reporter_from_row)
         })
         .await
     }
@@ -222,7 +216,7 @@ fn reporter_from_row(row: &Row) -> Result<Reporter> {
     Ok(Reporter { row: row.get(0)?, hostname: row.get(1)?, described_until_ms })
 }
 
-fn segment_from_row(row: &Row, first: usize) -> rusqlite::Result<Segment> {
+fn segment_from_row(row: &Row, first: usize) -> Result<Segment> {
     Ok(Segment {
         stream: row.get(first)?,
         first_sequence: row.get(first + 1)?,
@@ -247,17 +241,16 @@ fn stretch(db: &Connection, stream: &Stream, offset: u64) -> Result<Stretch> {
     let place = [stream.id, offset as i64];
     let sealed = db
         .prepare_cached(&format!(
-            "SELECT {SEGMENT_COLUMNS} FROM output_segments g WHERE stream = ? AND end_offset > ? ORDER BY end_offset"
+            "SELECT {SEGMENT_COLUMNS} FROM output_segments g WHERE stream = ? AND end_offset > ? ORDER BY end_offset LIMIT 1"
         ))?
-        .query_row(place, |row| segment_from_row(row, 0))
-        .optional()?;
+        .query_optional(place, |row| segment_from_row(row, 0))?;
     if let Some(segment) = sealed {
         return Ok(Stretch::Sealed(segment));
     }
     let mut statement = db.prepare_cached(
         "SELECT entry FROM output_chunks WHERE stream = ? AND end_offset > ? ORDER BY end_offset",
     )?;
-    let (mut rows, mut entries, mut bytes) = (statement.query(place)?, Vec::new(), 0);
+    let (mut rows, mut entries, mut bytes) = (statement.stream(place)?, Vec::new(), 0);
     while bytes < PAGE_BYTES
         && entries.len() < PAGE_ROWS
         && let Some(row) = rows.next()?
@@ -313,7 +306,7 @@ fn index(db: &Connection, after: i64, until: i64) -> Result<Index> {
 fn forgotten(db: &Connection, after: i64, until: i64) -> Result<Vec<(i64, Option<RunRecord>)>> {
     let mut statement = db.prepare_cached(
         "SELECT sequence, framework_id, framework_name, principal, role FROM output_forgotten
-         WHERE sequence > ? AND sequence <= ?",
+         WHERE sequence > ? AND sequence <= ? ORDER BY sequence",
     )?;
     let rows = statement.query_map([after, until], |row| {
         let (sequence, framework_id, framework_name, principal, role) = row.try_into()?;
@@ -322,7 +315,7 @@ fn forgotten(db: &Connection, after: i64, until: i64) -> Result<Vec<(i64, Option
             Some(RunRecord { framework_id, framework_name, principal, role, ..RunRecord::default() }),
         ))
     })?;
-    Ok(rows.collect::<Result<_, _>>()?)
+    rows.collect()
 }
 
 impl Index {
@@ -332,18 +325,18 @@ impl Index {
         db: &Connection,
         after: i64,
         query: &str,
-        kind: impl Fn(&Row) -> rusqlite::Result<ItemKind>,
+        kind: impl Fn(&Row) -> Result<ItemKind>,
     ) -> Result<()> {
-        let mut statement = db.prepare_cached(query)?;
+        let mut statement = db.prepare_cached(&format!("{query} LIMIT {PAGE_ROWS}"))?;
         let rows = statement.query_map([after, self.until], |row| item(row, kind(row)?))?;
-        let items: Vec<_> = rows.take(PAGE_ROWS).collect::<Result<_, _>>()?;
+        let items: Vec<_> = rows.collect::<Result<_, _>>()?;
         self.until = items.get(PAGE_ROWS - 1).map_or(self.until, |last| last.sequence);
         self.items.extend(items);
         Ok(())
     }
 }
 
-fn item(row: &Row, kind: ItemKind) -> rusqlite::Result<Item> {
+fn item(row: &Row, kind: ItemKind) -> Result<Item> {
     Ok(Item {
         stream: row.get(0)?,
         run_key: unsigned(row, 1)?,
@@ -358,16 +351,16 @@ fn segments(db: &Connection, after: i64, block_end: i64) -> Result<Vec<Item>> {
     let mut statement = db.prepare_cached(&format!(
         "SELECT s.id, run_key, file, g.first_sequence, {SEGMENT_COLUMNS}
          FROM output_segments g CROSS JOIN output_streams s ON s.id = g.stream
-         WHERE g.last_sequence > ? AND g.last_sequence <= ?"
+         WHERE g.last_sequence > ? AND g.last_sequence <= ? ORDER BY g.last_sequence"
     ))?;
     let rows = statement
         .query_map([after, block_end], |row| item(row, ItemKind::Sealed(segment_from_row(row, 4)?)))?;
-    Ok(rows.collect::<Result<_, _>>()?)
+    rows.collect()
 }
 
 fn moment(db: &Connection, time_ms: i64) -> Result<Moment> {
     let first = |query: &str, value: i64| {
-        db.prepare_cached(query)?.query_row([value], |row| row.get::<_, i64>(0)).optional()
+        db.prepare_cached(&format!("{query} LIMIT 1"))?.query_optional([value], |row| row.get::<i64>(0))
     };
     let state = state(db)?;
     let of_expired = "FROM output_streams WHERE expired_sequence IS NOT NULL";

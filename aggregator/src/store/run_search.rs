@@ -1,10 +1,9 @@
 //! Finds runs by selector, adds them up, and finds crash loops.
 
-use rusqlite::types::Value;
-use rusqlite::{Connection, params_from_iter};
 use sidelight_proto::ingest::run_key;
 
 use super::runs::{self, SELECT_RUNS};
+use super::sql::{Connection, ToSql};
 use super::{Result, Store};
 use crate::run::Run;
 use crate::selection::Selection;
@@ -85,12 +84,12 @@ impl Store {
         self.read(move |db| {
             let mut statement = db.prepare_cached(
                 "SELECT framework_id, executor_id, '', count(*), max(ended_at) FROM runs INDEXED BY runs_by_failure
-                 WHERE failed AND ended_at >= ?1 GROUP BY framework_id, executor_id
+                 WHERE failed = 1 AND ended_at >= ?1 GROUP BY framework_id, executor_id
                  HAVING count(DISTINCT coalesce(parent_key, key)) >= ?2
                  UNION ALL
                  SELECT framework_id, '', app, count(DISTINCT r.id), max(ended_at)
                  FROM runs r INDEXED BY runs_by_failure CROSS JOIN tasks t ON t.run = r.id
-                 WHERE failed AND ended_at >= ?1 AND app <> '' GROUP BY framework_id, app
+                 WHERE failed = 1 AND ended_at >= ?1 AND app <> '' GROUP BY framework_id, app
                  HAVING count(DISTINCT executor_id) >= ?2
                  ORDER BY 4 DESC LIMIT 1000",
             )?;
@@ -98,7 +97,7 @@ impl Store {
                 let (framework_id, executor_id, app, count, last_ms) = row.try_into()?;
                 Ok(Failures { framework_id, executor_id, app, count, last_ms })
             })?;
-            Ok(found.collect::<Result<_, _>>()?)
+            found.collect()
         })
         .await
     }
@@ -118,7 +117,7 @@ pub(super) fn find(
     let limit = sql.bind(limit as i64);
     let query =
         format!("{SELECT_RUNS} WHERE {condition} ORDER BY r.started_at DESC, r.id DESC LIMIT {limit}");
-    let found = runs::load_all(db, &query, params_from_iter(sql.values))?;
+    let found = runs::load_all(db, &query, &sql.values[..])?;
     Ok(found.into_iter().map(|(id, run)| ((run.record.started_at_ms, id), run)).collect())
 }
 
@@ -126,8 +125,8 @@ pub(super) fn find(
 pub(super) fn count(db: &Connection, search: &RunSearch, limit: usize) -> Result<usize> {
     let mut sql = Sql { values: Vec::new(), prefixes: search.prefixes };
     let (condition, limit) = (sql.condition(search, "r"), sql.bind(limit as i64));
-    let query = format!("SELECT count(*) FROM (SELECT 1 FROM runs r WHERE {condition} LIMIT {limit})");
-    let count: i64 = db.prepare_cached(&query)?.query_row(params_from_iter(sql.values), |row| row.get(0))?;
+    let query = format!("SELECT count(*) FROM (SELECT 1 FROM runs r WHERE {condition} LIMIT {limit}) found");
+    let count: i64 = db.prepare_cached(&query)?.query_row(&sql.values[..], |row| row.get(0))?;
     Ok(count as usize)
 }
 
@@ -140,28 +139,28 @@ fn add_up(db: &Connection, search: &RunSearch) -> Result<Matches> {
              r.cpu_nanos, r.peak_rss_bytes, r.peak_total_bytes, r.cpu_exact, r.failed, r.oom_killed, r.agent, r.key
          FROM runs r WHERE {run_matches}"
     ))?;
-    let mut rows = statement.query(params_from_iter(sql.values))?;
+    let mut rows = statement.stream(&sql.values[..])?;
     let mut sums = Matches::default();
     while let Some(row) = rows.next()? {
-        let count = |column| row.get::<_, Option<i64>>(column).map(|count| count.map(|count| count as u64));
+        let count = |column| row.get::<Option<i64>>(column).map(|count| count.map(|count| count as u64));
         let raise = |peak: Option<f64>, bytes: Option<u64>| {
             bytes.map(|bytes| peak.unwrap_or(0.0).max(bytes as f64)).or(peak)
         };
         let (is_live, counted, cpu_nanos): (bool, bool, _) = (row.get(0)?, row.get(1)?, count(2)?);
         sums.peak_total_bytes = raise(sums.peak_total_bytes, count(4)?);
         sums.peak_rss_bytes = raise(sums.peak_rss_bytes, count(3)?);
-        sums.oom_killed += row.get::<_, u32>(7)?;
+        sums.oom_killed += row.get::<u32>(7)?;
         if is_live {
-            let (agent, key) = (row.get(8)?, row.get::<_, i64>(9)? as u64);
+            let (agent, key) = (row.get(8)?, row.get::<i64>(9)? as u64);
             sums.live.push(LiveMatch { agent, key, counted, cpu_nanos, peak_rss_bytes: count(3)? });
             continue;
         }
         sums.ended += 1;
-        sums.failed += row.get::<_, u32>(6)?;
+        sums.failed += row.get::<u32>(6)?;
         if counted {
             sums.counted += 1;
             sums.measured += u32::from(cpu_nanos.is_some());
-            sums.exact += row.get::<_, u32>(5)?;
+            sums.exact += row.get::<u32>(5)?;
             sums.cpu_nanos += cpu_nanos.unwrap_or(0) as f64;
         }
     }
@@ -170,13 +169,13 @@ fn add_up(db: &Connection, search: &RunSearch) -> Result<Matches> {
 
 /// Builds conditions. Users' text only ever goes into bound values.
 struct Sql {
-    values: Vec<Value>,
+    values: Vec<Box<dyn ToSql>>,
     prefixes: bool,
 }
 
 impl Sql {
-    fn bind(&mut self, value: impl Into<Value>) -> String {
-        self.values.push(value.into());
+    fn bind(&mut self, value: impl ToSql + 'static) -> String {
+        self.values.push(Box::new(value));
         format!("?{}", self.values.len())
     }
 
@@ -241,12 +240,8 @@ impl Sql {
             }
         }
         if !selector.label.is_empty() {
-            let labels = self.bind_all(&selector.label);
-            all.push(format!(
-                "EXISTS (SELECT 1 FROM json_each(labels) l
-                     WHERE instr(l.key, '=') = 0 AND (l.key IN ({labels}) OR l.key || '=' || l.value IN ({labels})))",
-                labels = labels.join(", ")
-            ));
+            let has = |label: &String| format!("instr(labels, {}) > 0", self.bind(runs::label_term(label)));
+            all.push(format!("({})", selector.label.iter().map(has).collect::<Vec<_>>().join(" OR ")));
         }
         all.join(" AND ")
     }

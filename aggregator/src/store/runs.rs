@@ -1,11 +1,11 @@
 //! Reads and writes single runs and their tasks.
 
 use prost::Message;
-use rusqlite::{Connection, OptionalExtension, Row, params};
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 
-use super::{Result, Store};
+use super::sql::{Connection, Params, Row, params};
+use super::{Result, Store, output_runs};
 use crate::run::{Run, TASKS_PER_RUN, merge_task};
 use crate::tally::Tally;
 
@@ -69,9 +69,9 @@ pub(super) fn load(db: &Connection, key: u64) -> Result<Option<Run>> {
 }
 
 /// Runs a query that begins with [`SELECT_RUNS`], and gives each run's row id with it.
-pub(super) fn load_all(db: &Connection, sql: &str, values: impl rusqlite::Params) -> Result<Vec<(i64, Run)>> {
+pub(super) fn load_all(db: &Connection, sql: &str, values: impl Params) -> Result<Vec<(i64, Run)>> {
     let mut statement = db.prepare_cached(sql)?;
-    let runs = statement.query_and_then(values, from_row)?;
+    let runs = statement.query_map(values, from_row)?;
     runs.map(|found| {
         let (id, mut run) = found?;
         run.record.tasks = load_tasks(db, id)?;
@@ -91,17 +91,17 @@ fn from_row(row: &Row) -> Result<(i64, Run)> {
 
 /// Decodes a column that holds a message.
 pub(super) fn message<M: Message + Default>(row: &Row, column: usize) -> Result<M> {
-    Ok(M::decode(row.get_ref(column)?.as_blob().map_err(rusqlite::Error::from)?)?)
+    Ok(M::decode(row.blob(column)?)?)
 }
 
 fn load_tasks(db: &Connection, run: i64) -> Result<Vec<TaskRecord>> {
     db.prepare_cached(
-        "SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 0 ORDER BY id DESC LIMIT ?2)
+        "SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 0 ORDER BY id DESC LIMIT ?2) live
          UNION ALL
-         SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 1 ORDER BY id DESC LIMIT ?3)
+         SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 1 ORDER BY id DESC LIMIT ?3) past
          ORDER BY id",
     )?
-    .query_and_then(params![run, MAX_LIVE_TASKS, TASKS_PER_RUN as u32], |row| message(row, 1))?
+    .query_map(params![run, MAX_LIVE_TASKS, TASKS_PER_RUN as u32], |row| message(row, 1))?
     .collect()
 }
 
@@ -110,9 +110,7 @@ pub(super) fn merge(db: &Connection, agent: i64, news: &RunRecord, tally: Option
     let key = run_key(&news.container_id) as i64;
     let (id, mut run) = db
         .prepare_cached(&format!("{SELECT_RUNS} WHERE r.key = ?"))?
-        .query_and_then([key], from_row)?
-        .next()
-        .transpose()?
+        .query_optional([key], from_row)?
         .map_or((None, Run::default()), |(id, run)| (Some(id), run));
     let framework_before = (run.record.framework_name.clone(), run.record.principal.clone(), id);
     if id.is_some()
@@ -133,24 +131,27 @@ pub(super) fn merge(db: &Connection, agent: i64, news: &RunRecord, tally: Option
     if id.is_none() || framework_before != (record.framework_name.clone(), record.principal.clone(), id) {
         // Mesos lets no framework change its principal, and limited tokens go by it.
         db.prepare_cached(
-            "INSERT INTO frameworks VALUES (?, ?, ?) ON CONFLICT DO UPDATE
-             SET name = excluded.name, principal = iif(principal = '', excluded.principal, principal)
-             WHERE excluded.name <> '' AND (name, principal) <> (excluded.name, excluded.principal)",
+            "INSERT INTO frameworks VALUES (?, ?, ?) ON CONFLICT (framework_id) DO UPDATE
+             SET name = excluded.name, principal = coalesce(nullif(frameworks.principal, ''), excluded.principal)
+             WHERE excluded.name <> ''
+                 AND (frameworks.name, frameworks.principal) <> (excluded.name, excluded.principal)",
         )?
         .execute([&record.framework_id, &record.framework_name, &record.principal])?;
     }
-    let id = write_row(db, agent, &run)?;
+    let (was_stored, id) = (id.is_some(), write_row(db, agent, &run)?);
     for task in &news.tasks {
-        write_task(db, id, task)?;
+        if let Some(added) = write_task(db, id, task)?.filter(|_| was_stored) {
+            output_runs::note_late_task(db, key, added)?;
+        }
     }
     if !run.is_live() {
         // A task that its scheduler killed takes its executor down by signal, which is no failure.
         let bad_exit = record.end.and_then(|end| end.exit_code).is_some_and(|code| code != 0);
         db.prepare_cached(
-            "UPDATE runs SET failed = oom_killed
+            "UPDATE runs SET failed = CASE WHEN oom_killed = 1
                  OR EXISTS (SELECT 1 FROM tasks WHERE run = ?1 AND state = 'TASK_FAILED')
-                 OR (?2 AND NOT EXISTS (SELECT 1 FROM tasks WHERE run = ?1 AND state = 'TASK_KILLED'))
-             WHERE id = ?1",
+                 OR (?2 = 1 AND NOT EXISTS (SELECT 1 FROM tasks WHERE run = ?1 AND state = 'TASK_KILLED'))
+             THEN 1 ELSE 0 END WHERE id = ?1",
         )?
         .execute(params![id, bad_exit])?;
     }
@@ -201,26 +202,39 @@ fn write_row(db: &Connection, agent: i64, run: &Run) -> Result<i64> {
         record.encode_to_vec(),
         run.tally.encode_to_vec(),
     ];
-    Ok(statement.query_row(values, |row| row.get(0))?)
+    statement.query_row(values, |row| row.get(0))
 }
 
-fn write_task(db: &Connection, run: i64, news: &TaskRecord) -> Result<()> {
+/// Gives the task's row if it is new.
+fn write_task(db: &Connection, run: i64, news: &TaskRecord) -> Result<Option<i64>> {
     let stored: Option<Vec<u8>> = db
         .prepare_cached("SELECT record FROM tasks WHERE task_id = ? AND run = ?")?
-        .query_row(params![news.task_id, run], |row| row.get(0))
-        .optional()?;
+        .query_optional(params![news.task_id, run], |row| row.get(0))?;
     let mut task = stored.as_deref().map_or_else(|| Ok(news.clone()), TaskRecord::decode)?;
     merge_task(&mut task, news);
     let record = task.encode_to_vec();
-    if stored.as_ref() != Some(&record) {
-        let labels = serde_json::json!(task.labels).to_string();
-        db.prepare_cached(
-            "INSERT INTO tasks (run, task_id, app, state, ended, labels, record) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
-             ON CONFLICT DO UPDATE SET app = ?3, state = ?4, ended = ?5, labels = ?6, record = ?7",
-        )?
-        .execute(params![run, task.task_id, task.app, task.state, task.ended_at_ms != 0, labels, record])?;
+    if stored.as_ref() == Some(&record) {
+        return Ok(None);
     }
-    Ok(())
+    let labels: String = (task.labels.iter().filter(|(key, _)| !key.contains('=')))
+        .flat_map(|(key, value)| [label_term(key), label_term(&format!("{key}={value}"))])
+        .collect();
+    let id = db
+        .prepare_cached(
+            "INSERT INTO tasks (run, task_id, app, state, ended, labels, record) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
+             ON CONFLICT (task_id, run) DO UPDATE SET app = ?3, state = ?4, ended = ?5, labels = ?6, record = ?7
+             RETURNING id",
+        )?
+        .query_row(
+            params![run, task.task_id, task.app, task.state, task.ended_at_ms != 0, labels, record],
+            |row| row.get(0),
+        )?;
+    Ok(stored.is_none().then_some(id))
+}
+
+/// What a task's `labels` hold if `KEY` or `KEY=VALUE` selects it. A newline begins nothing else there.
+pub(super) fn label_term(selector: &str) -> String {
+    format!("\n{}", serde_json::Value::from(selector))
 }
 
 fn signed(count: Option<u64>) -> Option<i64> {

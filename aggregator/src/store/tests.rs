@@ -25,10 +25,11 @@ async fn a_failed_write_undoes_only_itself() {
 async fn a_full_database_acknowledges_nothing_and_recovers() {
     let dir = TempDir::new().unwrap();
     let store = Store::open(dir.path().into()).await.unwrap();
-    let limit = |pages: u32| store.write(move |db| Ok(db.pragma_update(None, "max_page_count", pages)?));
-    let add = || {
-        store.write(|db| Ok(db.execute("INSERT INTO frameworks VALUES ('a', hex(zeroblob(99999)), '')", [])?))
+    let limit = |pages: u32| {
+        store.write(move |db| Ok(db.as_sqlite().unwrap().pragma_update(None, "max_page_count", pages)?))
     };
+    let add =
+        || store.write(|db| db.execute("INSERT INTO frameworks VALUES ('a', hex(zeroblob(99999)), '')", []));
     limit(1).await.unwrap();
     assert!(matches!(add().await, Err(StoreError::Full)));
     assert!(store.write_failure().is_some());

@@ -6,9 +6,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rusqlite::Connection;
 use tokio::sync::{mpsc, oneshot};
 
+use super::sql::Connection;
 use super::{Result, StoreError};
 
 /// Writes that may wait. Further callers wait for a place.
@@ -88,7 +88,7 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, failure: 
                 Command::Write(job) => {
                     let done = job(&connection);
                     // Some errors, such as a full disk, make SQLite undo the whole transaction.
-                    if let Some(error) = done.error.as_ref().filter(|_| connection.is_autocommit()) {
+                    if let Some(error) = done.error.as_ref().filter(|_| !connection.is_in_transaction()) {
                         outcome = outcome.and(Err(error.clone()));
                     }
                     group.push(done);
@@ -99,7 +99,7 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, failure: 
             }
         }
         let outcome = outcome.and_then(|()| execute(&connection, "COMMIT"));
-        if !connection.is_autocommit() {
+        if connection.is_in_transaction() {
             let _ = execute(&connection, "ROLLBACK");
         }
         let full = group
@@ -117,14 +117,14 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, failure: 
 }
 
 fn in_savepoint<T>(connection: &Connection, job: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-    if connection.is_autocommit() {
+    if !connection.is_in_transaction() {
         return Err(StoreError::Failed("the database could not begin a transaction".into()));
     }
     execute(connection, "SAVEPOINT job")?;
     let result = catch_unwind(AssertUnwindSafe(|| job(connection))).unwrap_or_else(|_| {
         Err(StoreError::Failed("a write failed on a bug in Sidelight; see its log".into()))
     });
-    if !connection.is_autocommit() {
+    if connection.is_in_transaction() {
         if result.is_err() {
             execute(connection, "ROLLBACK TO job")?;
         }

@@ -22,12 +22,8 @@ fn block_files(server: &TestServer) -> Vec<PathBuf> {
     entries.map(|entry| entry.unwrap().path()).collect()
 }
 
-fn database(server: &TestServer) -> rusqlite::Connection {
-    rusqlite::Connection::open(server.dir.path().join("sidelight.db")).unwrap()
-}
-
-fn count(server: &TestServer, rows: &str) -> i64 {
-    database(server).query_row(&format!("SELECT count(*) FROM {rows}"), [], |row| row.get(0)).unwrap()
+async fn count(server: &TestServer, rows: &str) -> i64 {
+    server.shared().store.count_rows(rows).await
 }
 
 #[tokio::test]
@@ -51,7 +47,7 @@ async fn each_resolution_goes_in_its_turn_and_at_last_nothing_is_left() {
         }
         assert_eq!(block_files(&server).len(), 1);
     }
-    assert_eq!(count(&server, "series_slots"), 0);
+    assert_eq!(count(&server, "series_slots").await, 0);
     assert_eq!(points(&server, "run=old", &span, HOUR_MS).await[0].cpu.unwrap().p95, None);
 
     // Data for an hour whose slots are gone adds to it, but the peak of the sum cannot be known.
@@ -68,7 +64,7 @@ async fn each_resolution_goes_in_its_turn_and_at_last_nothing_is_left() {
     for table in
         ["runs", "tasks", "frameworks", "agents", "positions", "series", "series_hours", "reporting_spans"]
     {
-        assert_eq!(count(&server, table), 0, "{table}");
+        assert_eq!(count(&server, table).await, 0, "{table}");
     }
 }
 
@@ -103,9 +99,9 @@ async fn a_run_stays_for_as_long_as_its_output_may() {
     .await;
     report_hour(&server, "a", hours_ago(5)).await;
     let server = sealed(server).await;
-    assert_eq!((count(&server, "runs"), count(&server, "series")), (1, 0));
+    assert_eq!((count(&server, "runs").await, count(&server, "series").await), (1, 0));
     keep_up(&server, 8 * DAY_MS).await;
-    assert_eq!(count(&server, "runs"), 0);
+    assert_eq!(count(&server, "runs").await, 0);
 }
 
 #[tokio::test]
@@ -141,7 +137,8 @@ async fn the_budget_takes_the_finest_and_oldest_first_and_says_so() {
     assert_eq!(total_nanos(&points(&server, "role=role-of-shop", &all, HOUR_MS).await), nanos);
     assert!(finding_codes(&server).await.contains(&"over-disk-budget".into()));
     let too_much_free =
-        count(&server, "pragma_page_count, pragma_freelist_count WHERE freelist_count * 10 > page_count");
+        count(&server, "pragma_page_count, pragma_freelist_count WHERE freelist_count * 10 > page_count")
+            .await;
     assert_eq!(too_much_free, 0, "the space of the sealed batches was not given back");
 }
 
@@ -188,7 +185,11 @@ async fn a_damaged_hour_of_a_series_is_a_hole_and_a_stray_block_is_deleted() {
     report_hour(&server, "a", start).await;
     report_hour(&server, "b", start + HOUR_MS).await;
     let server = sealed(server).await;
-    database(&server).execute("UPDATE series_slots SET slots = x'00' WHERE hour_ms = ?", [start]).unwrap();
+    server
+        .shared()
+        .store
+        .run_sql(&format!("UPDATE series_slots SET slots = x'00' WHERE hour_ms = {start}"))
+        .await;
     let response =
         try_history(&server, "", &[], &(start..start + 2 * HOUR_MS), Some(30 * MINUTE_MS)).await.unwrap();
     assert_eq!(cores(&response.series[0].points), [None, None, Some(1.0), Some(1.0)]);
@@ -215,7 +216,7 @@ async fn too_many_runs_or_series_are_refused_before_the_runs_are_loaded() {
             INSERT INTO runs (key, agent, container_id, agent_id, framework_id, role, executor_id, started_at,
                 cpu_exact, oom_killed, failed, record, tally)
             SELECT i, 1, '', '', '', '', '', 0, 0, 0, 0, x'ff', x'' FROM n";
-        database(&server).execute(add, ids).unwrap();
+        server.shared().store.run_sql_with(add, ids.into()).await;
         let refusal = try_history(&server, "", &["run"], &span, Some(HOUR_MS)).await.unwrap_err();
         assert!(refusal.message().contains(words), "{refusal}");
     }

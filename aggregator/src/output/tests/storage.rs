@@ -16,13 +16,9 @@ fn blocks(server: &TestServer) -> Vec<PathBuf> {
     entries.map(|entry| entry.unwrap().path()).collect()
 }
 
-fn database(server: &TestServer) -> rusqlite::Connection {
-    rusqlite::Connection::open(server.dir.path().join("sidelight.db")).unwrap()
-}
-
-fn index_rows(server: &TestServer) -> i64 {
-    let sql = "SELECT (SELECT count(*) FROM output_chunks) + (SELECT count(*) FROM output_segments)";
-    database(server).query_row(sql, [], |row| row.get(0)).unwrap()
+async fn index_rows(server: &TestServer) -> i64 {
+    let store = &server.shared().store;
+    store.count_rows("output_chunks").await + store.count_rows("output_segments").await
 }
 
 async fn reports_damage(server: &TestServer) -> bool {
@@ -37,12 +33,12 @@ async fn a_chatty_task_is_sealed_into_one_row_and_expires_as_one_gap() {
     let mut file = sidecar.start(&finished("t", "c"), "").await;
     sidecar.output.commit((0..500).map(|_| file.data("the same line\n")).collect()).await.unwrap();
     upkeep::tidy(server.shared(), now_ms() + DAY_MS).await.unwrap();
-    assert_eq!(index_rows(&server), 1);
+    assert_eq!(index_rows(&server).await, 1);
     assert!(fs::metadata(&blocks(&server)[0]).unwrap().len() < 7000);
     assert_eq!(read(&server, of_task("t")).await.text(), "the same line\n".repeat(500));
 
     upkeep::tidy(server.shared(), now_ms() + 8 * DAY_MS).await.unwrap();
-    assert_eq!((index_rows(&server), blocks(&server).len()), (0, 0));
+    assert_eq!((index_rows(&server).await, blocks(&server).len()), (0, 0));
     assert_eq!(server.shared().store.output_state().await.unwrap().bytes(), 0);
     sidecar.output.commit(vec![file.data("new"), file.end()]).await.unwrap();
     let call = read(&server, following("t")).await;
@@ -129,10 +125,10 @@ async fn a_deleted_run_takes_its_output_with_it_and_old_cursors_hear_of_that() {
     let mut sidecar = Sidecar::connect(&server, "a").await;
     let from_start = Subscriber::begin(&server, everything()).await.unwrap().request;
     let mut file = sidecar.start(&finished("gone", "c1"), "text").await;
-    database(&server).execute_batch("DELETE FROM runs; DELETE FROM tasks").unwrap();
+    server.shared().store.delete_all_runs().await;
     sidecar.output.write(&mut file, "still on its way").await;
     seal(&server).await;
-    assert_eq!(index_rows(&server), 0);
+    assert_eq!(index_rows(&server).await, 0);
     sidecar.start(&running("t", "c2"), "next").await;
     Subscriber::begin(&server, from_start).await.unwrap().expect(&[" EXPIRED 0 None", "t next"]).await;
 }
@@ -142,7 +138,7 @@ async fn only_those_who_may_see_a_deleted_run_hear_of_it() {
     let server = TestServer::start().await;
     let mut sidecar = Sidecar::connect(&server, "a").await;
     sidecar.start(&command_run("a", "web", "gone", "c1", now_ms()), "text").await;
-    database(&server).execute_batch("DELETE FROM runs; DELETE FROM tasks").unwrap();
+    server.shared().store.delete_all_runs().await;
     sidecar.start(&running("t", "c2"), "next").await;
     for (framework, file) in [("id-of-web", ""), ("id-of-batch", "stdout")] {
         let cursor = format!("{}.0", server.shared().store.id());
@@ -157,14 +153,14 @@ async fn only_those_who_may_see_a_deleted_run_hear_of_it() {
 #[tokio::test]
 async fn the_owners_of_deleted_runs_are_not_kept_without_limit() {
     let server = TestServer::start().await;
-    let database = database(&server);
-    let fill = "DROP TRIGGER output_forgotten_stays_small;
-        WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 10000)
-        INSERT INTO output_forgotten SELECT i, i, '', '', '' FROM n";
-    let trigger = "SELECT sql FROM sqlite_schema WHERE name = 'output_forgotten_stays_small'";
-    let trigger: String = database.query_row(trigger, [], |row| row.get(0)).unwrap();
-    let one_more = "INSERT INTO output_forgotten VALUES (10001, 'f', '', '', '')";
-    database.execute_batch(&[fill, &trigger, one_more].join(";")).unwrap();
-    let kept = "SELECT count(*), forgotten_sequence FROM output_forgotten, output_state";
-    assert_eq!(database.query_row(kept, [], |row| row.try_into()), Ok((10_000, 1)));
+    let store = &server.shared().store;
+    let fill = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 10000)
+        INSERT INTO output_forgotten SELECT i, CAST(i AS TEXT), '', '', '' FROM n";
+    store.run_sql(fill).await;
+    store.run_sql("UPDATE output_state SET last_sequence = 10000").await;
+    let mut sidecar = Sidecar::connect(&server, "a").await;
+    sidecar.start(&running("gone", "c1"), "text").await;
+    store.delete_all_runs().await;
+    assert_eq!(store.count_rows("output_forgotten").await, 10_000);
+    assert!(matches!(store.output_index(0, 1).await.unwrap().forgotten[..], [(1, None)]));
 }

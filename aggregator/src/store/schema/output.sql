@@ -50,15 +50,6 @@ CREATE TABLE output_namings (
     UNIQUE (stream, task)
 ) STRICT;
 
-CREATE TRIGGER output_notes_a_late_task AFTER INSERT ON tasks BEGIN
-    INSERT INTO output_namings
-        SELECT o.last_sequence + row_number() OVER (), s.id, new.id, s.size, s.end_sequence IS NOT NULL
-        FROM output_state o, runs r CROSS JOIN output_streams s ON s.run_key = r.key
-        WHERE r.id = new.run AND (s.size > 0 OR s.end_sequence IS NOT NULL);
-    UPDATE output_state SET last_sequence = (SELECT max(sequence) FROM output_namings)
-        WHERE last_sequence < (SELECT max(sequence) FROM output_namings);
-END;
-
 -- For each framework and role, the newest chunk that was deleted with its run.
 CREATE TABLE output_forgotten (
     sequence INTEGER NOT NULL,
@@ -69,24 +60,6 @@ CREATE TABLE output_forgotten (
     UNIQUE (framework_id, role)
 ) STRICT;
 CREATE INDEX output_forgotten_by_sequence ON output_forgotten (sequence);
-
--- Sealing and expiry drop the chunks and segments that this leaves without a stream.
-CREATE TRIGGER output_goes_with_its_run AFTER DELETE ON runs BEGIN
-    INSERT INTO output_forgotten
-        SELECT s.last_sequence, old.framework_id, coalesce(f.name, ''), coalesce(f.principal, ''), old.role
-        FROM output_streams s LEFT JOIN frameworks f ON f.framework_id = old.framework_id
-        WHERE s.run_key = old.key AND s.last_sequence IS NOT NULL
-        ON CONFLICT DO UPDATE SET sequence = max(sequence, excluded.sequence);
-    DELETE FROM output_namings WHERE stream IN (SELECT id FROM output_streams WHERE run_key = old.key);
-    DELETE FROM output_streams WHERE run_key = old.key;
-END;
-
--- It keeps the newest 10,000.
-CREATE TRIGGER output_forgotten_stays_small AFTER INSERT ON output_forgotten BEGIN
-    UPDATE output_state SET forgotten_sequence = max(forgotten_sequence,
-        coalesce((SELECT sequence FROM output_forgotten ORDER BY sequence DESC LIMIT 1 OFFSET 10000), 0));
-    DELETE FROM output_forgotten WHERE sequence <= (SELECT forgotten_sequence FROM output_state);
-END;
 
 -- Data and gaps that have not been sealed yet.
 CREATE TABLE output_chunks (

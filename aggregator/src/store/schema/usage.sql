@@ -2,7 +2,7 @@
 -- the XXH3-64 of its container id.
 
 CREATE TABLE store (id TEXT NOT NULL) STRICT;
-INSERT INTO store VALUES (lower(hex(randomblob(8))));
+INSERT INTO store VALUES ('');
 
 -- One row for each agent that has reported. It keeps its row when Mesos gives it a new id.
 CREATE TABLE agents (
@@ -64,7 +64,7 @@ CREATE INDEX runs_by_framework ON runs (framework_id, started_at);
 CREATE INDEX runs_by_executor ON runs (executor_id, started_at);
 CREATE INDEX runs_by_agent ON runs (agent, ended_at);
 CREATE INDEX runs_by_parent ON runs (parent_key) WHERE parent_key IS NOT NULL;
-CREATE INDEX runs_by_failure ON runs (ended_at) WHERE failed;
+CREATE INDEX runs_by_failure ON runs (ended_at) WHERE failed = 1;
 
 CREATE TABLE tasks (
     id INTEGER PRIMARY KEY,
@@ -73,7 +73,7 @@ CREATE TABLE tasks (
     app TEXT NOT NULL,
     state TEXT NOT NULL,
     ended INTEGER NOT NULL,
-    -- A JSON object.
+    -- For each label, `KEY` and `KEY=VALUE`, each as a newline and a JSON string.
     labels TEXT NOT NULL,
     -- A `TaskRecord` message.
     record BLOB NOT NULL,
