@@ -21,7 +21,7 @@ const MAX_TROUBLES: usize = 1000;
 const TROUBLE_LIFE_MS: i64 = 60_000;
 /// The sidecar has a finding of this code too.
 const UNMEASURED: &str = "containers-unmeasured";
-const MAX_SKEW_MS: i64 = 2000;
+pub(crate) const MAX_SKEW_MS: i64 = 2000;
 /// Longer than a fenced sidecar waits before it tries again.
 const CONTEST_LIFE_MS: i64 = 600_000;
 
@@ -48,7 +48,7 @@ impl Troubles {
         self.0.lock().remove(state_id);
     }
 
-    fn findings(&self, now_ms: i64) -> Vec<Finding> {
+    pub(crate) fn findings(&self, now_ms: i64) -> Vec<Finding> {
         let reports = self.0.lock();
         let recent = reports.values().filter(|(at_ms, _)| now_ms - at_ms < TROUBLE_LIFE_MS);
         recent.flat_map(|(_, findings)| findings.iter().cloned()).collect()
@@ -66,28 +66,19 @@ pub(crate) async fn diagnose(
         .coverage;
 
     let now = now_ms();
-    let mut findings = shared.troubles.findings(now);
+    let (general, mut findings): (Vec<_>, Vec<_>) =
+        crate::fleet::findings(shared).await.into_iter().partition(|finding| finding.hostname.is_empty());
     findings.extend(crate::cluster::findings(shared));
-    for agent in shared.live.agents() {
+    // Without the database nothing is known of the sidecars, and they are not at fault.
+    let is_in_touch = shared.fleet.trouble().is_none();
+    for agent in shared.live.agents().iter().filter(|_| is_in_touch) {
         findings.extend(about_agent(&agent.lock(), now));
     }
     findings.retain(|finding| selection.matches_agent(&finding.agent_id, &finding.hostname));
-    if coverage.agents_expected == 0 && findings.is_empty() {
+    if coverage.agents_expected == 0 && findings.is_empty() && is_in_touch {
         findings.push(no_agents(&selection.selector.agent));
     }
-    findings.extend(shared.graphite_failure.finding());
-    findings.extend(shared.access.findings());
-    findings.extend(shared.output.damage.finding());
-    findings.extend(shared.history.findings());
-    if let Some(error) = shared.store.write_failure() {
-        let remedy = "Mend the data directory's disk. Sidecars hold their data until then.";
-        findings.push(finding(
-            Severity::Error,
-            "store-failing",
-            format!("Nothing can be stored: {error}."),
-            remedy,
-        ));
-    }
+    findings.extend(general);
 
     findings.sort_by(|a, b| (b.severity, &a.hostname, &a.code).cmp(&(a.severity, &b.hostname, &b.code)));
     let left_out = findings.len() - paging::fitting(&findings, MAX_FINDINGS);

@@ -5,6 +5,7 @@ mod cluster;
 mod config;
 mod diagnosis;
 mod exports;
+mod fleet;
 #[cfg(test)]
 #[path = "../../tests/src/fuzz.rs"]
 mod fuzz;
@@ -37,6 +38,7 @@ use tokio_util::task::TaskTracker;
 pub use crate::access::{AccessConfig, NewToken, Right, add_token};
 pub use crate::config::Config;
 pub use crate::exports::graphite::GraphiteConfig;
+use crate::fleet::{Duty, Fleet};
 pub use crate::history::HistoryConfig;
 use crate::live::Live;
 pub use crate::output::{OutputConfig, OutputPolicy};
@@ -65,6 +67,7 @@ pub(crate) struct Shared {
     pub(crate) config: Config,
     pub(crate) access: access::Access,
     pub(crate) store: Store,
+    pub(crate) fleet: Fleet,
     pub(crate) live: Live,
     pub(crate) cluster: cluster::Cluster,
     pub(crate) output: output::Output,
@@ -113,6 +116,7 @@ impl Aggregator {
         let shared = Arc::new(Shared {
             config,
             access,
+            fleet: Fleet::new(store.is_shared()),
             store,
             live,
             output,
@@ -125,13 +129,15 @@ impl Aggregator {
             shutdown: CancellationToken::new(),
             tasks: TaskTracker::new(),
         });
+        fleet::start(&shared, address).await;
         shared.tasks.spawn(access::reload_regularly(shared.clone()));
         shared.tasks.spawn(live::tidy(shared.clone()));
         output::start(&shared);
-        shared.tasks.spawn(history::keep_up(shared.clone()));
+        fleet::spawn_duty(&shared, Duty::History, history::keep_up);
         shared.tasks.spawn(exports::collect_regularly(shared.clone()));
         if let Some((to, address)) = graphite {
-            shared.tasks.spawn(exports::graphite::push_regularly(shared.clone(), to, address));
+            let push = move |shared| exports::graphite::push_regularly(shared, to.clone(), address.clone());
+            fleet::spawn_duty(&shared, Duty::Graphite, push);
         }
         if let Some(follower) = follower {
             shared.tasks.spawn(cluster::follow(shared.clone(), follower));

@@ -9,6 +9,7 @@ declare namespace Api {
     containers_running: number;
     containers_measured: number;
     containers_starting: number;
+    outage?: "DATABASE_AWAY" | "BLOCKS_AWAY";
   }
   interface Amounts {
     used?: number;

@@ -13,6 +13,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The aggregator cannot commit. Sidecars hold their data until their spools fill.
+      - alert: SidelightBlocksAway
+        expr: sidelight_aggregator_blocks_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The aggregator cannot reach S3. Older data cannot be read, and PostgreSQL grows.
       - alert: SidelightCoverageLow
         expr: sidelight_agents_reporting / sidelight_agents_expected < 0.9
         for: 5m

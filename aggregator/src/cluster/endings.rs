@@ -166,12 +166,45 @@ pub(super) async fn merge(shared: &Shared) -> Result<(), StoreError> {
     for agent_id in removed {
         end_runs(shared, agent_id).await?;
     }
-    let ready = shared.cluster.endings.lock().take_ready(shared, now_ms());
-    let stored = store(shared, &ready).await;
-    if stored.is_err() {
-        shared.cluster.endings.lock().pending.extend(ready.into_iter().map(|news| (news, false)));
+    let news = shared.cluster.endings.lock().take_ready(shared, now_ms());
+    let mut unstored = Unstored { shared, news };
+    store(shared, &unstored.news).await?;
+    unstored.news.clear();
+    Ok(())
+}
+
+/// Puts news back in line when its merge fails, or is dropped with the duty.
+struct Unstored<'a> {
+    shared: &'a Shared,
+    news: Vec<Arc<News>>,
+}
+
+impl Drop for Unstored<'_> {
+    fn drop(&mut self) {
+        self.shared.cluster.endings.lock().pending.extend(self.news.drain(..).map(|news| (news, false)));
     }
-    stored
+}
+
+/// While another aggregator has the duty, news is kept for a takeover, as merging it twice does no
+/// harm. Removed agents are only no longer expected.
+pub(super) async fn stand_by(shared: &Shared) -> Result<(), StoreError> {
+    let removed: Vec<String> = shared.cluster.endings.lock().removed_agents.iter().cloned().collect();
+    for agent_id in removed {
+        if stop_expecting(shared, &agent_id) && shared.store.live_runs_of(agent_id.clone()).await?.is_empty()
+        {
+            shared.cluster.endings.lock().removed_agents.remove(&agent_id);
+        }
+    }
+    Ok(())
+}
+
+/// Drops a removed agent from memory, unless its sidecar is still there.
+fn stop_expecting(shared: &Shared, agent_id: &str) -> bool {
+    let Some(agent) = shared.live.by_id(agent_id) else { return true };
+    let row = Some(agent.lock())
+        .filter(|agent| agent.connection.is_none() && agent.is_silent(now_ms()))
+        .map(|agent| agent.row);
+    row.inspect(|row| shared.live.remove(*row)).is_some()
 }
 
 async fn store(shared: &Shared, news: &[Arc<News>]) -> Result<(), StoreError> {
@@ -197,12 +230,8 @@ async fn store(shared: &Shared, news: &[Arc<News>]) -> Result<(), StoreError> {
 
 /// Ends a removed agent's runs at their last readings, unless its sidecar is there to do it exactly.
 async fn end_runs(shared: &Shared, agent_id: String) -> Result<(), StoreError> {
-    if let Some(agent) = shared.live.by_id(&agent_id) {
-        let row = Some(agent.lock())
-            .filter(|agent| agent.connection.is_none() && agent.is_silent(now_ms()))
-            .map(|agent| agent.row);
-        let Some(row) = row else { return Ok(()) };
-        shared.live.remove(row);
+    if !stop_expecting(shared, &agent_id) {
+        return Ok(());
     }
     let end = |run: crate::run::Run| {
         let end = RunEnd { at_ms: run.tally.until_ms.max(run.record.started_at_ms), ..RunEnd::default() };

@@ -23,6 +23,7 @@ use tokio::sync::mpsc;
 pub(crate) use self::capacity::{get, whole};
 use self::endings::Endings;
 pub(crate) use self::findings::findings;
+use crate::fleet::Duty;
 use crate::grouping::{Dimension, GroupId, Grouping};
 use crate::live::Live;
 use crate::selection::Selection;
@@ -84,7 +85,11 @@ pub(crate) async fn follow(shared: Arc<Shared>, follower: Follower) {
         loop {
             tokio::time::sleep(MERGE_INTERVAL).await;
             // The store's failure shows in Diagnose, and what was not merged is tried again.
-            if let Err(error) = endings::merge(&shared).await {
+            let merged = match shared.fleet.if_holding(Duty::Endings, endings::merge(&shared)).await {
+                Some(merged) => merged,
+                None => endings::stand_by(&shared).await,
+            };
+            if let Err(error) = merged {
                 tracing::debug!(%error, "cannot store the master's news of tasks");
             }
         }
@@ -96,6 +101,10 @@ impl Cluster {
     fn apply(&self, update: Update) {
         let changes = self.state.write().apply(update);
         self.endings.lock().note(changes, now_ms());
+    }
+
+    pub(crate) fn is_connected(&self) -> bool {
+        self.state.read().connected
     }
 
     /// How the newest attempt at a task ended, by the master's account, whether or not it launched.

@@ -1,6 +1,6 @@
 //! Pushes the metrics to Graphite's plaintext port.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
@@ -75,9 +75,13 @@ impl PushFailure {
 pub(crate) async fn push_regularly(shared: Arc<Shared>, config: GraphiteConfig, address: String) {
     let mut ticks = tokio::time::interval(config.interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    let mut baseline = shared.store.is_shared().then(Baseline::default);
     let mut next_push = async || {
         ticks.tick().await;
-        let text = render(&super::gather(&shared, false).await?, &config.prefix, now_ms() / 1000);
+        let (mut families, seconds) = (super::gather(&shared, false).await?, now_ms() / 1000);
+        baseline.iter_mut().for_each(|baseline| baseline.subtract(&mut families));
+        let text = render(&families, &config.prefix, seconds);
+        shared.store.confirm_term().await?;
         let send = async {
             let mut socket = TcpStream::connect(&address).await?;
             socket.write_all(text.as_bytes()).await?;
@@ -91,6 +95,30 @@ pub(crate) async fn push_regularly(shared: Arc<Shared>, config: GraphiteConfig, 
         if let (None, Some(problem)) = (before, problem) {
             tracing::warn!("{problem}");
         }
+    }
+}
+
+/// The counters as they stood when this aggregator took the duty. Each aggregator counts from its own
+/// start, so a takeover would show as a leap. Counted from here, it shows as a restart.
+#[derive(Default)]
+struct Baseline(Option<HashMap<(&'static str, &'static str, Arc<Labels>), f64>>);
+
+impl Baseline {
+    fn subtract(&mut self, families: &mut [Family]) {
+        let mut kept = HashMap::new();
+        // Sidecars keep their own counters.
+        let is_ours = |family: &&mut Family| family.name.ends_with("_total") && family.scope != "sidecar";
+        for Family { scope, name, series, .. } in families.iter_mut().filter(is_ours) {
+            for (labels, value) in series {
+                let key = (*scope, *name, labels.clone());
+                let start = self.0.as_ref().map_or(Some(*value), |starts| starts.get(&key).copied());
+                if let Some(start) = start.filter(|start| *start <= *value) {
+                    *value -= start;
+                    kept.insert(key, start);
+                }
+            }
+        }
+        self.0 = Some(kept);
     }
 }
 

@@ -82,7 +82,17 @@ pub(super) async fn families(shared: &Shared) -> Result<Vec<Family>, Status> {
         Family::single(
             "store_failing",
             "1 while commits fail.",
-            Some(shared.store.write_failure().is_some().into()),
+            Some((shared.store.write_failure().is_some() || shared.fleet.trouble().is_some()).into()),
+        ),
+        Family::single(
+            "blocks_failing",
+            "1 while S3 is out of reach.",
+            Some(shared.store.blocks().failure().is_some().into()),
+        ),
+        Family::single(
+            "members",
+            "Aggregators at work on the store.",
+            shared.fleet.size().map(|size| size as f64),
         ),
         Family::single("cpu_seconds_total", "Its own CPU time.", Some(process::cpu_seconds())),
         Family::single(

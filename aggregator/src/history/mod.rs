@@ -76,9 +76,11 @@ impl History {
         let remedy = "Check the data directory's disk, and restore what is damaged from a backup if you \
                       have one. The rest of history is intact.";
         let damaged = |problem: &String| finding(Severity::Error, "history-damaged", problem.clone(), remedy);
-        let mut findings = self.upkeep_findings.lock().clone();
-        findings.extend(self.damage.lock().values().map(damaged));
-        findings
+        self.damage.lock().values().map(damaged).collect()
+    }
+
+    pub(crate) fn upkeep_findings(&self) -> Vec<Finding> {
+        self.upkeep_findings.lock().clone()
     }
 
     fn is_damaged(&self, what: &str) -> bool {

@@ -56,13 +56,14 @@ impl IngestService for Ingest {
     ) -> Result<Response<Self::PushUsageStream>, Status> {
         let (replies, outbound) = mpsc::channel(REPLY_QUEUE);
         let (shared, caller) = (self.0.clone(), Caller::of(&request)?);
+        let tether = shared.fleet.tether()?;
         // A task of its own, so that a dropped connection cannot cut a commit short.
         self.0.tasks.spawn(async move {
             if let Err(status) = usage::receive(&shared, &caller, request.into_inner(), &replies).await {
                 let _ = replies.try_send(Err(status));
             }
         });
-        Ok(Response::new(ReceiverStream::new(outbound).boxed()))
+        Ok(Response::new(tether.hold(ReceiverStream::new(outbound))))
     }
 
     async fn push_output(
@@ -71,13 +72,14 @@ impl IngestService for Ingest {
     ) -> Result<Response<Self::PushOutputStream>, Status> {
         let (replies, outbound) = mpsc::channel(REPLY_QUEUE);
         let (shared, caller) = (self.0.clone(), Caller::of(&request)?);
+        let tether = shared.fleet.tether()?;
         let session = self
             .0
             .tasks
             .spawn(async move { output::receive(&shared, &caller, request.into_inner(), &replies).await });
         // The failure goes last, however many replies are waiting before it.
         let failure = stream::once(session).filter_map(|outcome| async { outcome.ok()?.err().map(Err) });
-        Ok(Response::new(ReceiverStream::new(outbound).chain(failure).boxed()))
+        Ok(Response::new(tether.hold(ReceiverStream::new(outbound).chain(failure))))
     }
 
     async fn report_trouble(

@@ -68,6 +68,10 @@ impl Damage {
         self.0.lock().remove(block);
     }
 
+    pub(super) fn keep_only(&self, blocks: &BTreeSet<String>) {
+        self.0.lock().retain(|block| blocks.contains(block));
+    }
+
     pub(crate) fn count(&self) -> u64 {
         self.0.lock().len() as u64
     }

@@ -14,6 +14,7 @@ use sidelight_proto::v1::Selector;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{Notify, broadcast, watch};
 
+use super::others::{self, Others};
 use crate::Shared;
 use crate::run::Run;
 use crate::store::{Result, Store};
@@ -134,7 +135,8 @@ impl Feed {
             if cache.runs.len() >= MAX_CACHED_RUNS {
                 cache.runs.clear();
             }
-            if cache.generation == generation {
+            // News of a change by another aggregator may come later than output that depends on it.
+            if cache.generation == generation && !store.is_shared() {
                 cache.runs.insert(run.key(), run.clone());
             }
             found.insert(run.key(), run);
@@ -153,7 +155,7 @@ impl Feed {
     async fn spread(&self, store: &Store, until: i64) {
         let after = {
             let mut registry = self.registry.lock();
-            if registry.slots.is_empty() {
+            if registry.slots.is_empty() || registry.head == until {
                 registry.head = until;
                 return;
             }
@@ -198,6 +200,7 @@ pub(super) async fn run(shared: Arc<Shared>, mut news: broadcast::Receiver<Arc<R
     committed.mark_changed();
     // A new task can take sequence numbers, of which its commit says nothing.
     let mut has_task_news = false;
+    let mut others = shared.store.is_shared().then(Others::default);
     loop {
         tokio::select! {
             // News goes first, so that output is matched against the tasks known before it.
@@ -214,11 +217,21 @@ pub(super) async fn run(shared: Arc<Shared>, mut news: broadcast::Receiver<Arc<R
                 }
                 Err(RecvError::Closed) => return,
             },
-            () = async { if !has_task_news { let _ = committed.changed().await; } } => {
+            () = async {
+                match others {
+                    _ if has_task_news => {}
+                    Some(_) => _ = tokio::time::timeout(others::POLL, committed.changed()).await,
+                    None => _ = committed.changed().await,
+                }
+            } => {
                 if std::mem::take(&mut has_task_news) && let Ok(state) = shared.store.output_state().await {
                     feed.committed(state.last_sequence);
                 }
-                let until = *committed.borrow_and_update();
+                let mut until = *committed.borrow_and_update();
+                if let Some(others) = &mut others {
+                    let Ok(newest) = others.look(&shared).await else { continue };
+                    until = newest;
+                }
                 feed.spread(&shared.store, until).await;
             }
         }

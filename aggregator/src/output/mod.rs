@@ -13,8 +13,10 @@ pub(crate) mod intake;
 mod lines;
 pub(crate) mod links;
 mod listing;
+mod others;
 mod presence;
 pub(crate) mod read;
+mod relay;
 mod scan;
 mod state;
 mod subscribe;
@@ -36,6 +38,7 @@ pub use self::config::{OutputConfig, OutputPolicy};
 pub(crate) use self::listing::list_files;
 pub(crate) use self::subscribe::subscribe;
 use crate::Shared;
+use crate::fleet::{self, Duty};
 use crate::run::Run;
 use crate::store::{Store, StoreError};
 
@@ -50,6 +53,7 @@ type Place = OwnedSemaphorePermit;
 pub(crate) struct Output {
     pub(crate) feed: feed::Feed,
     pub(crate) links: links::Links,
+    pub(crate) relay: relay::Relay,
     pub(crate) damage: archive::Damage,
     pub(crate) intake: parking_lot::Mutex<intake::Intake>,
     places: Arc<Semaphore>,
@@ -62,6 +66,7 @@ impl Output {
         Ok(Self {
             feed: feed::Feed::new(store.output_state().await?.last_sequence),
             links: Default::default(),
+            relay: Default::default(),
             damage: Default::default(),
             intake: Default::default(),
             places: Arc::new(Semaphore::new(config.max_readers as usize)),
@@ -86,7 +91,11 @@ impl Output {
 /// Starts the work that goes on in the background.
 pub(crate) fn start(shared: &Arc<Shared>) {
     shared.tasks.spawn(feed::run(shared.clone(), shared.live.subscribe()));
-    shared.tasks.spawn(upkeep::run(shared.clone()));
+    fleet::spawn_duty(shared, Duty::Output, upkeep::run);
+    if shared.store.is_shared() {
+        shared.tasks.spawn(relay::run(shared.clone()));
+        shared.tasks.spawn(others::forget_expired_damage(shared.clone()));
+    }
 }
 
 /// Refuses a path that cannot be within a sandbox. The sidecar guards against the rest.
@@ -134,7 +143,8 @@ async fn unless_stopping<T>(
     shutdown.run_until_cancelled(work).await.ok_or(StoreError::Closed)?
 }
 
-/// Holds a reader's place for as long as its stream lasts, and fails the stream at shutdown.
+/// Holds a reader's place for as long as its stream lasts, and fails the stream at shutdown
+/// or when the shared database is lost.
 fn until_stopping<T: Send + 'static>(
     shared: &Shared,
     place: Place,
@@ -147,5 +157,8 @@ fn until_stopping<T: Send + 'static>(
             yield item;
         }
     };
-    guarded.boxed()
+    match shared.fleet.tether() {
+        Ok(tether) => tether.hold(guarded),
+        Err(away) => futures_util::stream::iter([Err(away)]).boxed(),
+    }
 }

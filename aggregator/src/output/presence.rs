@@ -101,7 +101,7 @@ impl Presence {
     }
 
     pub(super) fn is_connected(&self) -> bool {
-        self.shared.output.links.get(self.reporter.row).is_some()
+        self.shared.output.links.is_connected(self.reporter.row)
     }
 
     /// How long ago a time on the agent's clock was.
@@ -145,10 +145,7 @@ impl Presence {
         path: &str,
         action: Action,
     ) -> Result<Option<Answer>, Status> {
-        match self.shared.output.links.get(self.reporter.row) {
-            Some(link) => link.ask(run, path, action).await,
-            None => Ok(None),
-        }
+        super::links::ask(&self.shared, self.reporter.row, run, path, action).await
     }
 
     /// Asks the sidecar, and bears with it while it reconnects or is busy.

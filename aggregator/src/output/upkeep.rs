@@ -90,12 +90,15 @@ pub(crate) async fn expire_oldest(shared: &Shared) -> Result<bool> {
 /// Deletes the blocks that a crash left unlisted, and notes listed ones that are missing.
 pub(super) async fn sweep(shared: &Shared) -> Result<()> {
     let _turn = shared.output.upkeep.lock().await;
+    let stored = shared.store.blocks_to_sweep(BLOCK_KIND).await?;
     let mut listed: HashSet<_> = shared.store.output_block_names().await?.into_iter().collect();
-    for name in shared.store.blocks().list(BLOCK_KIND).await? {
+    for name in stored {
         if !listed.remove(&name) {
             shared.store.blocks().delete(&name).await?;
         }
     }
+    // After a takeover, these would only be the new holder's newest.
+    shared.store.confirm_term().await?;
     listed.iter().for_each(|name| shared.output.damage.note(name));
     Ok(())
 }

@@ -32,6 +32,7 @@ pub(super) async fn routes(shared: &Arc<Shared>) -> Router {
     for name in PUBLIC_SERVICES {
         health.set_service_status(name, ServingStatus::Serving).await;
     }
+    shared.tasks.spawn(crate::fleet::readiness::report_health(shared.clone(), health, &PUBLIC_SERVICES));
     let reflection = || {
         let builder = tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(sidelight_proto::DESCRIPTORS)

@@ -6,9 +6,7 @@ use axum::Router;
 use axum::body::Bytes;
 use axum::extract::rejection::BytesRejection;
 use axum::extract::{DefaultBodyLimit, State};
-use axum::http::{StatusCode, Uri};
-
-use axum::response::{IntoResponse, Response};
+use axum::http::Uri;
 use axum::routing::{MethodRouter, get};
 use futures_util::TryStreamExt;
 use sidelight_proto::v1::{
@@ -44,7 +42,7 @@ fn table() -> Vec<(&'static str, MethodRouter<Arc<Shared>>)> {
         ("/", get(super::page::index)),
         ("/ui/{*file}", get(super::page::file)),
         ("/healthz", get("ok\n")),
-        ("/readyz", get(readiness)),
+        ("/readyz", get(crate::fleet::readiness::readyz)),
     ]
 }
 
@@ -124,16 +122,6 @@ async fn forecast_posted(
 
 async fn advise(State(shared): App, caller: Caller, Params(request): Params<AdviseRequest>) -> HttpResult {
     reply::json(&planning::advise(&shared, &caller, request).await?)
-}
-
-async fn readiness(State(shared): App) -> Response {
-    match shared.store.write_failure() {
-        Some(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")).into_response(),
-        None if shared.shutdown.is_cancelled() => {
-            (StatusCode::SERVICE_UNAVAILABLE, "stopping\n").into_response()
-        }
-        None => "ready\n".into_response(),
-    }
 }
 
 pub(crate) fn paths() -> Vec<&'static str> {

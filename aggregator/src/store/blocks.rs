@@ -22,6 +22,11 @@ impl Blocks {
         Ok(Self { dir })
     }
 
+    /// Why the blocks are out of reach. A folder never is.
+    pub(crate) fn failure(&self) -> Option<StoreError> {
+        None
+    }
+
     /// Writes and syncs a new block of some kind, and returns its name.
     pub(crate) async fn put(&self, kind: &'static str, content: Vec<u8>) -> Result<String> {
         let name = format!("{kind}/{}", uuid::Uuid::new_v4().simple());

@@ -7,14 +7,18 @@ pub(crate) mod agents;
 pub(crate) mod amendments;
 pub(crate) mod backup;
 pub(crate) mod blocks;
+pub(crate) mod duties;
 pub(crate) mod history;
 mod history_expiry;
 pub(crate) mod history_series;
+pub(crate) mod members;
 mod open;
 pub(crate) mod output;
 mod output_blocks;
+mod output_news;
 pub(crate) mod output_read;
 mod output_runs;
+pub(crate) mod relays;
 pub(crate) mod run_search;
 pub(crate) mod runs;
 mod space;
@@ -139,7 +143,7 @@ impl Store {
         &self,
         job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.0.writer.run(job).await
+        self.0.writer.run(duties::within_term(job)).await
     }
 
     /// Runs `job` on one snapshot of the committed data.

@@ -14,6 +14,7 @@ const MIGRATIONS: [&[&str]; 1] = [&[
     include_str!("schema/usage.sql"),
     include_str!("schema/history.sql"),
     include_str!("schema/output.sql"),
+    include_str!("schema/fleet.sql"),
 ]];
 
 pub(crate) const FORMAT: usize = MIGRATIONS.len();

@@ -30,6 +30,7 @@ pub(crate) async fn current(
         }
         table.coverage.agents_expected +=
             shared.cluster.agents_without_sidecar(&shared.live, &table.selection);
+        table.coverage.outage = crate::fleet::readiness::outage(&shared).map(Into::into);
         let (selection, grouping) = (table.selection.clone(), table.grouping.clone());
         let mut usage = table.finish();
         shared.cluster.add_framework_rows(&selection, &grouping, &mut usage.rows);

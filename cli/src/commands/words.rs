@@ -1,6 +1,6 @@
 //! Parts of answers that several commands put into words.
 
-use sidelight_proto::v1::{Coverage, Task};
+use sidelight_proto::v1::{Coverage, Outage, Task};
 
 use crate::terminal::{DIM, DOUBTFUL, paint, units};
 
@@ -11,6 +11,15 @@ const SHORT_ID: usize = 8;
 
 /// How much of the cluster an answer rests on, and whether that is all of it.
 pub(crate) fn coverage(coverage: Option<Coverage>) -> (String, bool) {
+    let (words, is_whole) = counts(coverage);
+    match coverage.unwrap_or_default().outage() {
+        Outage::Unspecified => (words, is_whole),
+        Outage::DatabaseAway => (format!("the aggregator cannot reach PostgreSQL; {words}"), false),
+        Outage::BlocksAway => (format!("{words}; S3 is out of reach, and with it older data"), is_whole),
+    }
+}
+
+fn counts(coverage: Option<Coverage>) -> (String, bool) {
     let Some(coverage) = coverage.filter(|coverage| coverage.agents_expected > 0) else {
         return ("no agent is reporting".to_owned(), false);
     };

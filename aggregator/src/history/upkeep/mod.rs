@@ -70,12 +70,13 @@ impl Upkeep {
     }
 
     async fn delete_strays(&self) -> Result<()> {
+        let stored = self.shared.store.blocks_to_sweep(block::KIND).await?;
         let mut listed = HashSet::new();
         for tier in Tier::ALL {
             listed.extend(self.blocks(tier).await?.into_iter().map(|block| block.name));
         }
         let blocks = self.shared.store.blocks();
-        for stray in blocks.list(block::KIND).await?.iter().filter(|name| !listed.contains(*name)) {
+        for stray in stored.iter().filter(|name| !listed.contains(*name)) {
             blocks.delete(stray).await?;
         }
         Ok(())

@@ -46,6 +46,8 @@ function coverageGauge(coverage) {
   return [
     line(coverage.agents_reporting, coverage.agents_expected, "agents reporting"),
     line(coverage.containers_measured, coverage.containers_running - coverage.containers_starting, "containers measured"),
+    coverage.outage !== undefined &&
+      h("p", "covered", badge("warning", `${coverage.outage === "DATABASE_AWAY" ? "PostgreSQL" : "S3"} is out of reach`)),
   ];
 }
 

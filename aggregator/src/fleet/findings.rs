@@ -1,0 +1,110 @@
+//! What `Diagnose` says of the aggregators, so that it is the same whichever one is asked.
+
+use sidelight_proto::ingest::run_key;
+use sidelight_proto::time::now_ms;
+use sidelight_proto::v1::{Finding, Severity};
+
+use super::{Duty, Membership};
+use crate::diagnosis::{MAX_SKEW_MS, finding};
+use crate::{Config, OutputConfig, Shared, paging};
+
+/// Of one aggregator's findings, those that the others are told.
+const MAX_PUBLISHED: usize = 200;
+
+/// What any aggregator has found that is not about an agent that reports.
+pub(crate) async fn findings(shared: &Shared) -> Vec<Finding> {
+    let mut findings = own(shared);
+    if let Some(member) = shared.fleet.member() {
+        for other in shared.store.findings_of_others(member).await.unwrap_or_default() {
+            if !findings.contains(&other) {
+                findings.push(other);
+            }
+        }
+    }
+    findings.extend(shared.fleet.0.borrow().membership().and_then(differing_settings));
+    findings
+}
+
+pub(super) fn to_publish(shared: &Shared) -> Vec<Finding> {
+    let mut findings = own(shared);
+    findings.truncate(paging::fitting(&findings, MAX_PUBLISHED));
+    findings
+}
+
+fn own(shared: &Shared) -> Vec<Finding> {
+    let Shared { fleet, store, .. } = shared;
+    let mut findings = Vec::from_iter(of_database(shared));
+    findings.extend(store.blocks().failure().map(|error| {
+        let problem = format!("S3 is out of reach, so older history and output cannot be read: {error}.");
+        let remedy = "Check the bucket and the way to it. New data waits in PostgreSQL until then.";
+        finding(Severity::Error, "blocks-away", problem, remedy)
+    }));
+    findings.extend(shared.graphite_failure.finding().filter(|_| fleet.holds(Duty::Graphite)));
+    findings.extend(shared.history.upkeep_findings().into_iter().filter(|_| fleet.holds(Duty::History)));
+    findings.extend(shared.history.findings());
+    findings.extend(shared.access.findings());
+    findings.extend(shared.output.damage.finding());
+    if let Some(membership) = fleet.0.borrow().membership() {
+        findings.extend(skewed_clock(membership));
+        if let Some(own) = membership.roster.members.iter().find(|member| member.id == membership.id) {
+            findings
+                .iter_mut()
+                .for_each(|finding| finding.problem += &format!(" (Aggregator {}.)", own.name));
+        }
+    }
+    findings.extend(shared.troubles.findings(now_ms()));
+    findings
+}
+
+fn of_database(shared: &Shared) -> Option<Finding> {
+    if let Some(cause) = shared.fleet.trouble() {
+        let problem = format!(
+            "This aggregator cannot reach PostgreSQL, so it stores nothing and its figures are not current: {cause}."
+        );
+        let remedy =
+            "Check PostgreSQL and the way to it. Sidecars turn to another aggregator, or hold their data.";
+        return Some(finding(Severity::Error, "database-away", problem, remedy));
+    }
+    let problem = format!("Nothing can be stored: {}.", shared.store.write_failure()?);
+    let remedy = match shared.store.is_shared() {
+        true => "See PostgreSQL's log. Sidecars hold their data until it is mended.",
+        false => "Mend the data directory's disk. Sidecars hold their data until then.",
+    };
+    Some(finding(Severity::Error, "store-failing", problem, remedy))
+}
+
+fn skewed_clock(membership: &Membership) -> Option<Finding> {
+    let ahead_ms = Some(membership.roster.clock_ahead_ms).filter(|ms| ms.abs() > MAX_SKEW_MS)?;
+    let problem = format!(
+        "An aggregator's clock is {} s {} PostgreSQL's, so aggregators may misjudge how fresh each other's data is.",
+        ahead_ms.abs() / 1000,
+        if ahead_ms > 0 { "ahead of" } else { "behind" }
+    );
+    Some(finding(
+        Severity::Warning,
+        "aggregator-clock-skew",
+        problem,
+        "Keep all their clocks in step with NTP.",
+    ))
+}
+
+fn differing_settings(membership: &Membership) -> Option<Finding> {
+    let (first, rest) = membership.roster.members.split_first()?;
+    let other = rest.iter().find(|member| member.settings != first.settings)?;
+    let problem = format!(
+        "The aggregators {} and {} differ in retention, disk budget or output policy, so what is kept and shown \
+         depends on which one does the work.",
+        first.name, other.name
+    );
+    Some(finding(Severity::Warning, "aggregators-differ", problem, "Give all aggregators the same settings."))
+}
+
+/// Of the settings that decide what is kept and who may read it.
+pub(super) fn settings_hash(config: &Config) -> i64 {
+    let OutputConfig { retention, max_bytes, run_cap_bytes, default_policy, framework_policies, .. } =
+        &config.output;
+    let crate::HistoryConfig { keep_samples, keep_minutes, keep_hours, disk_budget_bytes, .. } =
+        &config.history;
+    let of_output = (retention, max_bytes, run_cap_bytes, default_policy, framework_policies);
+    run_key(&format!("{:?}", (of_output, keep_samples, keep_minutes, keep_hours, disk_budget_bytes))) as i64
+}

@@ -1,0 +1,116 @@
+//! Keeps this aggregator's row in the database alive, and with it the duties that it holds.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use super::{Duty, Membership, Standing, findings};
+use crate::Shared;
+use crate::store::members::Beat;
+
+const BEAT_EVERY: Duration = Duration::from_secs(1);
+/// A member that is silent for this long is taken for dead, by the others and by itself. It allows
+/// for the time that a paused aggregator can hold up everybody's writes.
+const LIFE: Duration = Duration::from_secs(6);
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// So many failures in a row are an outage, and fewer a connection that broke.
+const FAILURES_BORNE: u32 = 3;
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Returns once the first try to join has come to something.
+pub(crate) async fn start(shared: &Arc<Shared>, address: SocketAddr) {
+    if !shared.store.is_shared() {
+        return;
+    }
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let mut heart = Heart { shared: shared.clone(), name: format!("{host}:{}", address.port()), id: None };
+    shared.tasks.spawn(async move {
+        heart.shared.shutdown.clone().run_until_cancelled(heart.run()).await;
+        // The others need not wait for its life to run out.
+        if let Some(id) = heart.id {
+            let _ = timeout(LEAVE_TIMEOUT, heart.shared.store.leave(id)).await;
+        }
+    });
+    let mut standing = shared.fleet.0.subscribe();
+    let _ = timeout(LIFE, standing.wait_for(|standing| !matches!(standing, Standing::Joining))).await;
+}
+
+pub(super) fn no_answer() -> String {
+    format!("there has been no answer for {} s", LIFE.as_secs())
+}
+
+struct Heart {
+    shared: Arc<Shared>,
+    name: String,
+    id: Option<i64>,
+}
+
+impl Heart {
+    async fn run(&mut self) {
+        loop {
+            let (ended, settings) = (CancellationToken::new(), findings::settings_hash(&self.shared.config));
+            let cause = match self.shared.store.join(self.name.clone(), settings, LIFE, self.id).await {
+                Ok(id) => {
+                    self.id = Some(id);
+                    self.keep_alive(id, &ended).await
+                }
+                Err(error) => error.to_string(),
+            };
+            if !matches!(self.shared.fleet.0.send_replace(Standing::Away(cause.clone())), Standing::Away(_)) {
+                tracing::error!(%cause, "cannot use the shared database; sidecars turn elsewhere or hold their data");
+            }
+            ended.cancel();
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    /// Beats until the membership is over, and says why it is.
+    async fn keep_alive(&self, id: i64, ended: &CancellationToken) -> String {
+        let Shared { store, fleet, output, .. } = &*self.shared;
+        let (mut until, mut failures, mut published) = (Instant::now() + LIFE, 0, None);
+        loop {
+            let (sent, findings) = (Instant::now(), findings::to_publish(&self.shared));
+            let beat = Beat {
+                member: id,
+                life: LIFE,
+                offers: Duty::ALL.into_iter().filter(|duty| self.can_do(*duty)).collect(),
+                findings: (published.as_ref() != Some(&findings)).then(|| findings.clone()),
+                spent_relays: output.relay.take_spent(),
+            };
+            let roster = match timeout_at(until, store.beat(beat)).await {
+                Ok(Ok(Some(roster))) => roster,
+                Ok(Ok(None)) => return "the others took this aggregator for dead".into(),
+                Ok(Err(_)) if failures < FAILURES_BORNE => {
+                    (failures, published) = (failures + 1, None);
+                    sleep(RETRY_PAUSE).await;
+                    continue;
+                }
+                Ok(Err(error)) => return error.to_string(),
+                Err(_) => return no_answer(),
+            };
+            (until, failures, published) = (sent + LIFE, 0, Some(findings));
+            let (duties, members) = (roster.duties.clone(), roster.members.len());
+            let before = fleet.0.send_replace(Standing::Member(Membership {
+                id,
+                until,
+                roster,
+                ended: ended.clone(),
+            }));
+            if !matches!(&before, Standing::Member(before) if before.roster.duties == duties) {
+                tracing::info!(members, ?duties, "at work on the shared store");
+            }
+            sleep(BEAT_EVERY).await;
+        }
+    }
+
+    fn can_do(&self, duty: Duty) -> bool {
+        match duty {
+            Duty::History | Duty::Output => self.shared.store.blocks().failure().is_none(),
+            Duty::Endings => self.shared.cluster.is_connected(),
+            Duty::Graphite => self.shared.config.graphite.is_some(),
+        }
+    }
+}
