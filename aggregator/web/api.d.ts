@@ -88,7 +88,7 @@ declare namespace Api {
   }
   interface Runs {
     runs: Run[];
-    totals: { runs: number; failed_runs: number; cpu_seconds?: number; cpu_accuracy: string; peak_rss_bytes?: number };
+    totals: { runs: number; failed_runs: number; cpu_seconds?: number; cpu_accuracy: string; peak_rss_bytes?: number; partial: boolean };
     crash_loops: { executor_id: string; app: string; failures: number }[];
     next_page_token: string;
   }

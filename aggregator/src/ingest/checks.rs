@@ -9,6 +9,8 @@ use crate::live::MAX_TIME_MS;
 /// Mesos's own ids stop at 255 bytes.
 const MAX_ID_BYTES: usize = 1024;
 const MAX_TEXT_BYTES: usize = 4096;
+/// With [`MAX_ID_BYTES`] each for an app and a framework's id, it fits an entry of an index.
+const MAX_ROLE_BYTES: usize = 512;
 const MAX_LABELS: usize = 64;
 const MAX_FINDINGS: usize = 100;
 
@@ -22,11 +24,10 @@ pub(crate) fn check_identity(identity: Option<Identity>) -> Result<Identity, Sta
 
 /// Brings a record within the limits, and says whether it can be stored at all.
 pub(crate) fn check_record(record: &mut RunRecord) -> bool {
-    for text in
-        [&mut record.framework_name, &mut record.principal, &mut record.role, &mut record.executor_name]
-    {
+    for text in [&mut record.framework_name, &mut record.principal, &mut record.executor_name] {
         trim(text);
     }
+    cut(&mut record.role, MAX_ROLE_BYTES);
     record.started_at_ms = record.started_at_ms.clamp(0, MAX_TIME_MS);
     if let Some(end) = &mut record.end {
         end.at_ms = end.at_ms.clamp(1, MAX_TIME_MS).max(record.started_at_ms);
@@ -39,8 +40,9 @@ pub(crate) fn check_record(record: &mut RunRecord) -> bool {
         while task.labels.len() > MAX_LABELS {
             task.labels.pop_last();
         }
-        let texts = [&mut task.name, &mut task.app, &mut task.state, &mut task.reason, &mut task.message];
+        let texts = [&mut task.name, &mut task.state, &mut task.reason, &mut task.message];
         texts.into_iter().chain(task.labels.values_mut()).for_each(trim);
+        cut(&mut task.app, MAX_ID_BYTES);
         task.started_at_ms = task.started_at_ms.clamp(0, MAX_TIME_MS);
         task.ended_at_ms = task.ended_at_ms.clamp(0, MAX_TIME_MS);
     }
@@ -89,5 +91,9 @@ fn drop_impossible(allocation: &mut Allocation) {
 }
 
 fn trim(text: &mut String) {
-    text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+    cut(text, MAX_TEXT_BYTES);
+}
+
+fn cut(text: &mut String, bytes: usize) {
+    text.truncate(text.floor_char_boundary(bytes));
 }

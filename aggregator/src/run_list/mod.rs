@@ -11,7 +11,8 @@ use crate::access::Caller;
 use crate::run::Run;
 use crate::selection::Selection;
 use crate::store::StoreError;
-use crate::store::run_search::{Matches, RunSearch};
+use crate::store::run_search::{Listing, Matches, RunSearch};
+use crate::store::runs::signed;
 use crate::{Shared, paging};
 
 const DEFAULT_PAGE: usize = 100;
@@ -20,6 +21,8 @@ const CRASH_LOOP_FAILURES: u32 = 3;
 const CRASH_LOOP_SPAN_MS: i64 = 600_000;
 /// Each prefix is a condition of its own in the query.
 const MAX_PREFIXES: usize = 100;
+/// Stored runs that a call goes through one by one for its page, and again for its totals.
+const MAX_EXAMINED: usize = 100_000;
 
 pub(crate) async fn list(
     shared: &Shared,
@@ -40,15 +43,15 @@ pub(crate) async fn list(
         return Err(Status::invalid_argument("since is later than until; swap them"));
     }
     let size = paging::size(request.page_size, DEFAULT_PAGE, MAX_PAGE);
-    let (found, matches) =
-        shared.store.list_runs(search, paging::place(&request.page_token)?, size + 1).await?;
+    let Listing { runs: found, stopped_at, matches } =
+        shared.store.list_runs(search, paging::place(&request.page_token)?, size + 1, MAX_EXAMINED).await?;
 
     let loops = crash_loops(shared).await?;
     let (places, mut runs): (Vec<_>, Vec<_>) =
         found.into_iter().map(|(place, run)| (place, show(shared, run))).unzip();
     let fitting = paging::fitting(&runs, size);
-    let next_page_token =
-        if fitting < runs.len() { paging::token(&places[fitting - 1]) } else { String::new() };
+    let next_place = if fitting < runs.len() { Some(places[fitting - 1]) } else { stopped_at };
+    let next_page_token = next_place.as_ref().map(paging::token).unwrap_or_default();
     runs.truncate(fitting);
     for run in &mut runs {
         run.crash_looping = loops.iter().any(|crash_loop| is_part_of(run, crash_loop));
@@ -100,38 +103,33 @@ fn show(shared: &Shared, mut run: Run) -> v1::Run {
     v1::Run { agent_silent, ..run.to_api() }
 }
 
-fn totals(shared: &Shared, mut matches: Matches) -> RunTotals {
+fn totals(shared: &Shared, matches: Matches) -> RunTotals {
+    let mut sums = matches.ended;
     for stored in &matches.live {
-        let fresh = shared
-            .live
-            .by_row(stored.agent)
-            .and_then(|agent| Some(agent.lock().runs.get(&stored.key)?.run.tally));
-        let (cpu_nanos, peak_rss_bytes) = fresh.map_or((stored.cpu_nanos, stored.peak_rss_bytes), |tally| {
-            (tally.cpu_nanos, tally.peak_rss_bytes)
-        });
-        if let Some(bytes) = peak_rss_bytes {
-            matches.peak_rss_bytes = Some(matches.peak_rss_bytes.unwrap_or(0.0).max(bytes as f64));
+        let mut figures = stored.figures;
+        let agent = shared.live.by_row(stored.agent);
+        if let Some(tally) = agent.and_then(|agent| Some(agent.lock().runs.get(&stored.key)?.run.tally)) {
+            (figures.cpu_nanos, figures.peak_rss_bytes) =
+                (signed(tally.cpu_nanos), signed(tally.peak_rss_bytes));
         }
-        if stored.counted {
-            matches.counted += 1;
-            matches.measured += u32::from(cpu_nanos.is_some());
-            matches.cpu_nanos += cpu_nanos.unwrap_or(0) as f64;
-        }
+        sums += figures.sums(stored.is_counted);
     }
-    let cpu_accuracy = match matches.measured {
+    let cpu_accuracy = match sums.measured {
         0 => CpuAccuracy::Unmeasured,
-        _ if matches.exact == matches.counted => CpuAccuracy::Exact,
+        _ if sums.exact == sums.counted && !matches.is_partial => CpuAccuracy::Exact,
         _ => CpuAccuracy::LowerBound,
     };
+    let count = |runs: i64| u32::try_from(runs).unwrap_or(u32::MAX);
     RunTotals {
-        runs: matches.ended + matches.live.len() as u32,
-        cpu_seconds: (matches.measured > 0).then_some(matches.cpu_nanos / 1e9),
-        peak_rss_bytes: matches.peak_rss_bytes,
-        peak_total_bytes: matches.peak_total_bytes,
+        runs: count(sums.runs),
+        cpu_seconds: (sums.measured > 0).then(|| sums.cpu_seconds()),
+        peak_rss_bytes: sums.peak_rss_bytes.map(|bytes| bytes as f64),
+        peak_total_bytes: sums.peak_total_bytes.map(|bytes| bytes as f64),
         cpu_accuracy: cpu_accuracy.into(),
-        unmeasured_runs: matches.counted - matches.measured,
+        unmeasured_runs: count(sums.counted - sums.measured),
         live_runs: matches.live.len() as u32,
-        failed_runs: matches.failed,
-        oom_killed_runs: matches.oom_killed,
+        failed_runs: count(sums.failed),
+        oom_killed_runs: count(sums.oom_killed),
+        partial: matches.is_partial,
     }
 }

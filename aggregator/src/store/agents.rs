@@ -214,7 +214,11 @@ fn fold_into(db: &Connection, agent: i64, previous_id: &str, hostname: &str) -> 
         "DELETE FROM positions WHERE agent = ? AND state_id IN (SELECT state_id FROM positions WHERE agent = ?)",
         [previous, agent],
     )?;
-    for table in ["runs", "usage_batches", "positions"] {
+    db.execute(
+        "DELETE FROM agent_ids WHERE agent = ? AND agent_id IN (SELECT agent_id FROM agent_ids WHERE agent = ?)",
+        [previous, agent],
+    )?;
+    for table in ["runs", "agent_ids", "usage_batches", "positions"] {
         db.execute(&format!("UPDATE {table} SET agent = ? WHERE agent = ?"), [agent, previous])?;
     }
     db.execute(

@@ -2,6 +2,7 @@
 
 use super::agents::Progress;
 use super::history::Snapshot;
+use super::run_sums::{Shares, class};
 use super::runs::message;
 use super::sql::{Connection, List};
 use super::{Result, Store, output_runs};
@@ -44,29 +45,36 @@ impl Store {
 impl Snapshot<'_> {
     /// A time no later than the end of the oldest thing that raising a tier's floor would delete.
     pub(crate) fn oldest_ms(self, tier: Tier) -> Result<Option<i64>> {
-        let sql = "SELECT min(ms) FROM (
+        let of_class =
+            |class| format!("UNION ALL SELECT min(started_at) FROM runs WHERE ?1 = 2 AND class = {class} ");
+        let runs: String = class::ENDED.map(of_class).collect();
+        let sql = format!(
+            "SELECT min(ms) FROM (
              SELECT min(min(end_ms, written_ms)) AS ms FROM history_blocks WHERE tier = ?1
              UNION ALL SELECT min(hour_ms) FROM series_slots WHERE ?1 = 1
              UNION ALL SELECT min(hour_ms) FROM series_hours WHERE ?1 = 2
              UNION ALL SELECT min(end_ms) FROM reporting_spans WHERE ?1 = 2
-             UNION ALL SELECT * FROM (
-                 SELECT started_at FROM runs WHERE ?1 = 2 AND ended_at IS NOT NULL ORDER BY started_at LIMIT 1) run
-         ) oldest";
-        self.0.prepare_cached(sql)?.query_row([tier as i64], |row| row.get(0))
+             {runs}) oldest"
+        );
+        self.0.prepare_cached(&sql)?.query_row([tier as i64], |row| row.get(0))
     }
 }
 
 fn delete_records(db: &Connection, floor_ms: i64) -> Result<bool> {
     // An ended run stays while a run nested in it does, so that the two are never counted apart.
-    let ended = "started_at < ?1 AND ended_at < ?1
-         AND NOT EXISTS (SELECT 1 FROM runs n WHERE n.parent_key = runs.key AND n.ended_at >= ?1)";
-    if delete_runs(db, ended, floor_ms)? {
+    let ended = format!(
+        "class IN ({}) AND started_at < ?1 AND ended_at < ?1
+         AND NOT EXISTS (SELECT 1 FROM runs n WHERE n.parent_key = runs.key AND n.ended_at >= ?1)",
+        class::list(class::ENDED)
+    );
+    if delete_runs(db, &ended, floor_ms)? {
         return Ok(true);
     }
     for agent in silent_agents(db, floor_ms)? {
         if delete_runs(db, "agent = ?1", agent)? {
             return Ok(true);
         }
+        db.execute("DELETE FROM agent_ids WHERE agent = ?", [agent])?;
         db.execute("DELETE FROM positions WHERE agent = ?", [agent])?;
         db.execute("DELETE FROM agents WHERE id = ?", [agent])?;
     }
@@ -108,11 +116,17 @@ fn silent_agents(db: &Connection, floor_ms: i64) -> Result<Vec<i64>> {
 }
 
 pub(super) fn delete_runs(db: &Connection, condition: &str, value: i64) -> Result<bool> {
-    let sql = format!("SELECT id FROM runs WHERE {condition} LIMIT {ROWS_AT_ONCE}");
-    let ids = List(db.prepare_cached(&sql)?.query_map([value], |row| row.get(0))?.collect::<Result<_>>()?);
+    let sql = format!("SELECT id, key FROM runs WHERE {condition} LIMIT {ROWS_AT_ONCE}");
+    let (ids, keys): (Vec<i64>, Vec<i64>) = db
+        .prepare_cached(&sql)?
+        .query_map([value], |row| <(i64, i64)>::try_from(row))?
+        .collect::<Result<_>>()?;
+    let (ids, shares) = (List(ids), Shares::of(db, keys)?);
     output_runs::forget(db, &ids)?;
     db.execute("DELETE FROM tasks WHERE run IN (SELECT value FROM json_each(?))", [&ids])?;
-    Ok(db.execute("DELETE FROM runs WHERE id IN (SELECT value FROM json_each(?))", [&ids])? == ROWS_AT_ONCE)
+    db.execute("DELETE FROM runs WHERE id IN (SELECT value FROM json_each(?))", [&ids])?;
+    shares.settle(db)?;
+    Ok(ids.0.len() == ROWS_AT_ONCE)
 }
 
 fn delete_some(db: &Connection, table: &str, key: &str, condition: &str, value: i64) -> Result<bool> {

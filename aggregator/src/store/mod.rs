@@ -20,6 +20,7 @@ pub(crate) mod output_read;
 mod output_runs;
 pub(crate) mod relays;
 pub(crate) mod run_search;
+pub(crate) mod run_sums;
 pub(crate) mod runs;
 mod space;
 mod sql;

@@ -4,6 +4,7 @@ use prost::Message;
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 
+use super::run_sums::{self, Shares, class};
 use super::sql::{Connection, Params, Row, params};
 use super::{Result, Store, output_runs};
 use crate::run::{Run, TASKS_PER_RUN, merge_task};
@@ -70,14 +71,18 @@ pub(super) fn load(db: &Connection, key: u64) -> Result<Option<Run>> {
 
 /// Runs a query that begins with [`SELECT_RUNS`], and gives each run's row id with it.
 pub(super) fn load_all(db: &Connection, sql: &str, values: impl Params) -> Result<Vec<(i64, Run)>> {
-    let mut statement = db.prepare_cached(sql)?;
-    let runs = statement.query_map(values, from_row)?;
-    runs.map(|found| {
-        let (id, mut run) = found?;
-        run.record.tasks = load_tasks(db, id)?;
-        Ok((id, run))
-    })
-    .collect()
+    let mut runs: Vec<_> = db.prepare_cached(sql)?.query_map(values, from_row)?.collect::<Result<_>>()?;
+    let tasks = format!(
+        "SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 0 ORDER BY id DESC LIMIT {MAX_LIVE_TASKS}) live
+         UNION ALL
+         SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 1 ORDER BY id DESC LIMIT {TASKS_PER_RUN}) past
+         ORDER BY id"
+    );
+    let ids: Vec<_> = runs.iter().map(|(id, _)| [*id]).collect();
+    db.query_each(&tasks, ids, |index, row| {
+        message(row, 1).map(|task| runs[index].1.record.tasks.push(task))
+    })?;
+    Ok(runs)
 }
 
 fn from_row(row: &Row) -> Result<(i64, Run)> {
@@ -92,17 +97,6 @@ fn from_row(row: &Row) -> Result<(i64, Run)> {
 /// Decodes a column that holds a message.
 pub(super) fn message<M: Message + Default>(row: &Row, column: usize) -> Result<M> {
     Ok(M::decode(row.blob(column)?)?)
-}
-
-fn load_tasks(db: &Connection, run: i64) -> Result<Vec<TaskRecord>> {
-    db.prepare_cached(
-        "SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 0 ORDER BY id DESC LIMIT ?2) live
-         UNION ALL
-         SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 1 ORDER BY id DESC LIMIT ?3) past
-         ORDER BY id",
-    )?
-    .query_map(params![run, MAX_LIVE_TASKS, TASKS_PER_RUN as u32], |row| message(row, 1))?
-    .collect()
 }
 
 /// Adds a run, or merges news into it. `agent` is the row of the agent that reports it.
@@ -121,6 +115,7 @@ pub(super) fn merge(db: &Connection, agent: i64, news: &RunRecord, tally: Option
         // One host has no say in another's runs.
         return Ok(());
     }
+    let (had_ended, started_before_ms) = (!run.is_live(), run.record.started_at_ms);
     if !run.merge(news) || (id.is_none() && run.record.agent_id.is_empty()) {
         return Ok(());
     }
@@ -138,7 +133,13 @@ pub(super) fn merge(db: &Connection, agent: i64, news: &RunRecord, tally: Option
         )?
         .execute([&record.framework_id, &record.framework_name, &record.principal])?;
     }
+    let shares = if had_ended { Shares::of(db, vec![key])? } else { Shares::of_unended(key) };
     let (was_stored, id) = (id.is_some(), write_row(db, agent, &run)?);
+    if !was_stored {
+        db.execute("INSERT INTO agent_ids VALUES (?, ?) ON CONFLICT DO NOTHING", (&record.agent_id, agent))?;
+    } else if !run.is_live() || record.started_at_ms != started_before_ms {
+        run_sums::place_tasks(db, [id])?;
+    }
     for task in &news.tasks {
         if let Some(added) = write_task(db, id, task)?.filter(|_| was_stored) {
             output_runs::note_late_task(db, key, added)?;
@@ -154,6 +155,7 @@ pub(super) fn merge(db: &Connection, agent: i64, news: &RunRecord, tally: Option
              THEN 1 ELSE 0 END WHERE id = ?1",
         )?
         .execute(params![id, bad_exit])?;
+        shares.settle(db)?;
     }
     Ok(())
 }
@@ -176,11 +178,11 @@ fn write_row(db: &Connection, agent: i64, run: &Run) -> Result<i64> {
     let record = &run.record;
     let mut statement = db.prepare_cached(
         "INSERT INTO runs (key, agent, container_id, agent_id, failed, parent_key, framework_id, role, executor_id,
-             started_at, ended_at, cpu_nanos, cpu_exact, peak_rss_bytes, peak_total_bytes, oom_killed, record, tally)
-         VALUES (?1, ?2, ?3, ?4, 0, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17)
+             started_at, ended_at, cpu_nanos, cpu_exact, peak_rss_bytes, peak_total_bytes, oom_killed, record, tally, class)
+         VALUES (?1, ?2, ?3, ?4, 0, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18)
          ON CONFLICT (key) DO UPDATE SET parent_key = ?5, framework_id = ?6, role = ?7, executor_id = ?8,
              started_at = ?9, ended_at = ?10, cpu_nanos = ?11, cpu_exact = ?12, peak_rss_bytes = ?13,
-             peak_total_bytes = ?14, oom_killed = ?15, record = ?16, tally = ?17
+             peak_total_bytes = ?14, oom_killed = ?15, record = ?16, tally = ?17, class = ?18
          RETURNING id",
     )?;
     let values = params![
@@ -201,6 +203,7 @@ fn write_row(db: &Connection, agent: i64, run: &Run) -> Result<i64> {
         record.oom_killed,
         record.encode_to_vec(),
         run.tally.encode_to_vec(),
+        class::likely(run),
     ];
     statement.query_row(values, |row| row.get(0))
 }
@@ -221,7 +224,9 @@ fn write_task(db: &Connection, run: i64, news: &TaskRecord) -> Result<Option<i64
         .collect();
     let id = db
         .prepare_cached(
-            "INSERT INTO tasks (run, task_id, app, state, ended, labels, record) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
+            "INSERT INTO tasks (run, task_id, app, state, ended, labels, record, run_class, run_started_at)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7,
+                 (SELECT class FROM runs WHERE id = ?1), (SELECT started_at FROM runs WHERE id = ?1))
              ON CONFLICT (task_id, run) DO UPDATE SET app = ?3, state = ?4, ended = ?5, labels = ?6, record = ?7
              RETURNING id",
         )?
@@ -237,6 +242,6 @@ pub(super) fn label_term(selector: &str) -> String {
     format!("\n{}", serde_json::Value::from(selector))
 }
 
-fn signed(count: Option<u64>) -> Option<i64> {
+pub(crate) fn signed(count: Option<u64>) -> Option<i64> {
     count.map(|count| i64::try_from(count).unwrap_or(i64::MAX))
 }

@@ -131,7 +131,10 @@ fn render(answer: &ListRunsResponse, wide: bool, width: Option<usize>) -> String
     table.row(total_cells(&totals).map(|cell| cell.styled(BOLD)));
 
     let mut notes = Vec::new();
-    if answer.runs.len() < totals.runs as usize {
+    if totals.partial {
+        let words = "The total leaves out older runs, as there were too many to go through. Narrow --since and --until.";
+        notes.push(paint(DOUBTFUL, words));
+    } else if answer.runs.len() < totals.runs as usize {
         let shown = answer.runs.len();
         notes.push(paint(
             DIM,
@@ -281,6 +284,14 @@ mod tests {
         let totals = Some(RunTotals { runs: 1, unmeasured_runs: 1, ..Default::default() });
         let table = render(&ListRunsResponse { runs: vec![run], totals, ..Default::default() }, false, None);
         assert!(!table.contains(" 0s ") && table.contains(WHY_UNMEASURED), "{table}");
+    }
+
+    #[test]
+    fn a_partial_total_does_not_claim_to_hold_every_run() {
+        let totals = Some(RunTotals { runs: 9, partial: true, ..Default::default() });
+        let runs = vec![ended("TASK_FINISHED", None, None)];
+        let table = render(&ListRunsResponse { runs, totals, ..Default::default() }, false, None);
+        assert!(table.contains("leaves out older runs") && !table.contains("holds them all"), "{table}");
     }
 
     #[test]

@@ -37,9 +37,11 @@ CREATE INDEX frameworks_by_principal ON frameworks (principal);
 
 CREATE TABLE runs (
     id INTEGER PRIMARY KEY,
-    key INTEGER NOT NULL UNIQUE,
+    key INTEGER NOT NULL,
     parent_key INTEGER,
     agent INTEGER NOT NULL,
+    -- Whether it is live, or else about how long it was: see `run_sums/class.rs`.
+    class INTEGER NOT NULL DEFAULT 0,
     -- The columns from here to `failed` repeat parts of `record` and `tally` for searches.
     container_id TEXT NOT NULL,
     agent_id TEXT NOT NULL,
@@ -59,9 +61,12 @@ CREATE TABLE runs (
     -- A `Tally` message.
     tally BLOB NOT NULL
 ) STRICT;
-CREATE INDEX runs_by_start ON runs (started_at);
-CREATE INDEX runs_by_framework ON runs (framework_id, started_at);
-CREATE INDEX runs_by_executor ON runs (executor_id, started_at);
+CREATE UNIQUE INDEX runs_by_key ON runs (key);
+CREATE INDEX runs_by_container ON runs (container_id);
+CREATE INDEX runs_by_start ON runs (class, started_at, id);
+CREATE INDEX runs_by_framework ON runs (framework_id, class, started_at, id);
+CREATE INDEX runs_by_agent_id ON runs (agent_id, class, started_at, id);
+CREATE INDEX runs_by_executor ON runs (executor_id, started_at, id);
 CREATE INDEX runs_by_agent ON runs (agent, ended_at);
 CREATE INDEX runs_by_parent ON runs (parent_key) WHERE parent_key IS NOT NULL;
 CREATE INDEX runs_by_failure ON runs (ended_at) WHERE failed = 1;
@@ -69,6 +74,8 @@ CREATE INDEX runs_by_failure ON runs (ended_at) WHERE failed = 1;
 CREATE TABLE tasks (
     id INTEGER PRIMARY KEY,
     run INTEGER NOT NULL,
+    run_class INTEGER NOT NULL,
+    run_started_at INTEGER NOT NULL,
     task_id TEXT NOT NULL,
     app TEXT NOT NULL,
     state TEXT NOT NULL,
@@ -76,11 +83,41 @@ CREATE TABLE tasks (
     -- For each label, `KEY` and `KEY=VALUE`, each as a newline and a JSON string.
     labels TEXT NOT NULL,
     -- A `TaskRecord` message.
-    record BLOB NOT NULL,
-    UNIQUE (task_id, run)
+    record BLOB NOT NULL
 ) STRICT;
+CREATE UNIQUE INDEX tasks_by_id ON tasks (task_id, run);
 CREATE INDEX tasks_by_run ON tasks (run, ended);
-CREATE INDEX tasks_by_app ON tasks (app);
+CREATE INDEX tasks_by_app ON tasks (app, run_class, run_started_at, run);
+
+-- The agent ids that each agent's runs have had.
+CREATE TABLE agent_ids (
+    agent_id TEXT NOT NULL,
+    agent INTEGER NOT NULL,
+    PRIMARY KEY (agent_id, agent)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX agent_ids_by_agent ON agent_ids (agent);
+CREATE INDEX agents_by_hostname ON agents (hostname);
+
+-- Sums over the ended runs that started within a bucket of time: see `run_sums/`.
+CREATE TABLE run_sums (
+    kind INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    width_ms INTEGER NOT NULL,
+    start_ms INTEGER NOT NULL,
+    framework_id TEXT NOT NULL,
+    role TEXT NOT NULL,
+    runs INTEGER NOT NULL,
+    failed INTEGER NOT NULL,
+    oom_killed INTEGER NOT NULL,
+    counted INTEGER NOT NULL,
+    measured INTEGER NOT NULL,
+    exact INTEGER NOT NULL,
+    cpu_seconds INTEGER NOT NULL,
+    cpu_nanos INTEGER NOT NULL,
+    peak_rss_bytes INTEGER,
+    peak_total_bytes INTEGER,
+    PRIMARY KEY (kind, name, width_ms, start_ms, framework_id, role)
+) STRICT, WITHOUT ROWID;
 
 -- Usage that has not been sealed yet: one row for each commit of each agent.
 CREATE TABLE usage_batches (

@@ -38,7 +38,7 @@
 mod sqlite;
 mod value;
 
-pub(super) use self::value::{List, Params, Row, ToSql, params};
+pub(super) use self::value::{List, Params, Row, ToSql, Value, params};
 use super::{Result, StoreError};
 
 pub(super) struct Connection(rusqlite::Connection);

@@ -44,6 +44,7 @@ export function runTable({ title, selector, scope, current }, signal) {
       totals.failed_runs > 0 && `${number(totals.failed_runs)} failed`,
       totals.cpu_seconds !== undefined && `${cpuTime(totals)} of CPU in all`,
       totals.peak_rss_bytes !== undefined && `peak ${bytes(totals.peak_rss_bytes)}`,
+      totals.partial && "older runs are not counted",
     ];
     const headings = ["Task", "Outcome", "Started", "Ran for", "CPU time", "Peak memory"];
     update(panel.subtitle, totals.runs > 0 && summary.filter(Boolean).join(" · "));
