@@ -4,6 +4,7 @@ mod cluster_load;
 mod fleet;
 mod process;
 mod report;
+mod stored_runs;
 mod workload;
 
 use std::path::PathBuf;
@@ -19,6 +20,8 @@ use crate::report::Report;
 enum Part {
     /// One aggregator under a large cluster's usage
     Cluster,
+    /// Listing runs from a store of 10 million
+    Runs,
 }
 
 #[derive(Parser)]
@@ -53,6 +56,7 @@ async fn main() -> Result<()> {
     for part in Part::value_variants().iter().filter(is_wanted) {
         match part {
             Part::Cluster => cluster_load::run(&binary, &settings, &mut report).await?,
+            Part::Runs => stored_runs::run(&binary, &settings, &mut report).await?,
         }
     }
     println!("{report}");

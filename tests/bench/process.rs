@@ -23,8 +23,17 @@ impl Process {
 
     /// Starts an aggregator, and waits until it answers.
     pub(crate) async fn aggregator(binary: &Path, address: SocketAddr, dir: &Path) -> Result<Self> {
+        Self::aggregator_with(binary, address, dir, &[]).await
+    }
+
+    pub(crate) async fn aggregator_with(
+        binary: &Path,
+        address: SocketAddr,
+        dir: &Path,
+        flags: &[&str],
+    ) -> Result<Self> {
         let mut command = Command::new(binary);
-        command.args(["aggregator", "--log-level", "warn", "--listen", &address.to_string()]);
+        command.args(["aggregator", "--log-level", "warn", "--listen", &address.to_string()]).args(flags);
         let mut process = Self::start(command.arg("--data-dir").arg(dir))?;
         let began = Instant::now();
         let (client, url) = (http_client()?, format!("http://{address}/healthz"));
