@@ -10,9 +10,11 @@ mod fleet;
 #[path = "../../tests/src/fuzz.rs"]
 mod fuzz;
 mod grouping;
+mod hash;
 mod history;
 mod ingest;
 mod interval;
+mod interval_log;
 mod live;
 mod output;
 mod paging;
@@ -26,6 +28,7 @@ mod tally;
 #[cfg(test)]
 mod testing;
 mod usage;
+mod varint;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -69,6 +72,8 @@ pub(crate) struct Shared {
     pub(crate) store: Store,
     pub(crate) fleet: Fleet,
     pub(crate) live: Live,
+    pub(crate) committer: ingest::Committer,
+    pub(crate) overview: usage::overview::Overview,
     pub(crate) cluster: cluster::Cluster,
     pub(crate) output: output::Output,
     pub(crate) history: history::History,
@@ -117,8 +122,10 @@ impl Aggregator {
             config,
             access,
             fleet: Fleet::new(store.is_shared()),
+            committer: ingest::Committer::start(store.clone()),
             store,
             live,
+            overview: Default::default(),
             output,
             cluster: Default::default(),
             history: Default::default(),
@@ -132,6 +139,10 @@ impl Aggregator {
         fleet::start(&shared, address).await;
         shared.tasks.spawn(access::reload_regularly(shared.clone()));
         shared.tasks.spawn(live::tidy(shared.clone()));
+        if shared.store.is_shared() {
+            shared.tasks.spawn(live::follow(shared.clone()));
+        }
+        shared.tasks.spawn(usage::overview::keep_up(shared.clone()));
         output::start(&shared);
         fleet::spawn_duty(&shared, Duty::History, history::keep_up);
         shared.tasks.spawn(exports::collect_regularly(shared.clone()));

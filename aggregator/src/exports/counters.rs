@@ -74,10 +74,6 @@ async fn collect(shared: &Arc<Shared>) -> Result<(), Status> {
 
 impl Counters {
     fn take_from(&self, agent: &mut Agent, now: Instant) {
-        // What is not committed may be sent, and counted, again.
-        if agent.uncommitted {
-            return;
-        }
         let mut tables = self.0.lock();
         let (everything, groupings) = (Selection::default(), Scope::ALWAYS.map(Scope::grouping));
         agent.for_each_family(|family, runs| {

@@ -27,23 +27,16 @@ pub(crate) struct Amounts {
 impl Amounts {
     pub(super) const COLUMNS: usize = 9;
 
-    /// An interval's share of each step, as far as it lies `within` a span.
-    pub(super) fn split(
-        interval: &Interval,
-        steps: Steps,
-        within: &Span,
-    ) -> impl Iterator<Item = (usize, Span, Self)> {
-        let pieces = steps.cut(overlap(&interval.span(), within));
-        pieces.map(|(index, piece)| (index, piece.clone(), Self::of(interval, &piece)))
-    }
-
+    /// An interval's share of a piece of its time.
     fn of(interval: &Interval, piece: &Span) -> Self {
         let (whole, length_ms) = (interval.span(), (piece.end - piece.start) as u64);
         // Each edge is rounded by itself, so the shares add up to the count however it is cut.
         let share = |count: u64| {
-            let until =
-                |ms: i64| u128::from(count) * (ms - whole.start) as u128 / (whole.end - whole.start) as u128;
-            if *piece == whole { count } else { (until(piece.end) - until(piece.start)) as u64 }
+            let until = |ms: i64| match count.checked_mul((ms - whole.start) as u64) {
+                Some(product) => product / interval.length_ms as u64,
+                None => (u128::from(count) * (ms - whole.start) as u128 / interval.length_ms as u128) as u64,
+            };
+            if *piece == whole || count == 0 { count } else { until(piece.end) - until(piece.start) }
         };
         let over_piece = |level: Option<f64>| level.unwrap_or(0.0) * length_ms as f64 / 1e3;
         let rss_bytes = interval.rss_bytes.filter(|_| !interval.bridged);
@@ -142,24 +135,68 @@ pub(super) struct RunUse {
 }
 
 impl RunUse {
-    /// As [`Amounts::split`]. A run's first reading lasts no time, but it may be a peak.
+    /// An interval's share of each step, as far as it lies `within` a span. A run's first reading
+    /// lasts no time, but it may be a peak.
     pub(super) fn split(
         interval: &Interval,
         steps: Steps,
         within: &Span,
     ) -> impl Iterator<Item = (usize, Span, Self)> {
         let (end_ms, rss_bytes) = (interval.end_ms, interval.rss_bytes.unwrap_or(0));
-        let rate = interval.cpu_nanos.filter(|_| interval.length_ms >= MIN_RATE_MS);
-        let peak_cores = rate.map_or(0.0, |nanos| nanos as f64 / 1e6 / interval.length_ms as f64);
         let first_reading =
             (interval.length_ms == 0 && rss_bytes > 0 && within.contains(&end_ms)).then(|| {
                 (steps.index(end_ms), end_ms..end_ms, Self { peak_rss_bytes: rss_bytes, ..Self::default() })
             });
-        let pieces = Amounts::split(interval, steps, within).map(move |(index, piece, amounts)| {
-            let peak_rss_bytes = if amounts.rss_ms > 0 || piece.end == end_ms { rss_bytes } else { 0 };
-            (index, piece, Self { amounts, peak_cores, peak_rss_bytes })
-        });
-        pieces.chain(first_reading)
+        let pieces = steps.cut(overlap(&interval.span(), within));
+        pieces.map(|(index, piece)| (index, piece.clone(), Self::of(interval, &piece))).chain(first_reading)
+    }
+
+    fn of(interval: &Interval, piece: &Span) -> Self {
+        let amounts = Amounts::of(interval, piece);
+        let rate = interval.cpu_nanos.filter(|_| interval.length_ms >= MIN_RATE_MS);
+        let rss_bytes = interval.rss_bytes.filter(|_| amounts.rss_ms > 0 || piece.end == interval.end_ms);
+        Self {
+            amounts,
+            peak_cores: rate.map_or(0.0, |nanos| nanos as f64 / 1e6 / interval.length_ms as f64),
+            peak_rss_bytes: rss_bytes.unwrap_or(0),
+        }
+    }
+}
+
+/// Adds up a run's intervals by step, for as long as they stay in one.
+pub(super) struct StepSums {
+    steps: Steps,
+    /// The step that is being added to.
+    span: Span,
+    sum: RunUse,
+}
+
+impl StepSums {
+    pub(super) fn new(step_ms: i64) -> Self {
+        Self { steps: Steps::of(step_ms), span: 0..0, sum: RunUse::default() }
+    }
+
+    /// Gives `take` the start and the sum of each step that the interval leaves behind.
+    pub(super) fn add(&mut self, interval: &Interval, within: &Span, mut take: impl FnMut(i64, RunUse)) {
+        let (whole, step) = (interval.span(), overlap(&self.span, within));
+        if !whole.is_empty() && step.start <= whole.start && whole.end <= step.end {
+            self.sum += RunUse::of(interval, &whole);
+            return;
+        }
+        for (index, _, used) in RunUse::split(interval, self.steps, within) {
+            if self.steps.span(index) != self.span {
+                self.flush(&mut take);
+                self.span = self.steps.span(index);
+            }
+            self.sum += used;
+        }
+    }
+
+    /// Gives `take` the step that is being added to, if anything has been.
+    pub(super) fn flush(&mut self, mut take: impl FnMut(i64, RunUse)) {
+        if self.sum != RunUse::default() {
+            take(self.span.start, std::mem::take(&mut self.sum));
+        }
     }
 }
 

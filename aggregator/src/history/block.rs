@@ -7,6 +7,7 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
+use bytes::Bytes;
 use sidelight_proto::ingest::run_key;
 use tokio::runtime::Handle;
 
@@ -20,7 +21,9 @@ use crate::store::{Store, StoreError};
 /// The folder of the blocks.
 pub(super) const KIND: &str = "history";
 const CHUNK_ROWS: usize = 4096;
-const SAMPLE_COLUMNS: usize = 11;
+/// One request to the blocks' store reads at most this many chunks.
+const CHUNKS_PER_READ: usize = 128;
+const SAMPLE_COLUMNS: usize = 2 + Interval::COLUMNS;
 const STEP_COLUMNS: usize = 5 + Amounts::COLUMNS;
 
 /// A run's place in the order of a block: the hash of its agent's id, then its key.
@@ -80,6 +83,12 @@ pub(super) fn chunks(directory: &[u8]) -> Result<Vec<Chunk>, Damaged> {
     unpack::<Directory>(directory).map(|directory| directory.chunks)
 }
 
+/// Groups chunks that can be read in one request.
+pub(super) fn side_by_side(chunks: &[Chunk]) -> impl Iterator<Item = &[Chunk]> {
+    let adjoining = chunks.chunk_by(|a, b| a.offset + u64::from(a.length) == b.offset);
+    adjoining.flat_map(|chunks| chunks.chunks(CHUNKS_PER_READ))
+}
+
 /// What a block holds of one run at one time.
 pub(super) enum Row {
     Sample(Interval),
@@ -118,42 +127,84 @@ pub(super) struct Draft {
     directory: Vec<u8>,
 }
 
-impl Draft {
-    /// `samples` are in order of run and time.
-    pub(super) fn of_samples(samples: &[(RunId, Interval)]) -> Result<Option<Self>, StoreError> {
-        let span = samples.iter().map(|(_, interval)| interval.span()).reduce(|a, b| hull(&a, &b));
+/// Packs rows as they come. The nearer they are to the order of run and time, the better they pack
+/// and the fewer chunks a query reads.
+pub(super) struct Drafter<const N: usize> {
+    tier: Tier,
+    /// Of the chunk that is being filled. Each begins with its [`RunId`].
+    rows: Vec<[u64; N]>,
+    /// Where the last of those rows ends.
+    end_ms: i64,
+    span: Option<Span>,
+    content: Vec<u8>,
+    chunks: Vec<Chunk>,
+}
+
+pub(super) type SampleDrafter = Drafter<SAMPLE_COLUMNS>;
+pub(super) type StepDrafter = Drafter<STEP_COLUMNS>;
+
+impl SampleDrafter {
+    pub(super) fn add(&mut self, (agent, run): RunId, interval: &Interval) -> Result<(), StoreError> {
+        let row = join(&[agent.into(), run], &interval.to_columns(self.end_ms));
+        self.end_ms = interval.end_ms;
         // A first reading at the very end belongs to the millisecond after.
-        Self::new(Tier::Samples, span.map(|span| span.start..span.end + 1), samples, sample_table)
+        self.push(row, interval.start_ms()..interval.end_ms + 1)
+    }
+}
+
+impl StepDrafter {
+    /// Adds the minute or hour that begins at `start_ms`.
+    pub(super) fn add(
+        &mut self,
+        (agent, run): RunId,
+        start_ms: i64,
+        used: &RunUse,
+    ) -> Result<(), StoreError> {
+        let minute = (start_ms / Tier::Minutes.grain_ms()) as u64;
+        let head = [agent.into(), run, minute, (used.peak_cores * 1e6).round() as u64, used.peak_rss_bytes];
+        self.push(join(&head, &used.amounts.to_columns()), start_ms..start_ms + self.tier.grain_ms())
+    }
+}
+
+impl<const N: usize> Drafter<N> {
+    pub(super) fn new(tier: Tier) -> Self {
+        Self { tier, rows: Vec::new(), end_ms: 0, span: None, content: Vec::new(), chunks: Vec::new() }
     }
 
-    /// `rows` are in order of run and time, and each has the start of its minute or hour.
-    pub(super) fn of_steps(tier: Tier, rows: &[(RunId, (i64, RunUse))]) -> Result<Option<Self>, StoreError> {
-        let span = rows.iter().map(|(_, (ms, _))| *ms..ms + tier.grain_ms()).reduce(|a, b| hull(&a, &b));
-        Self::new(tier, span, rows, step_table)
+    fn push(&mut self, row: [u64; N], span: Span) -> Result<(), StoreError> {
+        self.span = Some(hull(self.span.as_ref().unwrap_or(&span), &span));
+        self.rows.push(row);
+        if self.rows.len() < CHUNK_ROWS { Ok(()) } else { self.close_chunk() }
     }
 
-    fn new<T>(
-        tier: Tier,
-        span: Option<Span>,
-        rows: &[(RunId, T)],
-        table: fn(&[(RunId, T)]) -> Table,
-    ) -> Result<Option<Self>, StoreError> {
-        let Some(span) = span else { return Ok(None) };
-        let (mut content, mut chunks) = (Vec::new(), Vec::new());
-        for rows in rows.chunks(CHUNK_ROWS) {
-            let packed = pack(&table(rows))?;
-            let ((first_agent, first_run), (last_agent, last_run)) = (rows[0].0, rows[rows.len() - 1].0);
-            let (offset, length, rows) = (content.len() as u64, packed.len() as u32, rows.len() as u32);
-            chunks.push(Chunk { offset, length, rows, first_agent, first_run, last_agent, last_run });
-            content.extend(packed);
+    fn close_chunk(&mut self) -> Result<(), StoreError> {
+        let ids = || self.rows.iter().map(|row| (row[0] as u32, row[1]));
+        if let Some(((first_agent, first_run), (last_agent, last_run))) = ids().min().zip(ids().max()) {
+            let packed = pack(&Table::new(&self.rows))?;
+            let (offset, length, rows) =
+                (self.content.len() as u64, packed.len() as u32, self.rows.len() as u32);
+            self.chunks.push(Chunk { offset, length, rows, first_agent, first_run, last_agent, last_run });
+            self.content.extend(packed);
         }
-        let agents = chunks[0].first_agent..=chunks[chunks.len() - 1].last_agent;
+        self.rows.clear();
+        self.end_ms = 0;
+        Ok(())
+    }
+
+    /// Nothing if it has no rows.
+    pub(super) fn finish(mut self) -> Result<Option<Draft>, StoreError> {
+        self.close_chunk()?;
+        let Self { tier, span: Some(span), content, chunks, .. } = self else { return Ok(None) };
+        let first = chunks.iter().map(|chunk| chunk.first_agent).fold(u32::MAX, u32::min);
+        let agents = first..=chunks.iter().map(|chunk| chunk.last_agent).fold(0, u32::max);
         let bytes = content.len() as i64;
         let listing =
             Listing { name: String::new(), tier, rolled: false, span, written_ms: 0, agents, bytes };
-        Ok(Some(Self { listing, content, directory: pack(&Directory { chunks })? }))
+        Ok(Some(Draft { listing, content, directory: pack(&Directory { chunks })? }))
     }
+}
 
+impl Draft {
     /// Writes the file, and gives what the database needs to list it.
     pub(super) async fn write(self, store: &Store, now_ms: i64) -> Result<(Listing, Vec<u8>), StoreError> {
         let name = store.blocks().put(KIND, self.content).await?;
@@ -162,18 +213,23 @@ impl Draft {
 }
 
 impl Listing {
-    /// Reads a chunk, or gives nothing if it is damaged. It blocks the thread.
-    pub(super) fn read(&self, chunk: &Chunk, store: &Store) -> Result<Option<Vec<(RunId, Row)>>, StoreError> {
-        let read = store.blocks().read(&self.name, chunk.offset, chunk.length as usize);
-        let packed = match Handle::current().block_on(read) {
+    /// Reads chunks that lie [`side_by_side`], or gives nothing if they are missing. It blocks the thread.
+    pub(super) fn fetch(&self, chunks: &[Chunk], store: &Store) -> Result<Option<Vec<Bytes>>, StoreError> {
+        let length = chunks.iter().map(|chunk| chunk.length as usize).sum();
+        let read = store.blocks().read(&self.name, chunks[0].offset, length);
+        let mut bytes = match Handle::current().block_on(read) {
             Err(StoreError::Damaged(_)) => return Ok(None),
-            packed => packed?,
+            bytes => Bytes::from(bytes?),
         };
-        let rows = unpack(&packed).and_then(|table| match self.tier {
-            Tier::Samples => sample_rows(&table),
-            tier => step_rows(&table, tier),
-        });
-        Ok(rows.ok())
+        Ok(Some(chunks.iter().map(|chunk| bytes.split_to(chunk.length as usize)).collect()))
+    }
+
+    /// The rows of one of its chunks.
+    pub(super) fn unpack(&self, chunk: &[u8]) -> Result<Vec<(RunId, Row)>, Damaged> {
+        match self.tier {
+            Tier::Samples => sample_rows(&unpack(chunk)?),
+            tier => step_rows(&unpack(chunk)?, tier),
+        }
     }
 
     /// Its name in messages.
@@ -187,72 +243,14 @@ impl Listing {
     }
 }
 
-fn sample_table(samples: &[(RunId, Interval)]) -> Table {
-    let mut end_before = 0;
-    let row = |((agent, run), interval): &(RunId, Interval)| -> [u64; SAMPLE_COLUMNS] {
-        let Interval { cpu_nanos, rss_bytes, allocated_cpus, allocated_memory_bytes, .. } = *interval;
-        let flags = [
-            interval.bridged,
-            cpu_nanos.is_some(),
-            rss_bytes.is_some(),
-            allocated_cpus.is_some(),
-            allocated_memory_bytes.is_some(),
-        ];
-        [
-            (*agent).into(),
-            *run,
-            // Nearly always 0, as a run's intervals follow one another.
-            (interval.start_ms() - std::mem::replace(&mut end_before, interval.end_ms)) as u64,
-            interval.length_ms as u64,
-            flags.into_iter().rev().fold(0, |bits, flag| bits << 1 | u64::from(flag)),
-            cpu_nanos.unwrap_or(0),
-            rss_bytes.unwrap_or(0),
-            allocated_cpus.map_or(0, f64::to_bits),
-            allocated_memory_bytes.map_or(0, f64::to_bits),
-            interval.cpu_periods,
-            interval.cpu_throttled_periods,
-        ]
-    };
-    Table::new(&samples.iter().map(row).collect::<Vec<_>>())
-}
-
 fn sample_rows(table: &Table) -> Result<Vec<(RunId, Row)>, Damaged> {
     let mut end_ms = 0;
-    let row = |columns: [u64; SAMPLE_COLUMNS]| {
-        let [agent, run_key, gap_ms, length_ms, flags, cpu, rss, cpus, memory, periods, throttled] = columns;
-        let flag = |bit: u32| flags >> bit & 1 == 1;
-        end_ms += gap_ms as i64 + length_ms as i64;
-        let interval = Interval {
-            run_key,
-            end_ms,
-            length_ms: length_ms as i64,
-            bridged: flag(0),
-            cpu_nanos: flag(1).then_some(cpu),
-            cpu_baseline_nanos: None,
-            rss_bytes: flag(2).then_some(rss),
-            allocated_cpus: flag(3).then_some(f64::from_bits(cpus)),
-            allocated_memory_bytes: flag(4).then_some(f64::from_bits(memory)),
-            cpu_periods: periods,
-            cpu_throttled_periods: throttled,
-        };
-        ((agent as u32, run_key), Row::Sample(interval))
+    let row = |[agent, run, columns @ ..]: [u64; SAMPLE_COLUMNS]| {
+        let interval = Interval::from_columns(run, end_ms, columns);
+        end_ms = interval.end_ms;
+        ((agent as u32, run), Row::Sample(interval))
     };
     Ok(table.rows()?.into_iter().map(row).collect())
-}
-
-fn step_table(rows: &[(RunId, (i64, RunUse))]) -> Table {
-    let row = |((agent, run), (start_ms, used)): &(RunId, (i64, RunUse))| -> [u64; STEP_COLUMNS] {
-        let microcores = (used.peak_cores * 1e6).round() as u64;
-        let head = [
-            (*agent).into(),
-            *run,
-            (start_ms / Tier::Minutes.grain_ms()) as u64,
-            microcores,
-            used.peak_rss_bytes,
-        ];
-        join(&head, &used.amounts.to_columns())
-    };
-    Table::new(&rows.iter().map(row).collect::<Vec<_>>())
 }
 
 fn step_rows(table: &Table, tier: Tier) -> Result<Vec<(RunId, Row)>, Damaged> {

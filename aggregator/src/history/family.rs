@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use sidelight_proto::ingest::v1::{RunKind, TaskRecord};
 
 use super::time::Span;
+use crate::interval::ByRun;
 use crate::live::Live;
 use crate::run::Run;
 use crate::store::StoreError;
@@ -30,6 +31,27 @@ impl<T> Default for Routes<T> {
     fn default() -> Self {
         Self { running: None, targets: Vec::new() }
     }
+}
+
+/// The runs that an agent's intervals are of. Memory has most, which spares the database.
+pub(super) fn runs_of(
+    db: Snapshot,
+    live: &Live,
+    agent: i64,
+    intervals: &ByRun,
+) -> Result<Vec<Run>, StoreError> {
+    let (mut runs, mut missing) = (Vec::with_capacity(intervals.len()), Vec::new());
+    let agent = live.by_row(agent);
+    let agent = agent.as_ref().map(|agent| agent.lock());
+    for key in intervals.keys() {
+        match agent.as_ref().and_then(|agent| agent.runs.get(key)) {
+            Some(live) => runs.push(live.run.clone()),
+            None => missing.push(*key),
+        }
+    }
+    drop(agent);
+    runs.extend(db.runs(missing)?);
+    Ok(runs)
 }
 
 impl Family {

@@ -7,6 +7,8 @@
 //! - [`series`] hold the sums for the cluster and for each framework, app and agent. They answer
 //!   at a cost that does not, and they have the peaks of the sums.
 //!
+//! The first two kinds of series do not wait for sealing: each commit brings its [`framework_sums`].
+//!
 //! All figures are [`amounts`] that add up, so late data is only more of the same. A [`query`]
 //! reads one of the two forms, and the batches that are not sealed yet.
 
@@ -16,7 +18,8 @@ pub(crate) mod block;
 mod config;
 mod distribution;
 mod family;
-mod packing;
+pub(crate) mod framework_sums;
+pub(crate) mod packing;
 mod period;
 mod planning;
 mod point;
@@ -55,6 +58,8 @@ pub(crate) struct History {
     damage: Mutex<BTreeMap<String, String>>,
     /// Held for a round of upkeep.
     upkeep: tokio::sync::Mutex<()>,
+    /// Held while ingest's sums are moved to their series.
+    taking_sums: tokio::sync::Mutex<()>,
     /// What the last round of upkeep had to say.
     upkeep_findings: Mutex<Vec<Finding>>,
 }
@@ -66,6 +71,7 @@ impl Default for History {
             expiry: Arc::default(),
             damage: Mutex::default(),
             upkeep: Default::default(),
+            taking_sums: Default::default(),
             upkeep_findings: Mutex::default(),
         }
     }

@@ -3,21 +3,22 @@
 //! An hour of a series is kept as its [`Slots`] for as long as minutes are kept, and as their
 //! [`Summary`] for as long as hours are.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 
-use super::amounts::{Amounts, RunUse};
+use super::amounts::{Amounts, RunUse, StepSums};
 use super::distribution::Levels;
 use super::family::{Family, Routes};
 use super::packing::{Damaged, Table, join, pack, unpack};
-use super::time::{HOUR_MS, SLOT_MS, Span, Steps, hull, round_down};
+use super::time::{HOUR_MS, SLOT_MS, Span, hull, round_down};
 use crate::grouping::{Dimension, Grouping};
-use crate::interval::Interval;
+use crate::hash::HashMap;
+use crate::interval::ByRun;
 use crate::run::Run;
 use crate::selection::Selection;
 use crate::store::StoreError;
-use crate::store::history_series::StoredHour;
+use crate::store::history_series::{NewAdditions, StoredHour};
 
 const SLOT_COLUMNS: usize = 1 + Amounts::COLUMNS;
 /// The newest slot counts towards peaks and percentiles once this much of it has passed.
@@ -33,7 +34,13 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    pub(super) const ALL: [Self; 4] = [Self::Cluster, Self::Framework, Self::App, Self::Agent];
+    /// A run's framework is known from its first moment, so these need not wait for sealing.
+    pub(super) const SUMMED_AT_INGEST: [Self; 2] = [Self::Cluster, Self::Framework];
+    pub(super) const SUMMED_AT_SEALING: [Self; 2] = [Self::App, Self::Agent];
+
+    pub(super) fn is_summed_at_ingest(self) -> bool {
+        Self::SUMMED_AT_INGEST.contains(&self)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -86,7 +93,7 @@ struct PackedSlots {
 }
 
 impl Slots {
-    fn add(&mut self, start_ms: i64, amounts: Amounts) {
+    pub(super) fn add(&mut self, start_ms: i64, amounts: Amounts) {
         match self.slots.binary_search_by_key(&start_ms, |(ms, _)| *ms) {
             Ok(position) => self.slots[position].1 += amounts,
             Err(position) => self.slots.insert(position, (start_ms, amounts)),
@@ -103,17 +110,24 @@ impl Slots {
     }
 
     pub(super) fn pack(&self) -> Result<Vec<u8>, StoreError> {
+        pack(&PackedSlots { table: self.to_table(), instances: self.instances.clone() })
+    }
+
+    pub(super) fn to_table(&self) -> Table {
         let row = |(ms, amounts): &(i64, Amounts)| join(&[(ms / SLOT_MS) as u64], &amounts.to_columns());
-        let rows: Vec<[u64; SLOT_COLUMNS]> = self.slots.iter().map(row).collect();
-        pack(&PackedSlots { table: Table::new(&rows), instances: self.instances.clone() })
+        Table::new::<SLOT_COLUMNS>(&self.slots.iter().map(row).collect::<Vec<_>>())
     }
 
     fn unpack(record: &[u8]) -> Result<Self, Damaged> {
         let PackedSlots { table, instances } = unpack(record)?;
+        Ok(Self { instances, ..Self::from_table(&table)? })
+    }
+
+    pub(super) fn from_table(table: &Table) -> Result<Self, Damaged> {
         let slot = |[slot, amounts @ ..]: [u64; SLOT_COLUMNS]| {
             (slot as i64 * SLOT_MS, Amounts::from_columns(amounts))
         };
-        Ok(Self { slots: table.rows()?.into_iter().map(slot).collect(), instances })
+        Ok(Self { slots: table.rows()?.into_iter().map(slot).collect(), ..Self::default() })
     }
 }
 
@@ -262,29 +276,52 @@ pub(super) struct Additions {
 
 impl Additions {
     /// Adds a family's `intervals`, which are by run key, as far as they lie `within` a span.
-    pub(super) fn add(
-        &mut self,
-        family: &Family,
-        intervals: &HashMap<u64, Vec<Interval>>,
-        kinds: &[Kind],
-        within: &Span,
-    ) {
+    pub(super) fn add(&mut self, family: &Family, intervals: &ByRun, kinds: &[Kind], within: &Span) {
         let mut routes = Routes::default();
         for (index, run) in family.runs.iter().enumerate() {
-            let mut slots: BTreeMap<usize, RunUse> = BTreeMap::new();
+            let mut take = |start_ms: i64, used: RunUse| {
+                if used.amounts.present_ms > 0 {
+                    let span = start_ms..start_ms + SLOT_MS;
+                    let targets = family.route(&mut routes, &span, |runs| self.place(runs, kinds, &span));
+                    for target in targets.iter().filter(|target| target.carrier == index) {
+                        self.add_slot(target, &span, &used);
+                    }
+                }
+            };
+            let mut sums = StepSums::new(SLOT_MS);
             for interval in intervals.get(&run.key()).into_iter().flatten() {
-                for (slot, _, used) in RunUse::split(interval, Steps::of(SLOT_MS), within) {
-                    *slots.entry(slot).or_default() += used;
-                }
+                sums.add(interval, within, &mut take);
             }
-            for (slot, used) in slots.into_iter().filter(|(_, used)| used.amounts.present_ms > 0) {
-                let span = Steps::of(SLOT_MS).span(slot);
-                let targets = family.route(&mut routes, &span, |runs| self.place(runs, kinds, &span));
-                for target in targets.iter().filter(|target| target.carrier == index) {
-                    self.add_slot(target, &span, &used);
-                }
-            }
+            sums.flush(take);
         }
+    }
+
+    /// Adds slots, in order, to a series that has no levels of instances.
+    pub(super) fn add_slots(&mut self, key: Key, slots: &[(i64, Amounts)]) {
+        let Some((first_ms, _)) = slots.first() else { return };
+        let position = self.position(key, "", "", &(*first_ms..first_ms + SLOT_MS));
+        for &(start_ms, amounts) in slots {
+            let target = Target { carrier: 0, position, shared: false };
+            self.add_slot(&target, &(start_ms..start_ms + SLOT_MS), &RunUse { amounts, ..RunUse::default() });
+        }
+    }
+
+    pub(super) fn pack(self) -> Result<Vec<NewAdditions>, StoreError> {
+        let mut packed = Vec::new();
+        for (series, hours) in self.series.into_iter().filter(|(_, hours)| !hours.is_empty()) {
+            let hours = hours.iter().map(|(hour_ms, slots)| Ok((*hour_ms, slots.pack()?)));
+            packed.push(NewAdditions { series, hours: hours.collect::<Result<_, StoreError>>()? });
+        }
+        Ok(packed)
+    }
+
+    fn position(&mut self, key: Key, framework_name: &str, hostname: &str, span: &Span) -> usize {
+        *self.positions.entry(key).or_insert_with_key(|key| {
+            let (key, framework_name, hostname) = (key.clone(), framework_name.into(), hostname.into());
+            let series = Series { key, framework_name, hostname, shared: false, span: span.clone() };
+            self.series.push((series, BTreeMap::new()));
+            self.series.len() - 1
+        })
     }
 
     fn add_slot(&mut self, target: &Target, span: &Span, used: &RunUse) {
@@ -307,19 +344,13 @@ impl Additions {
             for placed in (Grouping { dimensions }).place(&Selection::default(), family, 0) {
                 let (record, none) = (&placed.run.record, String::new);
                 let (framework_id, name, hostname) = match kind {
-                    Kind::Cluster => (none(), none(), none()),
-                    Kind::Framework => (record.framework_id.clone(), none(), none()),
-                    Kind::App => (record.framework_id.clone(), placed.group.concat(), none()),
-                    Kind::Agent => (none(), record.agent_id.clone(), placed.run.hostname.clone()),
+                    Kind::Cluster => (none(), none(), ""),
+                    Kind::Framework => (record.framework_id.clone(), none(), ""),
+                    Kind::App => (record.framework_id.clone(), placed.group.concat(), ""),
+                    Kind::Agent => (none(), record.agent_id.clone(), placed.run.hostname.as_str()),
                 };
                 let position =
-                    *self.positions.entry(Key { kind, framework_id, name }).or_insert_with_key(|key| {
-                        let (key, framework_name) = (key.clone(), record.framework_name.clone());
-                        let series =
-                            Series { key, framework_name, hostname, shared: false, span: span.clone() };
-                        self.series.push((series, BTreeMap::new()));
-                        self.series.len() - 1
-                    });
+                    self.position(Key { kind, framework_id, name }, &record.framework_name, hostname, span);
                 targets.push(Target { carrier: placed.carrier, position, shared: placed.shared });
             }
         }

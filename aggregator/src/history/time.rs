@@ -58,7 +58,7 @@ pub(super) fn overlap(a: &Span, b: &Span) -> Span {
 }
 
 /// The shortest span that holds both.
-pub(super) fn hull(a: &Span, b: &Span) -> Span {
+pub(crate) fn hull(a: &Span, b: &Span) -> Span {
     a.start.min(b.start)..a.end.max(b.end)
 }
 

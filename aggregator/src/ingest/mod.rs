@@ -1,7 +1,9 @@
 //! The service that sidecars push to.
 
 mod checks;
+mod committer;
 mod output;
+mod pace;
 mod usage;
 #[cfg(test)]
 mod usage_tests;
@@ -20,6 +22,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 pub(crate) use self::checks::check_record;
+pub(crate) use self::committer::Committer;
 use crate::Shared;
 use crate::access::Caller;
 

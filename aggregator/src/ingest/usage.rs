@@ -1,30 +1,35 @@
 //! One sidecar's usage stream: resume, apply, commit, acknowledge.
 
 use std::collections::HashSet;
+use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::{FutureExt, StreamExt};
-use prost::Message;
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{
     RunRecord, UsageBatch, UsageDown, UsageHello, UsageUp, UsageWelcome, usage_down, usage_up,
 };
 use sidelight_proto::time::now_ms;
 use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
 use tonic::{Status, Streaming};
 
-use super::{HELLO_TIMEOUT, admit, check_record, checks};
+use super::{HELLO_TIMEOUT, admit, check_record, checks, pace};
 use crate::Shared;
 use crate::access::Caller;
-
-use crate::live::{Agent, MAX_TIME_MS, MAX_WINDOW_MS, SharedAgent};
+use crate::history::time::Span;
+use crate::live::{Agent, MAX_TIME_MS, MAX_WINDOW_MS, Pending, SharedAgent};
 use crate::store::StoreError;
-use crate::store::agents::{Lease, UsageCommit};
+use crate::store::agents::{Lease, UsageStart};
 
 /// Live runs' tallies are saved this often. A restart adds up the batches since.
 const TALLY_EVERY_MS: i64 = 30_000;
-/// A backlog is committed in pieces of about this size.
-const COMMIT_BYTES: usize = 256 << 10;
+/// A backlog is committed without waiting for its turn, in pieces of about this size at most.
+const COMMIT_BYTES: usize = 64 << 10;
+const COMMIT_RUNS: usize = 1000;
+/// So many batches are a backlog. It is half of what a sidecar sends unacknowledged.
+const BACKLOG_BATCHES: usize = 32;
+const MAX_BATCHES: usize = 1024;
 const MAX_PREVIOUS_IDS: usize = 100;
 
 type Replies = mpsc::Sender<Result<UsageDown, Status>>;
@@ -33,9 +38,13 @@ struct Session<'a> {
     shared: &'a Shared,
     agent: SharedAgent,
     lease: Lease,
-    state_id: String,
+    pending: Pending,
     committed: u64,
+    /// The stored span of reports that the last commit extended.
+    reported: Option<Span>,
     tallied_ms: i64,
+    /// A commit has failed, so memory and the store may differ.
+    has_failed: bool,
 }
 
 pub(super) async fn receive(
@@ -44,85 +53,87 @@ pub(super) async fn receive(
     mut inbound: Streaming<UsageUp>,
     replies: &Replies,
 ) -> Result<(), Status> {
-    let first =
-        shared.shutdown.run_until_cancelled(tokio::time::timeout(HELLO_TIMEOUT, inbound.message())).await;
-    let Some(Ok(Ok(Some(UsageUp { message: Some(usage_up::Message::Hello(hello)) })))) = first else {
-        return Err(Status::invalid_argument("a usage stream must open with a hello"));
-    };
-    let (mut session, welcome) = Session::open(shared, caller, hello).await?;
+    // Boxed, so that an open stream does not carry the size of its opening and closing.
+    let (mut session, welcome) = Box::pin(Session::open(shared, caller, &mut inbound)).await?;
     let outcome = session.serve(welcome, &mut inbound, replies).await;
-    session.close().await;
+    let acknowledged = session.committed;
+    Box::pin(session.close()).await;
+    if session.committed > acknowledged {
+        let _ = replies
+            .try_send(Ok(UsageDown { message: Some(usage_down::Message::Committed(session.committed)) }));
+    }
     outcome
+}
+
+/// Takes the agent in memory from its older stream, or from the store if memory may differ from that.
+async fn take_over(shared: &Shared, start: &UsageStart, state_id: &str) -> Result<SharedAgent, StoreError> {
+    let (lease, known) = (start.lease, shared.live.by_row(start.lease.agent));
+    let mut contested_ms = None;
+    if let Some(known) = &known {
+        let mut agent = known.lock();
+        if agent.epoch > lease.epoch {
+            return Err(StoreError::Fenced);
+        }
+        let is_rival = agent.connection.is_some() && agent.progress.state_id != state_id;
+        contested_ms = if is_rival { Some(now_ms()) } else { agent.contested_ms };
+        let is_current = !agent.uncommitted && start.replaced_agents.is_empty() && !shared.store.is_shared();
+        // From here on the older stream, if any, can change nothing in memory.
+        (agent.epoch, agent.followed, agent.contested_ms) = (lease.epoch, None, contested_ms);
+        agent.connection = is_current.then_some(lease.epoch);
+        if is_current {
+            return Ok(known.clone());
+        }
+    }
+    let stored = shared.store.load_agent(lease.agent, MAX_WINDOW_MS).await?;
+    let stored = stored.filter(|stored| stored.epoch == lease.epoch).ok_or(StoreError::Fenced)?;
+    let agent = Agent { connection: Some(lease.epoch), contested_ms, ..Agent::restore(stored) };
+    shared.live.insert(agent).ok_or(StoreError::Fenced)
 }
 
 impl<'a> Session<'a> {
     async fn open(
         shared: &'a Shared,
         caller: &Caller,
-        mut hello: UsageHello,
+        inbound: &mut Streaming<UsageUp>,
     ) -> Result<(Self, UsageWelcome), Status> {
+        let first =
+            shared.shutdown.run_until_cancelled(tokio::time::timeout(HELLO_TIMEOUT, inbound.message())).await;
+        let Some(Ok(Ok(Some(UsageUp { message: Some(usage_up::Message::Hello(hello)) })))) = first else {
+            return Err(Status::invalid_argument("a usage stream must open with a hello"));
+        };
+        let UsageHello { identity, mut previous_agent_ids, time_ms, interval_ms, runs } = hello;
         let now = now_ms();
-        let identity = admit(shared, caller, hello.identity).await?;
-        hello.previous_agent_ids.truncate(MAX_PREVIOUS_IDS);
-        let start = shared.store.start_usage(identity.clone(), hello.previous_agent_ids).await?;
+        let identity = admit(shared, caller, identity).await?;
+        previous_agent_ids.truncate(MAX_PREVIOUS_IDS);
+        let start = shared.store.start_usage(identity.clone(), previous_agent_ids).await?;
         start.replaced_agents.iter().for_each(|row| shared.live.remove(*row));
         shared.troubles.clear(&identity.state_id);
 
-        let (lease, known) = (start.lease, shared.live.by_row(start.lease.agent));
-        let (mut is_current, mut contested_ms) = (false, None);
-        if let Some(known) = &known {
-            let mut known = known.lock();
-            if known.connection > Some(lease.epoch) {
-                return Err(StoreError::Fenced.into());
-            }
-            let is_rival = known.connection.is_some() && known.progress.state_id != identity.state_id;
-            contested_ms = if is_rival { Some(now) } else { known.contested_ms };
-            is_current = !known.uncommitted && start.replaced_agents.is_empty();
-            // From here on the older stream, if any, can change nothing in memory.
-            known.connection = Some(lease.epoch);
-        }
-        let agent = match known.filter(|_| is_current) {
-            Some(agent) => agent,
-            None => {
-                shared.live.insert(Agent::restore(shared.store.load_agent(lease.agent, MAX_WINDOW_MS).await?))
-            }
-        };
+        let agent = take_over(shared, &start, &identity.state_id).await?;
         let newest_time_ms = {
             let mut agent = agent.lock();
-            agent.connection = Some(lease.epoch);
-            agent.contested_ms = contested_ms;
             agent.hostname = identity.hostname;
-            agent.skew_ms = now - hello.time_ms.clamp(0, MAX_TIME_MS);
-            agent.progress.interval_ms = hello.interval_ms.max(1);
+            agent.skew_ms = now - time_ms.clamp(0, MAX_TIME_MS);
+            agent.progress.interval_ms = interval_ms.max(1);
             agent.progress.described_until_ms
         };
+        let UsageStart { lease, committed, live_container_ids, .. } = start;
+        let pending = Pending::after(committed, identity.state_id);
         // Spread out, so that agents that connected together do not all save together.
         let tallied_ms = now - fastrand::i64(0..TALLY_EVERY_MS);
-        let mut session = Self {
-            shared,
-            agent,
-            lease,
-            state_id: identity.state_id,
-            committed: start.committed,
-            tallied_ms,
-        };
-        if let Err(error) = session.take_missing(hello.runs).await {
+        let mut session =
+            Self { shared, agent, lease, pending, committed, reported: None, tallied_ms, has_failed: false };
+        if let Err(error) = session.take_missing(runs).await {
             session.close().await;
             return Err(error.into());
         }
-        let welcome = UsageWelcome {
-            committed: start.committed,
-            live_container_ids: start.live_container_ids,
-            newest_time_ms,
-        };
-        Ok((session, welcome))
+        Ok((session, UsageWelcome { committed, live_container_ids, newest_time_ms }))
     }
 
     /// Stores those of the hello's runs that the store lacks, or whose end it lacks.
     async fn take_missing(&mut self, mut runs: Vec<RunRecord>) -> Result<(), StoreError> {
         runs.retain_mut(check_record);
-        self.recall(runs.iter()).await?;
-        let mut commit = self.new_commit();
+        self.recall(&runs).await?;
         {
             let mut agent = self.agent.lock();
             runs.retain(|record| {
@@ -133,9 +144,9 @@ impl<'a> Session<'a> {
                 return Ok(());
             }
             agent.uncommitted = true;
-            agent.apply_runs(runs, &[], 0, 0, &mut commit);
+            agent.apply_runs(runs, &[], 0, 0, &mut self.pending);
         }
-        self.commit(commit).await
+        self.commit(false).await
     }
 
     async fn serve(
@@ -144,59 +155,109 @@ impl<'a> Session<'a> {
         inbound: &mut Streaming<UsageUp>,
         replies: &Replies,
     ) -> Result<(), Status> {
-        let shutdown = &self.shared.shutdown;
+        // A token of its own, as all who wait on one share a lock.
+        let shutdown = self.shared.shutdown.child_token();
+        let mut stopping = pin!(shutdown.cancelled());
         let mut reply = usage_down::Message::Welcome(welcome);
         loop {
             let exchange = async {
-                replies.send(Ok(UsageDown { message: Some(reply) })).await.ok()?;
-                Some(waiting_batches(inbound).await)
+                let Ok(()) = replies.send(Ok(UsageDown { message: Some(reply) })).await else {
+                    return Ok(None);
+                };
+                self.take_batches(inbound).await
             };
-            let Some(batches) = shutdown.run_until_cancelled(exchange).await.ok_or(StoreError::Closed)?
-            else {
-                return Ok(());
+            let is_paced = tokio::select! {
+                biased;
+                outcome = exchange => outcome?,
+                () = &mut stopping => return Err(StoreError::Closed.into()),
             };
-            let (batches, ending) = batches;
-            self.ingest(batches).await?;
+            let Some(is_paced) = is_paced else { return Ok(()) };
+            Box::pin(self.commit(is_paced)).await?;
             reply = usage_down::Message::Committed(self.committed);
-            if let Some(ending) = ending {
+            if shutdown.is_cancelled() {
                 let _ = replies.try_send(Ok(UsageDown { message: Some(reply) }));
-                return ending;
+                return Err(StoreError::Closed.into());
             }
         }
     }
 
-    async fn ingest(&mut self, mut batches: Vec<UsageBatch>) -> Result<(), StoreError> {
-        batches.iter_mut().for_each(checks::check_batch);
-        self.recall(batches.iter().flat_map(|batch| &batch.runs)).await?;
-        let now = now_ms();
-        let mut commit = self.new_commit();
-        {
-            let mut agent = self.agent.lock();
-            if agent.connection != Some(self.lease.epoch) {
-                return Err(StoreError::Fenced);
+    /// Applies batches until it is time to commit, and says whether that is because the agent's turn
+    /// has come. Nothing if the stream has ended.
+    async fn take_batches(&mut self, inbound: &mut Streaming<UsageUp>) -> Result<Option<bool>, Status> {
+        let mut next = inbound.next().await;
+        let Some(wait) = pace::wait(self.shared.live.count(), self.lease.agent, now_ms()) else {
+            return self.take_waiting(next, inbound).await;
+        };
+        let mut turn = pin!(sleep_until(Instant::now() + wait));
+        while self.take(next).await? {
+            if self.pending.has_news() || self.pending.batches >= BACKLOG_BATCHES || self.is_full() {
+                let Some(next) = inbound.next().now_or_never() else { return Ok(Some(false)) };
+                return self.take_waiting(next, inbound).await;
             }
-            for batch in batches {
-                if batch.sequence > commit.sequence {
-                    commit.sequence = batch.sequence;
-                    agent.uncommitted = true;
-                    agent.apply(batch, now, &mut commit);
-                }
-            }
-            if commit.sequence == self.committed {
-                return Ok(());
-            }
-            if !(0..TALLY_EVERY_MS).contains(&(now - self.tallied_ms)) {
-                commit.tallies = Some(agent.tallies());
-                self.tallied_ms = now;
+            next = tokio::select! {
+                biased;
+                next = inbound.next() => next,
+                () = &mut turn => return Ok(Some(true)),
+            };
+        }
+        Ok(None)
+    }
+
+    /// Applies a message, and those that have arrived behind it.
+    async fn take_waiting(
+        &mut self,
+        mut next: Option<Result<UsageUp, Status>>,
+        inbound: &mut Streaming<UsageUp>,
+    ) -> Result<Option<bool>, Status> {
+        while self.take(next).await? {
+            match if self.is_full() { None } else { inbound.next().now_or_never() } {
+                Some(behind) => next = behind,
+                None => return Ok(Some(false)),
             }
         }
-        self.commit(commit).await
+        Ok(None)
+    }
+
+    fn is_full(&self) -> bool {
+        let pending = &self.pending;
+        pending.byte_count() >= COMMIT_BYTES
+            || pending.run_count() >= COMMIT_RUNS
+            || pending.batches >= MAX_BATCHES
+    }
+
+    /// Applies the stream's next message. False at its end.
+    async fn take(&mut self, next: Option<Result<UsageUp, Status>>) -> Result<bool, Status> {
+        let Some(UsageUp { message }) = next.transpose()? else { return Ok(false) };
+        let Some(usage_up::Message::Batch(mut batch)) = message else {
+            return Err(Status::invalid_argument("only batches may follow the hello"));
+        };
+        checks::check_batch(&mut batch);
+        if !batch.runs.is_empty() {
+            Box::pin(self.recall(&batch.runs)).await?;
+        }
+        self.apply(batch)?;
+        Ok(true)
+    }
+
+    fn apply(&mut self, batch: UsageBatch) -> Result<(), StoreError> {
+        let mut agent = self.agent.lock();
+        if agent.connection != Some(self.lease.epoch) {
+            return Err(StoreError::Fenced);
+        }
+        self.pending.batches += 1;
+        if batch.sequence > self.pending.sequence {
+            self.pending.sequence = batch.sequence;
+            agent.uncommitted = true;
+            agent.apply(batch, now_ms(), &mut self.pending);
+            self.shared.overview.note(&agent);
+        }
+        Ok(())
     }
 
     /// Loads the stored runs that these records are about, so that none is begun a second time.
-    async fn recall(&self, records: impl Iterator<Item = &RunRecord>) -> Result<(), StoreError> {
-        let mut keys: HashSet<u64> = records.map(|record| run_key(&record.container_id)).collect();
-        if !keys.is_empty() {
+    async fn recall(&self, records: &[RunRecord]) -> Result<(), StoreError> {
+        let mut keys: HashSet<u64> = records.iter().map(|record| run_key(&record.container_id)).collect();
+        {
             let agent = self.agent.lock();
             keys.retain(|key| !agent.runs.contains_key(key));
         }
@@ -205,59 +266,40 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    fn new_commit(&self) -> UsageCommit {
-        UsageCommit { sequence: self.committed, state_id: self.state_id.clone(), ..UsageCommit::default() }
-    }
-
-    async fn commit(&mut self, mut commit: UsageCommit) -> Result<(), StoreError> {
-        commit.progress = self.agent.lock().progress.clone();
-        let (sequence, described_until_ms) = (commit.sequence, commit.progress.described_until_ms);
+    async fn commit(&mut self, is_paced: bool) -> Result<(), StoreError> {
+        let (now, sequence) = (now_ms(), self.pending.sequence);
+        let next = Pending::after(sequence, self.pending.state_id.clone());
+        let pending = std::mem::replace(&mut self.pending, next);
+        let (commit, receipt) = {
+            let agent = self.agent.lock();
+            if agent.epoch != self.lease.epoch {
+                return Err(StoreError::Fenced);
+            }
+            let (mut commit, receipt) = agent.prepare(pending, self.lease, self.shared.store.is_shared());
+            // With the last tallies saved, an agent's batches can be sealed even if it never returns.
+            if agent.connection.is_none() || !(0..TALLY_EVERY_MS).contains(&(now - self.tallied_ms)) {
+                (commit.tallies, self.tallied_ms) = (Some(agent.tallies()), now);
+            }
+            commit.reports.stored.clone_from(&self.reported);
+            (Box::new(commit), receipt)
+        };
         let news: Vec<_> = commit.runs.iter().map(|(record, _)| Arc::new(record.clone())).collect();
-        self.shared.store.commit_usage(self.lease, commit).await?;
-        self.committed = sequence;
+        self.has_failed = true;
+        self.reported = self.shared.committer.commit(commit, is_paced).await?;
+        (self.committed, self.has_failed) = (sequence, false);
         let mut agent = self.agent.lock();
-        agent.uncommitted = false;
-        agent.described_until_ms = described_until_ms;
-        agent.let_go();
+        if agent.epoch == self.lease.epoch {
+            agent.confirm(receipt);
+        }
         drop(agent);
         news.into_iter().for_each(|record| self.shared.live.announce(record));
         Ok(())
     }
 
-    /// Saves the tallies, so that the agent's last batches can be sealed even if it never returns.
-    async fn close(mut self) {
-        let tallies = {
-            let mut agent = self.agent.lock();
-            if agent.connection != Some(self.lease.epoch) {
-                return;
-            }
-            agent.connection = None;
-            (!agent.uncommitted).then(|| agent.tallies())
-        };
-        if tallies.is_some() {
-            let commit = UsageCommit { tallies, ..self.new_commit() };
-            let _ = self.commit(commit).await;
+    async fn close(&mut self) {
+        let was_ours = self.agent.lock().connection.take_if(|epoch| *epoch == self.lease.epoch).is_some();
+        if was_ours && !self.has_failed {
+            let _ = self.commit(false).await;
         }
     }
-}
-
-/// Waits for a batch and takes those behind it too. With them comes the stream's end, if it came.
-async fn waiting_batches(inbound: &mut Streaming<UsageUp>) -> (Vec<UsageBatch>, Option<Result<(), Status>>) {
-    let (mut batches, mut bytes) = (Vec::new(), 0);
-    let mut next = Some(inbound.next().await);
-    while let Some(message) = next {
-        match message {
-            Some(Ok(UsageUp { message: Some(usage_up::Message::Batch(batch)) })) => {
-                bytes += batch.encoded_len() + 1;
-                batches.push(batch);
-            }
-            Some(Ok(_)) => {
-                return (batches, Some(Err(Status::invalid_argument("only batches may follow the hello"))));
-            }
-            Some(Err(status)) => return (batches, Some(Err(status))),
-            None => return (batches, Some(Ok(()))),
-        }
-        next = if bytes < COMMIT_BYTES { inbound.next().now_or_never() } else { None };
-    }
-    (batches, None)
 }

@@ -1,16 +1,17 @@
 //! One agent in memory: applies its batches, and says what to commit.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{AgentStatus, RunRecord, Sample, SidecarHealth, UsageBatch};
 
-use super::Growth;
+use super::follow::Followed;
 use super::live_run::{LiveRun, Pace};
 use super::window::MAX_WINDOW_MS;
+use super::{Growth, Pending};
+use crate::hash::HashMap;
 use crate::run::Run;
-use crate::store::agents::{Progress, StoredAgent, UsageCommit};
+use crate::store::agents::{Progress, StoredAgent};
 use crate::tally::Tally;
 
 /// Runs of one agent that memory holds. Further ones are stored without their samples.
@@ -24,34 +25,39 @@ pub(crate) struct Agent {
     pub(crate) status: AgentStatus,
     pub(crate) health: Option<SidecarHealth>,
     pub(crate) progress: Progress,
-    /// `progress.described_until_ms`, once it is committed.
+    /// `progress.described_until_ms`, once the runs that it speaks of are committed.
     pub(crate) described_until_ms: i64,
-    /// The epoch of the usage stream, while one is open.
+    /// Where windows ended at the last commit.
+    pub(crate) committed_until_ms: i64,
+    /// Of the newest usage stream that is known of.
+    pub(crate) epoch: i64,
+    /// The epoch of the usage stream while one is open, here or to another aggregator.
     pub(crate) connection: Option<i64>,
-    /// Memory is ahead of the store. Unless the commit under way succeeds, it must be loaded anew.
+    /// Absent from when its sidecar connects here until another aggregator commits for it.
+    pub(crate) followed: Option<Followed>,
+    /// Memory is ahead of the store. Unless its next commit succeeds, it must be loaded anew.
     pub(crate) uncommitted: bool,
     /// Our clock less the agent's.
     pub(crate) skew_ms: i64,
     /// When a sidecar with another state directory last took over from one that was still connected.
     pub(crate) contested_ms: Option<i64>,
     /// The live runs, and those that ended within the longest window.
-    pub(crate) runs: HashMap<u64, LiveRun>,
+    pub(crate) runs: HashMap<u64, Box<LiveRun>>,
 }
 
 impl Agent {
     pub(crate) fn restore(stored: StoredAgent) -> Self {
-        let whole =
-            |run: &Run| (run.key(), LiveRun::new(Run { tally: stored.whole_tally(run), ..run.clone() }));
-        let mut runs: HashMap<_, _> = stored.runs.iter().map(whole).collect();
-        for (interval, _) in &stored.intervals {
+        let mut runs: HashMap<_, _> =
+            stored.runs.into_iter().map(|run| (run.key(), LiveRun::new(run))).collect();
+        for interval in &stored.intervals {
             if let Some(run) = runs.get_mut(&interval.run_key) {
                 run.remember(interval);
-                if interval.cpu_nanos.or(interval.rss_bytes).is_some() {
+                if interval.has_readings() {
                     run.heard_ms = Some(stored.progress.heard_ms);
                 }
             }
         }
-        Self {
+        let mut agent = Self {
             row: stored.row,
             agent_id: stored.agent_id,
             hostname: stored.hostname,
@@ -59,12 +65,17 @@ impl Agent {
             health: None,
             described_until_ms: stored.progress.described_until_ms,
             progress: stored.progress,
+            committed_until_ms: 0,
+            epoch: stored.epoch,
             connection: None,
+            followed: None,
             uncommitted: false,
             skew_ms: 0,
             contested_ms: None,
             runs,
-        }
+        };
+        agent.committed_until_ms = agent.window_end_ms();
+        agent
     }
 
     fn pace(&self) -> Pace {
@@ -99,20 +110,26 @@ impl Agent {
         };
         self.runs
             .values()
+            .map(Box::as_ref)
             .filter(is_current)
             .filter_map(LiveRun::newest_cpu_ms)
             .max()
             .unwrap_or(self.progress.time_ms)
     }
 
+    /// Whether memory holds no run whose figures include this one's.
+    pub(crate) fn is_top_level(&self, run: &Run) -> bool {
+        run.parent_key().is_none_or(|parent| !self.runs.contains_key(&parent))
+    }
+
     /// Visits each top-level run with the runs nested in it, the top-level one first.
     pub(crate) fn for_each_family<'a>(&'a self, mut visit: impl FnMut(&[&'a LiveRun], &[&'a Run])) {
-        let mut children: HashMap<u64, Vec<&LiveRun>> = HashMap::new();
+        let mut children: HashMap<u64, Vec<&LiveRun>> = HashMap::default();
         let mut heads = Vec::with_capacity(self.runs.len());
         for (key, live) in &self.runs {
             match live.run.parent_key().filter(|parent| self.runs.contains_key(parent)) {
                 Some(parent) => children.entry(parent).or_default().push(live),
-                None => heads.push((key, live)),
+                None => heads.push((key, live.as_ref())),
             }
         }
         for (key, head) in heads {
@@ -141,19 +158,21 @@ impl Agent {
         }
     }
 
-    /// Applies a batch that came at `now_ms`, and adds to `commit` what must be stored for it.
-    pub(crate) fn apply(&mut self, mut batch: UsageBatch, now_ms: i64, commit: &mut UsageCommit) {
-        let heard_ms = self.advance(&batch, now_ms, &commit.state_id);
+    /// Applies a batch that came at `now_ms`, and adds to `pending` what must be stored for it.
+    pub(crate) fn apply(&mut self, mut batch: UsageBatch, now_ms: i64, pending: &mut Pending) {
+        let heard_ms = self.advance(&batch, now_ms, &pending.state_id);
         self.health = batch.health.or(self.health);
         if let Some(status) = batch.status.take() {
             self.status = status.clone();
-            commit.status = Some(status);
+            pending.status = Some(status);
         }
-        self.apply_runs(batch.runs, &batch.samples, batch.time_ms, heard_ms, commit);
+        self.apply_runs(batch.runs, &batch.samples, batch.time_ms, heard_ms, pending);
         if !batch.blind {
-            self.cover_unmeasured(batch.time_ms, commit);
-            commit.reports.times_ms.push(batch.time_ms);
-            commit.reports.patience_ms = self.patience_ms();
+            self.cover_unmeasured(batch.time_ms, pending);
+            pending.reports_ms.push(batch.time_ms);
+        }
+        if !pending.has_news() {
+            self.described_until_ms = self.progress.described_until_ms;
         }
     }
 
@@ -165,13 +184,13 @@ impl Agent {
         samples: &[Sample],
         batch_ms: i64,
         heard_ms: i64,
-        commit: &mut UsageCommit,
+        pending: &mut Pending,
     ) {
         let ends: Vec<_> = records.iter_mut().map(|record| record.end.take()).collect();
         let accepted: Vec<bool> = records.iter().map(|record| self.describe(record)).collect();
 
         let pace = self.pace();
-        let is_replay = self.progress.state_id != commit.state_id;
+        let is_replay = self.progress.state_id != pending.state_id;
         for sample in samples {
             let Some(live) = self.runs.get_mut(&sample.run_key).filter(|live| live.run.is_live()) else {
                 continue;
@@ -182,20 +201,20 @@ impl Agent {
                 && live.run.tally.cpu_nanos.is_some()
                 && time_ms <= live.run.tally.until_ms;
             if !repeats && (1..MAX_TIME_MS).contains(&time_ms) {
-                commit.intervals.extend(live.sample(sample, time_ms, pace));
+                pending.intervals.extend(live.sample(sample, time_ms, pace));
                 live.heard_ms = Some(heard_ms);
             }
         }
 
         for ((mut record, end), accepted) in records.into_iter().zip(ends).zip(accepted) {
             record.end = end;
-            let tally = if accepted { self.finish(&record, commit) } else { None };
-            commit.runs.push((record, tally));
+            let tally = if accepted { self.finish(&record, pending) } else { None };
+            pending.runs.push((record, tally));
         }
     }
 
     /// Drops ended runs that no window reaches any more, once the exported counters have had them.
-    pub(crate) fn let_go(&mut self) {
+    pub(super) fn let_go(&mut self) {
         let oldest_ms = self.progress.heard_ms - MAX_WINDOW_MS - self.patience_ms();
         self.runs.retain(|_, live| {
             live.run.is_live() || live.heard_ms >= Some(oldest_ms) || live.growth != Growth::default()
@@ -243,7 +262,11 @@ impl Agent {
     fn describe(&mut self, record: &RunRecord) -> bool {
         let has_room = self.runs.len() < MAX_RUNS;
         match self.runs.entry(run_key(&record.container_id)) {
-            Entry::Occupied(mut known) => known.get_mut().run.merge(record),
+            Entry::Occupied(mut known) => {
+                let is_merged = known.get_mut().run.merge(record);
+                known.get_mut().note_description();
+                is_merged
+            }
             Entry::Vacant(place) if has_room && !record.agent_id.is_empty() => {
                 let mut run = Run { hostname: self.hostname.clone(), ..Run::default() };
                 run.merge(record);
@@ -255,24 +278,23 @@ impl Agent {
     }
 
     /// Applies a record's end, if it has one, and gives the run's final tally.
-    fn finish(&mut self, record: &RunRecord, commit: &mut UsageCommit) -> Option<Tally> {
+    fn finish(&mut self, record: &RunRecord, pending: &mut Pending) -> Option<Tally> {
         let (end, pace) = (record.end?, self.pace());
         let live = self.runs.get_mut(&run_key(&record.container_id))?;
         if live.run.is_live() {
             let until_ms = live.run.tally.until_ms;
             // An old sandbox that a sidecar finds at its first start is no news.
             if self.progress.time_ms - end.at_ms < RECENT_END_MS {
-                live.growth +=
-                    Growth { ends: 1, oom_kills: live.run.record.oom_killed.into(), ..Growth::default() };
+                pending.growth.push((live.run.key(), Growth::of_end(&live.run.record)));
             }
             // The sample that held the final counter may have been thinned out of the spool.
             if end.cpu_nanos > live.run.tally.cpu_nanos {
                 let last = Sample { cpu_nanos: end.cpu_nanos, ..Default::default() };
-                commit.intervals.extend(live.sample(&last, end.at_ms.max(until_ms), pace));
+                pending.intervals.extend(live.sample(&last, end.at_ms.max(until_ms), pace));
             }
             // After the last sample, a moment is not worth calling unmeasured.
             if until_ms == 0 || end.at_ms - live.run.tally.until_ms > pace.patience_ms() {
-                commit.intervals.extend(live.unmeasured_until(
+                pending.intervals.extend(live.unmeasured_until(
                     end.at_ms,
                     live.run.record.started_at_ms,
                     pace,
@@ -284,14 +306,14 @@ impl Agent {
     }
 
     /// Writes down the allocation of live runs that have never been sampled.
-    fn cover_unmeasured(&mut self, time_ms: i64, commit: &mut UsageCommit) {
+    fn cover_unmeasured(&mut self, time_ms: i64, pending: &mut Pending) {
         let pace = self.pace();
         let step_ms = pace.patience_ms() / 2;
         for live in self.runs.values_mut().filter(|live| live.run.is_live() && live.heard_ms.is_none()) {
             let Run { tally, record, .. } = &live.run;
             let since_ms = if tally.until_ms == 0 { record.started_at_ms } else { tally.until_ms };
             if tally.cpu_nanos.is_none() && since_ms > 0 && time_ms - since_ms >= step_ms {
-                commit.intervals.extend(live.unmeasured_until(
+                pending.intervals.extend(live.unmeasured_until(
                     time_ms,
                     since_ms.max(time_ms - step_ms),
                     pace,

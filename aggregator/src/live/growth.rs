@@ -1,6 +1,9 @@
-//! What a run has added since the exported counters last took from it.
+//! What a run's commits have added since the exported counters last took from it.
 
+use std::iter::Sum;
 use std::ops::AddAssign;
+
+use sidelight_proto::ingest::v1::RunRecord;
 
 use crate::interval::Interval;
 
@@ -11,6 +14,20 @@ pub(crate) struct Growth {
     pub(crate) cpu_throttled_periods: u64,
     pub(crate) ends: u64,
     pub(crate) oom_kills: u64,
+}
+
+impl Growth {
+    pub(super) fn of_end(record: &RunRecord) -> Self {
+        Self { ends: 1, oom_kills: record.oom_killed.into(), ..Self::default() }
+    }
+}
+
+impl Sum for Growth {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        let mut sum = Self::default();
+        parts.for_each(|part| sum += part);
+        sum
+    }
 }
 
 impl From<&Interval> for Growth {

@@ -1,14 +1,15 @@
 //! One run in memory: turns its samples into intervals, and keeps its recent readings.
 
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
 use sidelight_proto::ingest::v1::Sample;
 
 use super::Growth;
+use super::readings::{Counter, Readings};
 use super::window::{CpuUse, CpuWindow, MAX_WINDOW_MS};
 use crate::interval::Interval;
 use crate::run::Run;
-
-/// Rates other than CPU's are taken over one to two times this long.
-const RATE_SPAN_MS: i64 = 10_000;
 
 /// How often an agent's sidecar samples.
 #[derive(Clone, Copy)]
@@ -23,37 +24,49 @@ impl Pace {
     }
 }
 
-/// The newest value of every field of the samples, and when the newest of them was read.
-#[derive(Clone, Copy, Debug, Default)]
-struct Readings {
-    time_ms: i64,
-    values: Sample,
-}
-
 #[derive(Debug)]
 pub(crate) struct LiveRun {
     pub(crate) run: Run,
     /// When the sidecar last sent a sample of it, on our clock.
     pub(crate) heard_ms: Option<i64>,
     pub(crate) growth: Growth,
+    pub(crate) readings: Readings,
+    pub(crate) rss_bytes: Option<u64>,
+    /// The same for all runs of one framework, with its name and principal, and one role.
+    pub(crate) owner: u64,
+    key: u64,
     cpu: CpuWindow,
-    newest: Readings,
     /// When the newest RSS was read.
     rss_ms: i64,
-    /// Two earlier readings, the older first, that rates are taken from.
-    marks: [Readings; 2],
 }
 
 impl LiveRun {
-    pub(super) fn new(run: Run) -> Self {
-        Self {
+    /// Boxed, as a table of them is up to half empty.
+    pub(super) fn new(run: Run) -> Box<Self> {
+        let mut live = Box::new(Self {
+            key: run.key(),
             run,
             heard_ms: None,
             growth: Growth::default(),
+            readings: Readings::default(),
+            rss_bytes: None,
+            owner: 0,
             cpu: CpuWindow::default(),
-            newest: Readings::default(),
             rss_ms: 0,
-            marks: Default::default(),
+        });
+        live.note_description();
+        live
+    }
+
+    /// To be called when a sidecar's record has been merged.
+    pub(super) fn note_description(&mut self) {
+        // With a secret key, so that no framework can choose a name that makes it another.
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let record = &mut self.run.record;
+        self.owner =
+            HASHER.hash_one([&record.framework_id, &record.framework_name, &record.principal, &record.role]);
+        if record.tasks.len() == 1 {
+            record.tasks.shrink_to_fit();
         }
     }
 
@@ -66,28 +79,27 @@ impl LiveRun {
             _ if tally.until_ms == 0 => (time_ms, 0),
             // Its time so far has been written down as unmeasured.
             ..0 if is_first => (tally.until_ms, 0),
-            0 if !is_first && spent.unwrap_or(0) == 0 && time_ms == self.newest.time_ms => return None,
+            0 if !is_first && spent.unwrap_or(0) == 0 && time_ms == self.readings.time_ms() => return None,
             // Two readings in one millisecond, or a little out of order.
             -999..=0 if !is_first => (tally.until_ms + 1, 1),
             // The clock has stepped back.
             ..0 => (time_ms, pace.interval_ms),
             length_ms => (time_ms, length_ms),
         };
-        let rise =
-            |now: Option<u64>, before: Option<u64>| now.zip(before).map_or(0, |(n, b)| n.saturating_sub(b));
-        let before = self.newest.values;
+        let rise = |now: Option<u64>, counter| {
+            now.zip(self.readings.count(counter)).map_or(0, |(now, before)| now.saturating_sub(before))
+        };
         let interval = Interval {
             cpu_nanos: spent,
             cpu_baseline_nanos: sample.cpu_nanos.filter(|_| spent.is_none()),
             rss_bytes: sample.rss_bytes,
-            cpu_periods: rise(sample.cpu_periods, before.cpu_periods),
-            cpu_throttled_periods: rise(sample.cpu_throttled_periods, before.cpu_throttled_periods),
+            cpu_periods: rise(sample.cpu_periods, Counter::Periods),
+            cpu_throttled_periods: rise(sample.cpu_throttled_periods, Counter::ThrottledPeriods),
             ..self.interval(end_ms, length_ms, pace)
         };
         self.run.tally.add(&interval);
-        self.growth += Growth::from(&interval);
         self.remember(&interval);
-        self.note_readings(sample, end_ms);
+        self.readings.note(sample, end_ms);
         Some(interval)
     }
 
@@ -120,14 +132,14 @@ impl LiveRun {
             self.cpu = CpuWindow::default();
         }
         if interval.rss_bytes.is_some() || is_stale(self.rss_ms) {
-            (self.newest.values.rss_bytes, self.rss_ms) = (interval.rss_bytes, interval.end_ms);
+            (self.rss_bytes, self.rss_ms) = (interval.rss_bytes, interval.end_ms);
         }
     }
 
     fn interval(&self, end_ms: i64, length_ms: i64, pace: Pace) -> Interval {
         let allocation = self.run.record.allocation.unwrap_or_default();
         Interval {
-            run_key: self.run.key(),
+            run_key: self.key,
             end_ms,
             length_ms,
             bridged: length_ms > pace.patience_ms(),
@@ -135,36 +147,6 @@ impl LiveRun {
             allocated_memory_bytes: allocation.memory_bytes,
             ..Interval::default()
         }
-    }
-
-    fn note_readings(&mut self, sample: &Sample, time_ms: i64) {
-        let known = &mut self.newest.values;
-        let mut is_new_counter = false;
-        for (known, new) in [
-            (&mut known.cache_bytes, sample.cache_bytes),
-            (&mut known.total_bytes, sample.total_bytes),
-            (&mut known.disk_bytes, sample.disk_bytes),
-            (&mut known.cpu_periods, sample.cpu_periods),
-            (&mut known.cpu_throttled_periods, sample.cpu_throttled_periods),
-            (&mut known.io_read_bytes, sample.io_read_bytes),
-            (&mut known.io_write_bytes, sample.io_write_bytes),
-            (&mut known.network_rx_bytes, sample.network_rx_bytes),
-            (&mut known.network_tx_bytes, sample.network_tx_bytes),
-        ] {
-            is_new_counter |= known.is_none() && new.is_some();
-            *known = new.or(*known);
-        }
-        self.newest.time_ms = time_ms;
-        if is_new_counter || time_ms < self.marks[1].time_ms {
-            self.marks = [self.newest; 2];
-        } else if time_ms - self.marks[1].time_ms >= RATE_SPAN_MS {
-            self.marks = [self.marks[1], self.newest];
-        }
-    }
-
-    /// The newest value of each field.
-    pub(crate) fn newest(&self) -> &Sample {
-        &self.newest.values
     }
 
     /// The time of the newest CPU reading, on the agent's clock.
@@ -179,12 +161,5 @@ impl LiveRun {
         } else {
             self.cpu.of_ended_run(window_ms, until_ms)
         }
-    }
-
-    /// How fast a counter has risen lately, in each second.
-    pub(crate) fn rate(&self, counter: impl Fn(&Sample) -> Option<u64>) -> Option<f64> {
-        let span_ms = self.newest.time_ms - self.marks[0].time_ms;
-        let rise = counter(&self.newest.values)?.checked_sub(counter(&self.marks[0].values)?)?;
-        (span_ms > 0).then(|| rise as f64 * 1e3 / span_ms as f64)
     }
 }

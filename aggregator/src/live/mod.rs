@@ -1,27 +1,41 @@
 //! What every agent is running now. It is held in memory and rebuilt from the store.
 
 mod agent;
+pub(crate) mod change;
+mod follow;
 mod growth;
 mod live_run;
+mod pending;
+mod readings;
 mod window;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::{StreamExt, stream};
 use parking_lot::{Mutex, RwLock};
 use sidelight_proto::ingest::v1::RunRecord;
 use sidelight_proto::time::now_ms;
 use tokio::sync::broadcast;
 
 pub(crate) use self::agent::{Agent, MAX_TIME_MS};
+use self::follow::Followed;
+pub(crate) use self::follow::follow;
 pub(crate) use self::growth::Growth;
 pub(crate) use self::live_run::{LiveRun, Pace};
+pub(crate) use self::pending::Pending;
+pub(crate) use self::readings::{Counter, Size};
 pub(crate) use self::window::{CpuUse, MAX_WINDOW_MS};
+use crate::hash::HashMap;
+use crate::store::agents::StoredAgent;
 use crate::store::{Store, StoreError};
 
 /// News that a slow listener may fall behind by before it is told that it lagged.
 const NEWS_QUEUE: usize = 4096;
+/// From this many agents on, some work is put off or done in advance, and some answers are seconds older.
+pub(crate) const LARGE_CLUSTER: usize = 200;
+/// Agents that are being loaded at a time.
+const LOADS_AT_ONCE: usize = 4;
 const MAX_UNNOTICED_STEP_MS: i64 = 1000;
 
 pub(crate) type SharedAgent = Arc<Mutex<Agent>>;
@@ -30,6 +44,8 @@ pub(crate) struct Live {
     agents: RwLock<Agents>,
     forget_after_ms: i64,
     news: broadcast::Sender<Arc<RunRecord>>,
+    /// Memory began with the store's changes up to this one.
+    restored_change: i64,
 }
 
 #[derive(Default)]
@@ -40,44 +56,103 @@ struct Agents {
 
 impl Live {
     pub(crate) async fn restore(store: &Store, forget_after: Duration) -> Result<Self, StoreError> {
-        let live = Self {
+        let mut live = Self {
             agents: RwLock::default(),
             forget_after_ms: forget_after.as_millis().try_into().unwrap_or(i64::MAX),
             news: broadcast::Sender::new(NEWS_QUEUE),
+            restored_change: 0,
         };
-        let mut saves = Vec::new();
-        for (row, _) in store.agent_progress().await? {
-            let stored = store.load_agent(row, MAX_WINDOW_MS).await?;
-            let has_untallied = stored.intervals.iter().any(|(_, tallied)| !tallied);
-            let agent = Agent::restore(stored);
-            if has_untallied {
-                saves.push(store.save_tallies(row, agent.tallies()));
-            }
-            live.insert(agent);
-        }
         // A full disk must not stop the aggregator from starting and making room.
-        if let Err(error) = futures_util::future::try_join_all(saves).await {
+        if let Err(error) = store.settle_silent_agents(live.forget_before_ms()).await {
             tracing::warn!(%error, "cannot save the figures of live runs");
         }
-        live.forget_silent();
+        live.restored_change = live.load_all(store).await?;
         Ok(live)
     }
 
-    /// Adds an agent, in place of any with the same row.
-    pub(crate) fn insert(&self, agent: Agent) -> SharedAgent {
+    /// Loads the agents that are expected to report. Gives a change that all of them include.
+    async fn load_all(&self, store: &Store) -> Result<i64, StoreError> {
+        let change = store.newest_change().await?;
+        let mut agents = store.agent_progress().await?;
+        agents.retain(|(_, progress)| progress.heard_ms >= self.forget_before_ms());
+        let loads = stream::iter(agents).map(|(row, _)| store.load_agent(row, MAX_WINDOW_MS));
+        let mut loads = loads.buffer_unordered(LOADS_AT_ONCE);
+        while let Some(stored) = loads.next().await {
+            if let Some(stored) = stored? {
+                self.insert_followed(stored);
+            }
+        }
+        Ok(change)
+    }
+
+    /// Adds an agent whose sidecar has connected here, in place of any with the same row. It fails
+    /// if a newer stream has come meanwhile.
+    pub(crate) fn insert(&self, agent: Agent) -> Option<SharedAgent> {
+        let epoch = agent.epoch;
+        self.insert_unless(agent, |known| known.epoch > epoch).ok()
+    }
+
+    /// Adds an agent as it is stored, unless its newest stream is one of ours.
+    fn insert_followed(&self, stored: StoredAgent) -> SharedAgent {
+        let (epoch, followed) =
+            (stored.epoch, Some(Followed { loaded: stored.change, changed_ms: now_ms() }));
+        let is_ours = |known: &Agent| known.followed.is_none() && known.epoch >= epoch;
+        self.insert_unless(Agent { followed, ..Agent::restore(stored) }, is_ours)
+            .unwrap_or_else(|known| known)
+    }
+
+    /// The error is the agent that has kept its place.
+    fn insert_unless(
+        &self,
+        mut agent: Agent,
+        keeps_its_place: impl Fn(&Agent) -> bool,
+    ) -> Result<SharedAgent, SharedAgent> {
         let mut agents = self.agents.write();
+        if let Some(known) = agents.by_row.get(&agent.row) {
+            let mut before = known.lock();
+            if keeps_its_place(&before) {
+                return Err(known.clone());
+            }
+            before.connection = None;
+            for (key, live) in &mut before.runs {
+                let growth = std::mem::take(&mut live.growth);
+                agent.runs.entry(*key).and_modify(|live| live.growth = growth);
+            }
+            // A commit whose reply was lost may have been stored, with news that nobody has heard.
+            if before.uncommitted {
+                self.announce_runs(&agent);
+            }
+        }
         let row = agent.row;
         agents.rows_by_id.insert(agent.agent_id.clone(), row);
         let agent = Arc::new(Mutex::new(agent));
         agents.by_row.insert(row, agent.clone());
-        agent
+        Ok(agent)
     }
 
     pub(crate) fn remove(&self, row: i64) {
+        self.remove_if(row, |_| true);
+    }
+
+    fn remove_unless_connected_here(&self, row: i64) {
+        self.remove_if(row, |agent| agent.followed.is_some() || agent.connection.is_none());
+    }
+
+    fn remove_if(&self, row: i64, is_to_go: impl Fn(&Agent) -> bool) {
         let mut agents = self.agents.write();
-        if let Some(agent) = agents.by_row.remove(&row) {
+        if agents.by_row.get(&row).is_some_and(|agent| is_to_go(&agent.lock()))
+            && let Some(agent) = agents.by_row.remove(&row)
+        {
             agents.rows_by_id.remove(&agent.lock().agent_id);
         }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.agents.read().by_row.len()
+    }
+
+    pub(crate) fn is_large(&self) -> bool {
+        self.count() >= LARGE_CLUSTER
     }
 
     pub(crate) fn by_row(&self, row: i64) -> Option<SharedAgent> {
@@ -94,16 +169,25 @@ impl Live {
         self.agents.read().by_row.values().cloned().collect()
     }
 
+    fn forget_before_ms(&self) -> i64 {
+        now_ms().saturating_sub(self.forget_after_ms)
+    }
+
     /// Stops expecting agents that have been silent for too long. Their runs stay in the store.
-    pub(crate) fn forget_silent(&self) {
-        let now = now_ms();
+    async fn forget_silent(&self, store: &Store) {
+        let (now, before_ms) = (now_ms(), self.forget_before_ms());
+        let is_lost = |agent: &Agent| agent.connection.is_none() && agent.progress.heard_ms < before_ms;
+        let mut lost = Vec::new();
         for agent in self.agents() {
-            let silent = Some(agent.lock())
-                .filter(|agent| {
-                    agent.connection.is_none() && now - agent.progress.heard_ms > self.forget_after_ms
-                })
-                .map(|agent| agent.row);
-            silent.into_iter().for_each(|row| self.remove(row));
+            let mut agent = agent.lock();
+            // An aggregator that dies says nothing of its connections.
+            if agent.followed.is_some_and(|followed| now - followed.changed_ms > agent.patience_ms()) {
+                agent.connection = None;
+            }
+            lost.extend(is_lost(&agent).then_some(agent.row));
+        }
+        if !lost.is_empty() && store.settle_silent_agents(before_ms).await.is_ok() {
+            lost.into_iter().for_each(|row| self.remove_if(row, is_lost));
         }
     }
 
@@ -114,6 +198,10 @@ impl Live {
 
     pub(crate) fn announce(&self, record: Arc<RunRecord>) {
         let _ = self.news.send(record);
+    }
+
+    fn announce_runs(&self, agent: &Agent) {
+        agent.runs.values().for_each(|live| self.announce(Arc::new(live.run.record.clone())));
     }
 }
 
@@ -129,6 +217,6 @@ pub(crate) async fn tidy(shared: Arc<crate::Shared>) {
         if step_ms > MAX_UNNOTICED_STEP_MS {
             shared.live.agents().iter().for_each(|agent| agent.lock().follow_our_clock(step_ms, now.1));
         }
-        shared.live.forget_silent();
+        shared.shutdown.run_until_cancelled(shared.live.forget_silent(&shared.store)).await;
     }
 }

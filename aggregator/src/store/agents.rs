@@ -1,15 +1,15 @@
-//! Agents, their epochs and positions, and the commit of their usage.
+//! Agents, their epochs and positions, and all that memory needs of them.
 
-use prost::Message;
-use sidelight_proto::ingest::v1::{AgentStatus, Identity, RunRecord};
+use sidelight_proto::ingest::v1::{AgentStatus, Identity};
 
-use super::history::{self, Reports};
 use super::runs::{self, SELECT_RUNS, message};
 use super::sql::{Connection, Row, params};
-use super::{Result, Store, StoreError};
-use crate::interval::{Interval, IntervalBatch};
+use super::{Result, Store, StoreError, changes, tallies};
+use crate::hash::HashMap;
+use crate::interval::Interval;
+use crate::interval_log;
+use crate::live::change::Changes;
 use crate::run::Run;
-use crate::tally::Tally;
 
 /// How far an agent's reports have come.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -59,25 +59,14 @@ pub(crate) struct StoredAgent {
     pub(crate) hostname: String,
     pub(crate) progress: Progress,
     pub(crate) status: AgentStatus,
-    /// The live runs, and those that `intervals` mention.
+    /// Of its newest usage stream.
+    pub(crate) epoch: i64,
+    /// The newest row of `usage_changes`. All up to it is included.
+    pub(crate) change: i64,
+    /// The live runs with their whole tallies, and the ended ones that `intervals` mention.
     pub(crate) runs: Vec<Run>,
-    /// Recent intervals in order, each with whether its run's stored tally has it already.
-    pub(crate) intervals: Vec<(Interval, bool)>,
-}
-
-/// What a usage stream commits in one piece.
-#[derive(Default)]
-pub(crate) struct UsageCommit {
-    pub(crate) sequence: u64,
-    pub(crate) state_id: String,
-    pub(crate) progress: Progress,
-    pub(crate) status: Option<AgentStatus>,
-    /// News of runs, with the final tally of those that end.
-    pub(crate) runs: Vec<(RunRecord, Option<Tally>)>,
+    /// Recent ones, in order.
     pub(crate) intervals: Vec<Interval>,
-    pub(crate) reports: Reports,
-    /// Now and then, the tally of every live run, up to and including `intervals`.
-    pub(crate) tallies: Option<Vec<(u64, Tally)>>,
 }
 
 impl Store {
@@ -87,11 +76,16 @@ impl Store {
         identity: Identity,
         previous_ids: Vec<String>,
     ) -> Result<UsageStart> {
+        let origin = self.origin();
         self.write(move |db| {
             let lease = take_lease(db, &identity, StreamKind::Usage)?;
             let mut replaced_agents = Vec::new();
             for previous in previous_ids.iter().filter(|previous| **previous != identity.agent_id) {
                 replaced_agents.extend(fold_into(db, lease.agent, previous, &identity.hostname)?);
+            }
+            if !replaced_agents.is_empty() {
+                let dropped_agents = [&replaced_agents[..], &[lease.agent]].concat();
+                changes::tell(db, origin, &Changes { dropped_agents, ..Changes::default() })?;
             }
             let committed: Option<i64> = db
                 .prepare_cached("SELECT sequence FROM positions WHERE agent = ? AND state_id = ?")?
@@ -108,40 +102,6 @@ impl Store {
             })
         })
         .await
-    }
-
-    pub(crate) async fn commit_usage(&self, lease: Lease, commit: UsageCommit) -> Result<()> {
-        let UsageCommit { sequence, state_id, progress, status, runs, intervals, reports, tallies } = commit;
-        let start = intervals.iter().map(Interval::start_ms).min();
-        let span = start.zip(intervals.iter().map(|interval| interval.end_ms).max());
-        let batch = IntervalBatch { intervals };
-        let intervals = batch.encode_to_vec();
-        self.write(move |db| {
-            check_lease(db, lease, StreamKind::Usage)?;
-            let agent = lease.agent;
-            db.prepare_cached("UPDATE agents SET progress = ?, status = coalesce(?, status) WHERE id = ?")?
-                .execute(params![progress.encode_to_vec(), status.map(|status| status.encode_to_vec()), agent])?;
-            db.prepare_cached(
-                "INSERT INTO positions VALUES (?, ?, ?)
-                 ON CONFLICT (agent, state_id) DO UPDATE SET sequence = excluded.sequence",
-            )?
-                .execute(params![agent, state_id, sequence as i64])?;
-            for (record, tally) in &runs {
-                runs::merge(db, agent, record, *tally)?;
-            }
-            if let Some((start, end)) = span {
-                db.prepare_cached("INSERT INTO usage_batches (agent, start_ms, end_ms, intervals) VALUES (?, ?, ?, ?)")?
-                    .execute(params![agent, start, end, intervals])?;
-            }
-            history::note_reports(db, agent, &reports, &batch.intervals)?;
-            tallies.map_or(Ok(()), |tallies| save_tallies(db, agent, &tallies))
-        })
-        .await
-    }
-
-    /// Saves the tallies of an agent that has no stream, so that all its batches can be sealed.
-    pub(crate) async fn save_tallies(&self, agent: i64, tallies: Vec<(u64, Tally)>) -> Result<()> {
-        self.write(move |db| save_tallies(db, agent, &tallies)).await
     }
 
     pub(crate) async fn hostname_of(&self, agent_id: String) -> Result<Option<String>> {
@@ -163,7 +123,7 @@ impl Store {
     }
 
     /// Loads an agent with its intervals that are untallied or less than `recent_ms` old.
-    pub(crate) async fn load_agent(&self, row: i64, recent_ms: i64) -> Result<StoredAgent> {
+    pub(crate) async fn load_agent(&self, row: i64, recent_ms: i64) -> Result<Option<StoredAgent>> {
         self.read(move |db| load_agent(db, row, recent_ms)).await
     }
 }
@@ -205,11 +165,8 @@ fn fold_into(db: &Connection, agent: i64, previous_id: &str, hostname: &str) -> 
         .prepare_cached("SELECT id FROM agents WHERE agent_id = ? AND hostname = ?")?
         .query_optional([previous_id, hostname], |row| row.get(0))?;
     let Some(previous) = previous else { return Ok(None) };
-    for row in [previous, agent] {
-        let stored = load_agent(db, row, 0)?;
-        let tallies: Vec<_> = stored.runs.iter().map(|run| (run.key(), stored.whole_tally(run))).collect();
-        save_tallies(db, row, &tallies)?;
-    }
+    tallies::settle(db, previous)?;
+    tallies::settle(db, agent)?;
     db.execute(
         "DELETE FROM positions WHERE agent = ? AND state_id IN (SELECT state_id FROM positions WHERE agent = ?)",
         [previous, agent],
@@ -227,71 +184,69 @@ fn fold_into(db: &Connection, agent: i64, previous_id: &str, hostname: &str) -> 
         [previous, agent],
     )?;
     db.execute("DELETE FROM agents WHERE id = ?", [previous])?;
-    save_tallies(db, agent, &[])?;
+    tallies::mark_tallied(db, [agent])?;
     Ok(Some(previous))
 }
 
-fn save_tallies(db: &Connection, agent: i64, tallies: &[(u64, Tally)]) -> Result<()> {
-    for (key, tally) in tallies {
-        runs::save_tally(db, *key, tally)?;
-    }
-    db.prepare_cached(
-        "UPDATE agents SET tallied_batch = coalesce((SELECT max(id) FROM usage_batches WHERE agent = ?1), tallied_batch)
-         WHERE id = ?1",
-    )?
-    .execute([agent])?;
-    Ok(())
-}
-
-fn load_agent(db: &Connection, row: i64, recent_ms: i64) -> Result<StoredAgent> {
-    let (mut agent, tallied_batch) = db
+pub(super) fn load_agent(db: &Connection, row: i64, recent_ms: i64) -> Result<Option<StoredAgent>> {
+    let read = |found: &Row| {
+        let (agent_id, hostname, epoch, change, tallied_batch) = found.try_into()?;
+        let (progress, status) = (message(found, 5)?, message(found, 6)?);
+        let (runs, intervals) = Default::default();
+        Ok((
+            StoredAgent { row, agent_id, hostname, progress, status, epoch, change, runs, intervals },
+            tallied_batch,
+        ))
+    };
+    let found = db
         .prepare_cached(
-            "SELECT agent_id, hostname, progress, status, tallied_batch FROM agents WHERE id = ?",
+            "SELECT agent_id, hostname, usage_epoch, (SELECT max(id) FROM usage_changes), tallied_batch, progress, status
+             FROM agents WHERE id = ?",
         )?
-        .query_map([row], |found| -> Result<_> {
-            let (agent_id, hostname) = (found.get(0)?, found.get(1)?);
-            let (progress, status) = (message(found, 2)?, message(found, 3)?);
-            let agent =
-                StoredAgent { row, agent_id, hostname, progress, status, runs: vec![], intervals: vec![] };
-            Ok((agent, found.get::<i64>(4)?))
-        })?
-        .next()
-        .ok_or(StoreError::Fenced)??;
+        .query_optional([row], read)?;
+    let Some((mut agent, tallied_batch)) = found else { return Ok(None) };
 
-    let mut newest_first = db
-        .prepare_cached("SELECT id, end_ms, intervals FROM usage_batches WHERE agent = ? ORDER BY id DESC")?;
-    let mut batches = newest_first.stream([row])?;
-    let mut newest_ms = None;
-    while let Some(batch) = batches.next()? {
-        let (tallied, end_ms) = (batch.get::<i64>(0)? <= tallied_batch, batch.get::<i64>(1)?);
-        if tallied && end_ms < *newest_ms.get_or_insert(end_ms) - recent_ms {
-            break;
-        }
-        let intervals = message::<IntervalBatch>(batch, 2)?.intervals;
-        agent.intervals.extend(intervals.into_iter().rev().map(|interval| (interval, tallied)));
-    }
-    agent.intervals.reverse();
-
+    let saved = tallies::saved(db, row)?;
     let live = runs::load_all(db, &format!("{SELECT_RUNS} WHERE r.agent = ? AND r.ended_at IS NULL"), [row])?;
-    agent.runs = live.into_iter().map(|(_, run)| run).collect();
-    let mut known: std::collections::HashSet<u64> = agent.runs.iter().map(Run::key).collect();
-    for (interval, _) in &agent.intervals {
-        if known.insert(interval.run_key) {
-            agent.runs.extend(runs::load(db, interval.run_key)?);
-        }
+    let mut live: HashMap<u64, Run> = live.into_iter().map(|(_, run)| (run.key(), run)).collect();
+    for (key, run) in &mut live {
+        run.tally = saved.get(key).copied().unwrap_or(run.tally);
     }
-    Ok(agent)
-}
-
-impl StoredAgent {
-    /// A run's stored tally with its later intervals added. An ended run's is final as it is.
-    pub(crate) fn whole_tally(&self, run: &Run) -> Tally {
-        let (key, mut tally) = (run.key(), run.tally);
-        for (interval, tallied) in &self.intervals {
-            if run.is_live() && !tallied && interval.run_key == key {
-                tally.add(interval);
+    let mut ended = Vec::new();
+    for (id, intervals) in recent_batches(db, row, tallied_batch, recent_ms)?.into_iter().rev() {
+        for interval in &intervals {
+            match live.get_mut(&interval.run_key) {
+                Some(run) if id > tallied_batch => run.tally.add(interval),
+                Some(_) => {}
+                None => ended.push(interval.run_key),
             }
         }
-        tally
+        agent.intervals.extend(intervals);
     }
+    ended.sort_unstable();
+    ended.dedup();
+    agent.runs = live.into_values().chain(runs::load_each(db, ended)?).collect();
+    Ok(Some(agent))
+}
+
+/// The id and the intervals of each batch that is untallied or less than `recent_ms` old, the newest first.
+fn recent_batches(
+    db: &Connection,
+    agent: i64,
+    tallied: i64,
+    recent_ms: i64,
+) -> Result<Vec<(i64, Vec<Interval>)>> {
+    let mut statement = db
+        .prepare_cached("SELECT id, end_ms, intervals FROM usage_batches WHERE agent = ? ORDER BY id DESC")?;
+    let mut rows = statement.stream([agent])?;
+    let (mut batches, mut newest_ms) = (Vec::new(), None);
+    while let Some(row) = rows.next()? {
+        let (id, end_ms): (i64, i64) = row.try_into()?;
+        if end_ms < *newest_ms.get_or_insert(end_ms) - recent_ms && id <= tallied {
+            break;
+        }
+        // History names a damaged batch.
+        batches.push((id, interval_log::read(row.blob(2)?).unwrap_or_default()));
+    }
+    Ok(batches)
 }

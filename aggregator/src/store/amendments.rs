@@ -3,9 +3,10 @@
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 
-use super::runs::{self, SELECT_RUNS, message};
+use super::runs::{self, message};
 use super::sql::{Connection, params};
-use super::{Result, Store};
+use super::{Result, Store, agents, changes, tallies};
+use crate::live::change::Changes;
 use crate::run::Run;
 
 /// One attempt at a task, as the master knows it.
@@ -33,9 +34,11 @@ impl Store {
 
     /// The runs of an agent that have not ended.
     pub(crate) async fn live_runs_of(&self, agent_id: String) -> Result<Vec<Run>> {
-        let sql = format!("{SELECT_RUNS} WHERE a.agent_id = ? AND r.ended_at IS NULL");
         self.read(move |db| {
-            Ok(runs::load_all(db, &sql, [agent_id])?.into_iter().map(|(_, run)| run).collect())
+            let mut row = db.prepare_cached("SELECT id FROM agents WHERE agent_id = ?")?;
+            let Some(row) = row.query_optional([agent_id], |row| row.get(0))? else { return Ok(Vec::new()) };
+            let runs = agents::load_agent(db, row, 0)?.into_iter().flat_map(|agent| agent.runs);
+            Ok(runs.filter(Run::is_live).collect())
         })
         .await
     }
@@ -45,14 +48,21 @@ impl Store {
         if records.is_empty() {
             return Ok(());
         }
+        let origin = self.origin();
         self.write(move |db| {
             let mut owner = db.prepare_cached("SELECT agent FROM runs WHERE key = ?")?;
+            // Only the runs of an agent that is gone are ended this way.
+            let mut dropped_agents = Vec::new();
             for record in &records {
                 let key = run_key(&record.container_id) as i64;
-                let agent: Option<i64> = owner.query_optional([key], |row| row.get(0))?;
-                agent.map_or(Ok(()), |agent| runs::merge(db, agent, record, None))?;
+                let Some(agent) = owner.query_optional([key], |row| row.get(0))? else { continue };
+                if record.end.is_some() && !dropped_agents.contains(&agent) {
+                    tallies::settle(db, agent)?;
+                    dropped_agents.push(agent);
+                }
+                runs::merge(db, agent, record, None)?;
             }
-            Ok(())
+            changes::tell(db, origin, &Changes { amendments: records, dropped_agents, ..Changes::default() })
         })
         .await
     }

@@ -9,8 +9,9 @@ use super::runs::{self, SELECT_RUNS, message};
 use super::sql::{Connection, Params, Row, params};
 use super::{Result, Store, StoreError};
 use crate::history::block::Listing;
-use crate::history::time::{Span, Tier, union};
-use crate::interval::{Interval, IntervalBatch};
+use crate::history::time::{Span, Tier};
+use crate::interval::Interval;
+use crate::interval_log;
 use crate::run::Run;
 
 /// One state of the database, for work that reads many things which must agree.
@@ -40,6 +41,7 @@ pub(crate) struct AgentSpans {
 pub(crate) struct Batch {
     pub(crate) id: i64,
     pub(crate) span: Span,
+    pub(crate) bytes: usize,
     /// Absent if the batch is damaged.
     pub(crate) intervals: Option<Vec<Interval>>,
 }
@@ -49,6 +51,13 @@ impl Batch {
     pub(crate) fn title(&self) -> String {
         format!("The database's usage batch {}", self.id)
     }
+}
+
+/// The oldest of an agent's batches.
+pub(crate) struct SealedBatches {
+    pub(crate) agent: i64,
+    pub(crate) last_id: i64,
+    pub(crate) count: usize,
 }
 
 /// An agent that has batches.
@@ -74,13 +83,22 @@ impl Store {
     /// Replaces batches with the block and the additions that were made of them.
     pub(crate) async fn seal(
         &self,
-        batches: Vec<i64>,
+        batches: Vec<SealedBatches>,
         block: Option<(Listing, Vec<u8>)>,
         additions: Vec<NewAdditions>,
     ) -> Result<()> {
         self.write(move |db| {
-            db.execute_each("DELETE FROM usage_batches WHERE id = ?", batches.iter().map(|id| [id]))?;
-            additions.iter().try_for_each(|additions| history_series::add(db, additions))?;
+            let deleted = db.execute_each(
+                "DELETE FROM usage_batches WHERE agent = ? AND id <= ?",
+                batches.iter().map(|batches| [batches.agent, batches.last_id]),
+            )?;
+            // They move to another row when an agent takes a new id.
+            if !deleted.into_iter().eq(batches.iter().map(|batches| batches.count)) {
+                return Err(StoreError::Failed(
+                    "an agent's batches changed while they were being sealed".into(),
+                ));
+            }
+            history_series::add(db, &additions)?;
             block.map_or(Ok(()), |block| list_block(db, block))
         })
         .await
@@ -102,7 +120,7 @@ impl Store {
 impl Snapshot<'_> {
     /// The runs that are stored under these keys.
     pub(crate) fn runs(self, keys: impl IntoIterator<Item = u64>) -> Result<Vec<Run>> {
-        keys.into_iter().filter_map(|key| runs::load(self.0, key).transpose()).collect()
+        runs::load_each(self.0, keys)
     }
 
     pub(crate) fn find_runs(self, search: &RunSearch, limit: usize) -> Result<Vec<Run>> {
@@ -140,21 +158,31 @@ impl Snapshot<'_> {
             .collect()
     }
 
-    /// Gives `take` an agent's batches that touch a span, oldest first, until it returns false.
+    pub(crate) fn oldest_batch_ms(self) -> Result<Option<i64>> {
+        self.0.prepare_cached("SELECT min(start_ms) FROM usage_batches")?.query_row([], |row| row.get(0))
+    }
+
+    /// Gives `take` an agent's batches after one that touch a span, oldest first, until it returns false.
     pub(crate) fn batches(
         self,
         agent: i64,
+        after_id: i64,
         during: &Span,
         mut take: impl FnMut(Batch) -> bool,
     ) -> Result<()> {
         let mut statement = self.0.prepare_cached(
             "SELECT id, start_ms, end_ms, intervals FROM usage_batches
-             WHERE agent = ? AND end_ms >= ? AND start_ms < ? ORDER BY id",
+             WHERE agent = ? AND id > ? AND end_ms >= ? AND +start_ms < ? ORDER BY id",
         )?;
-        let mut rows = statement.stream([agent, during.start, during.end])?;
+        let mut rows = statement.stream([agent, after_id, during.start, during.end])?;
         while let Some(row) = rows.next()? {
-            let intervals = message::<IntervalBatch>(row, 3).ok().map(|batch| batch.intervals);
-            if !take(Batch { id: row.get(0)?, span: row.get(1)?..row.get(2)?, intervals }) {
+            let ((id, start_ms, end_ms), log) = (row.try_into()?, row.blob(3)?);
+            if !take(Batch {
+                id,
+                span: start_ms..end_ms,
+                bytes: log.len(),
+                intervals: interval_log::read(log),
+            }) {
                 break;
             }
         }
@@ -214,61 +242,6 @@ impl Snapshot<'_> {
         }
         Ok(agents)
     }
-}
-
-/// Writes down what a commit tells of an agent: when it reported, and what time its intervals cover.
-pub(super) fn note_reports(
-    db: &Connection,
-    agent: i64,
-    reports: &Reports,
-    intervals: &[Interval],
-) -> Result<()> {
-    let mut reported = 0..0;
-    for span in union(reports.times_ms.iter().map(|ms| *ms..*ms), reports.patience_ms) {
-        reported = extend_span(db, agent, Knowledge::Reported, &span, reports.patience_ms)?;
-    }
-    let is_outside =
-        |span: &Span| !span.is_empty() && (span.start < reported.start || span.end > reported.end);
-    for (knowledge, measured) in [(Knowledge::Measured, true), (Knowledge::Listed, false)] {
-        let of_kind = intervals.iter().filter(|it| it.cpu_nanos.or(it.rss_bytes).is_some() == measured);
-        for span in union(of_kind.map(|it| it.within_reach().span()).filter(is_outside), 0) {
-            extend_span(db, agent, knowledge, &span, 0)?;
-        }
-    }
-    Ok(())
-}
-
-/// When a sidecar had a view of its agent.
-#[derive(Default)]
-pub(crate) struct Reports {
-    /// On the agent's clock.
-    pub(crate) times_ms: Vec<i64>,
-    /// Reports that are no further apart than this leave no hole.
-    pub(crate) patience_ms: i64,
-}
-
-/// Stores a span, as part of one that ends up to `gap_ms` before it if there is one. Gives the whole.
-fn extend_span(db: &Connection, agent: i64, knowledge: Knowledge, span: &Span, gap_ms: i64) -> Result<Span> {
-    let (kind, start, end) = (knowledge as i64, span.start, span.end);
-    let before: Option<(i64, i64)> = db
-        .prepare_cached(
-            "SELECT start_ms, end_ms FROM reporting_spans WHERE agent = ? AND kind = ? AND start_ms <= ?
-             ORDER BY start_ms DESC LIMIT 1",
-        )?
-        .query_optional([agent, kind, start], |row| row.try_into())?;
-    if let Some((start, end_before)) = before.filter(|(_, end_before)| end_before + gap_ms >= start) {
-        let end = end.max(end_before);
-        db.prepare_cached(
-            "UPDATE reporting_spans SET end_ms = ? WHERE agent = ? AND kind = ? AND start_ms = ?",
-        )?
-        .execute([end, agent, kind, start])?;
-        return Ok(start..end);
-    }
-    db.prepare_cached(
-        "INSERT INTO reporting_spans SELECT id, ?, ?, ?, agent_id, hostname FROM agents WHERE id = ?",
-    )?
-    .execute([kind, start, end, agent])?;
-    Ok(start..end)
 }
 
 fn list_block(db: &Connection, (block, directory): (Listing, Vec<u8>)) -> Result<()> {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::history::Snapshot;
-use super::sql::{Connection, params};
-use super::{Result, Store};
+use super::sql::Connection;
+use super::{Result, Store, StoreError};
 use crate::history::series::{Key, Kind, Series};
 use crate::history::time::Span;
 
@@ -31,7 +31,37 @@ pub(crate) struct FoldedHour {
     pub(crate) additions: Vec<i64>,
 }
 
+/// What a group of commits added to each framework.
+pub(crate) struct RecentSums {
+    pub(crate) id: i64,
+    pub(crate) span: Span,
+    pub(crate) packed: Vec<u8>,
+}
+
+impl RecentSums {
+    /// Its name in messages.
+    pub(crate) fn title(&self) -> String {
+        format!("The database's record {} of recent sums", self.id)
+    }
+}
+
 impl Store {
+    /// Replaces the oldest `count` of the recent sums with the additions that were made of them.
+    pub(crate) async fn take_sums(
+        &self,
+        last_id: i64,
+        count: usize,
+        additions: Vec<NewAdditions>,
+    ) -> Result<()> {
+        self.write(move |db| {
+            if db.execute("DELETE FROM recent_sums WHERE id <= ?", [last_id])? != count {
+                return Err(StoreError::Failed("recent sums changed while they were being added up".into()));
+            }
+            add(db, &additions)
+        })
+        .await
+    }
+
     pub(crate) async fn fold(&self, hours: Vec<FoldedHour>) -> Result<()> {
         self.write(move |db| {
             db.execute_each(
@@ -56,6 +86,24 @@ impl Store {
 }
 
 impl Snapshot<'_> {
+    /// The oldest that touch a span.
+    pub(crate) fn recent_sums(self, during: &Span, limit: usize) -> Result<Vec<RecentSums>> {
+        let mut statement = self.0.prepare_cached(
+            "SELECT id, start_ms, end_ms, sums FROM recent_sums WHERE end_ms >= ? AND start_ms < ? ORDER BY id LIMIT ?",
+        )?;
+        let values = [during.start, during.end, limit.try_into().unwrap_or(i64::MAX)];
+        let sums = statement.query_map(values, |row| {
+            let (id, start_ms, end_ms, packed) = row.try_into()?;
+            Ok(RecentSums { id, span: start_ms..end_ms, packed })
+        })?;
+        sums.collect()
+    }
+
+    pub(crate) fn framework_name(self, id: &str) -> Result<String> {
+        let mut statement = self.0.prepare_cached("SELECT name FROM frameworks WHERE framework_id = ?")?;
+        Ok(statement.query_optional([id], |row| row.get(0))?.unwrap_or_default())
+    }
+
     /// Gives `take` each series of a kind that touches a span, with its row.
     pub(crate) fn series(self, kind: Kind, during: &Span, mut take: impl FnMut(i64, Series)) -> Result<()> {
         let mut statement = self.0.prepare_cached(
@@ -96,13 +144,14 @@ impl Snapshot<'_> {
         for (_, hour_ms, summary) in read("series_hours", "0", "summary")? {
             hours.entry(hour_ms).or_default().summary = Some(summary);
         }
-        let mut slots =
-            self.0.prepare_cached("SELECT slots FROM series_slots WHERE series = ? AND hour_ms = ?")?;
-        for (hour_ms, hour) in &mut hours {
-            if needs_slots(*hour_ms) || !hour.additions.is_empty() {
-                hour.slots = slots.query_optional([series, *hour_ms], |row| row.get(0))?;
-            }
-        }
+        let is_wanted =
+            |(hour_ms, hour): &(&i64, &mut StoredHour)| needs_slots(**hour_ms) || !hour.additions.is_empty();
+        let (starts, mut wanted): (Vec<&i64>, Vec<_>) = hours.iter_mut().filter(is_wanted).unzip();
+        self.0.query_each(
+            "SELECT slots FROM series_slots WHERE series = ? AND hour_ms = ?",
+            starts.into_iter().map(|hour_ms| [series, *hour_ms]),
+            |position, row| row.get(0).map(|slots| wanted[position].slots = slots),
+        )?;
         Ok(hours)
     }
 
@@ -116,23 +165,25 @@ impl Snapshot<'_> {
     }
 }
 
-pub(super) fn add(db: &Connection, additions: &NewAdditions) -> Result<()> {
-    let Series { key, hostname, shared, span, .. } = &additions.series;
-    let series: i64 = db
-        .prepare_cached(
-            "INSERT INTO series (kind, framework_id, name, hostname, shared, start_ms, end_ms)
-             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT (kind, framework_id, name) DO UPDATE
-             SET hostname = ?4, shared = max(series.shared, ?5), start_ms = min(series.start_ms, ?6),
-                 end_ms = max(series.end_ms, ?7)
-             RETURNING id",
-        )?
-        .query_row(
-            params![key.kind as i64, key.framework_id, key.name, hostname, shared, span.start, span.end],
-            |row| row.get(0),
-        )?;
-    db.execute_each(
-        "INSERT INTO series_additions (series, hour_ms, slots) VALUES (?, ?, ?)",
-        additions.hours.iter().map(|(hour_ms, slots)| (series, hour_ms, slots)),
+pub(super) fn add(db: &Connection, additions: &[NewAdditions]) -> Result<()> {
+    let series = additions.iter().map(|NewAdditions { series, .. }| {
+        let Series { key, hostname, shared, span, .. } = series;
+        (key.kind as i64, &key.framework_id, &key.name, hostname, shared, span.start, span.end)
+    });
+    let mut ids = Vec::<i64>::new();
+    db.query_each(
+        "INSERT INTO series (kind, framework_id, name, hostname, shared, start_ms, end_ms)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT (kind, framework_id, name) DO UPDATE
+         SET hostname = ?4, shared = max(series.shared, ?5), start_ms = min(series.start_ms, ?6),
+             end_ms = max(series.end_ms, ?7)
+         RETURNING id",
+        series,
+        |_, row| row.get(0).map(|id| ids.push(id)),
     )?;
+    let hours = ids
+        .iter()
+        .zip(additions)
+        .flat_map(|(id, additions)| additions.hours.iter().map(move |(hour_ms, slots)| (id, hour_ms, slots)));
+    db.execute_each("INSERT INTO series_additions (series, hour_ms, slots) VALUES (?, ?, ?)", hours)?;
     Ok(())
 }

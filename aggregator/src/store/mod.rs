@@ -7,6 +7,7 @@ pub(crate) mod agents;
 pub(crate) mod amendments;
 pub(crate) mod backup;
 pub(crate) mod blocks;
+mod changes;
 pub(crate) mod duties;
 pub(crate) mod history;
 mod history_expiry;
@@ -24,10 +25,12 @@ pub(crate) mod run_sums;
 pub(crate) mod runs;
 mod space;
 mod sql;
+mod tallies;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
 mod tests;
+pub(crate) mod usage_commit;
 mod writer;
 
 use std::fs::File;
@@ -85,6 +88,7 @@ pub(crate) struct Store(Arc<Inner>);
 
 struct Inner {
     id: String,
+    origin: i64,
     database: PathBuf,
     writer: Writer,
     idle_readers: Mutex<Vec<Connection>>,
@@ -99,6 +103,7 @@ impl Store {
             let opened = open::open(&dir)?;
             Ok(Self(Arc::new(Inner {
                 id: opened.id,
+                origin: fastrand::i64(1..),
                 database: opened.database,
                 writer: Writer::start(opened.connection.into())?,
                 idle_readers: Mutex::default(),
@@ -118,6 +123,11 @@ impl Store {
     /// Whether other aggregators may be using this store too.
     pub(crate) fn is_shared(&self) -> bool {
         false
+    }
+
+    /// A random number that tells this aggregator's writes from those of others.
+    fn origin(&self) -> i64 {
+        self.0.origin
     }
 
     pub(crate) fn blocks(&self) -> &Blocks {

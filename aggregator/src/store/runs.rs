@@ -24,7 +24,7 @@ impl Store {
         if keys.is_empty() {
             return Ok(Vec::new());
         }
-        self.read(move |db| keys.into_iter().filter_map(|key| load(db, key).transpose()).collect()).await
+        self.read(move |db| load_each(db, keys)).await
     }
 
     /// The ids of the frameworks that registered with one of these principals.
@@ -71,18 +71,16 @@ pub(super) fn load(db: &Connection, key: u64) -> Result<Option<Run>> {
 
 /// Runs a query that begins with [`SELECT_RUNS`], and gives each run's row id with it.
 pub(super) fn load_all(db: &Connection, sql: &str, values: impl Params) -> Result<Vec<(i64, Run)>> {
-    let mut runs: Vec<_> = db.prepare_cached(sql)?.query_map(values, from_row)?.collect::<Result<_>>()?;
-    let tasks = format!(
-        "SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 0 ORDER BY id DESC LIMIT {MAX_LIVE_TASKS}) live
-         UNION ALL
-         SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 1 ORDER BY id DESC LIMIT {TASKS_PER_RUN}) past
-         ORDER BY id"
-    );
-    let ids: Vec<_> = runs.iter().map(|(id, _)| [*id]).collect();
-    db.query_each(&tasks, ids, |index, row| {
-        message(row, 1).map(|task| runs[index].1.record.tasks.push(task))
+    with_tasks(db, db.prepare_cached(sql)?.query_map(values, from_row)?.collect::<Result<_>>()?)
+}
+
+/// The runs that are stored under these keys.
+pub(super) fn load_each(db: &Connection, keys: impl IntoIterator<Item = u64>) -> Result<Vec<Run>> {
+    let (sql, mut found) = (format!("{SELECT_RUNS} WHERE r.key = ?"), Vec::new());
+    db.query_each(&sql, keys.into_iter().map(|key| [key as i64]), |_, row| {
+        from_row(row).map(|run| found.push(run))
     })?;
-    Ok(runs)
+    Ok(with_tasks(db, found)?.into_iter().map(|(_, run)| run).collect())
 }
 
 fn from_row(row: &Row) -> Result<(i64, Run)> {
@@ -97,6 +95,20 @@ fn from_row(row: &Row) -> Result<(i64, Run)> {
 /// Decodes a column that holds a message.
 pub(super) fn message<M: Message + Default>(row: &Row, column: usize) -> Result<M> {
     Ok(M::decode(row.blob(column)?)?)
+}
+
+fn with_tasks(db: &Connection, mut runs: Vec<(i64, Run)>) -> Result<Vec<(i64, Run)>> {
+    let tasks = format!(
+        "SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 0 ORDER BY id DESC LIMIT {MAX_LIVE_TASKS}) live
+         UNION ALL
+         SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 1 ORDER BY id DESC LIMIT {TASKS_PER_RUN}) past
+         ORDER BY id"
+    );
+    let ids: Vec<_> = runs.iter().map(|(id, _)| [*id]).collect();
+    db.query_each(&tasks, ids, |index, row| {
+        message(row, 1).map(|task| runs[index].1.record.tasks.push(task))
+    })?;
+    Ok(runs)
 }
 
 /// Adds a run, or merges news into it. `agent` is the row of the agent that reports it.
@@ -160,17 +172,16 @@ pub(super) fn merge(db: &Connection, agent: i64, news: &RunRecord, tally: Option
     Ok(())
 }
 
-/// Saves a live run's figures so far.
-pub(super) fn save_tally(db: &Connection, key: u64, tally: &Tally) -> Result<()> {
-    db.prepare_cached(
+/// Saves the figures so far of those runs that are live.
+pub(super) fn save_tallies(db: &Connection, runs: &[Run]) -> Result<()> {
+    let values = |run: &Run| {
+        let tally = run.tally;
+        (tally.encode_to_vec(), signed(tally.cpu_nanos), signed(tally.peak_rss_bytes), run.key() as i64)
+    };
+    db.execute_each(
         "UPDATE runs SET tally = ?, cpu_nanos = ?, peak_rss_bytes = ? WHERE key = ? AND ended_at IS NULL",
-    )?
-    .execute(params![
-        tally.encode_to_vec(),
-        signed(tally.cpu_nanos),
-        signed(tally.peak_rss_bytes),
-        key as i64
-    ])?;
+        runs.iter().map(values),
+    )?;
     Ok(())
 }
 

@@ -10,11 +10,12 @@ const FREE_SHARE: f64 = 0.05;
 
 impl Store {
     /// Shortens the database file by some of its free pages. True if more remain.
-    pub(crate) async fn give_space_back(&self) -> Result<bool> {
-        self.write(|db| {
+    pub(crate) async fn give_space_back(&self, needed_soon_bytes: i64) -> Result<bool> {
+        self.write(move |db| {
             let Some(db) = db.as_sqlite() else { return Ok(false) };
             let free = pragma(db, "freelist_count")?;
-            if free as f64 <= FREE_SHARE * pragma(db, "page_count")? as f64 {
+            let spare = free - needed_soon_bytes / pragma(db, "page_size")?;
+            if spare as f64 <= FREE_SHARE * pragma(db, "page_count")? as f64 {
                 return Ok(false);
             }
             // It frees one page for each row that is fetched.

@@ -1,6 +1,5 @@
 //! Current usage, from memory.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use sidelight_proto::time::now_ms;
@@ -8,10 +7,12 @@ use sidelight_proto::v1::{Coverage, UsageRow};
 use tonic::Status;
 
 use super::Usage;
-use super::sums::{Figures, Sums};
+use super::overview::Round;
+use super::sums::{Figures, Sums, Total};
 use crate::Shared;
-use crate::grouping::{self, GroupId, Grouping};
-use crate::live::{Agent, LiveRun, MAX_WINDOW_MS};
+use crate::grouping::{self, GroupId, Grouping, Placement};
+use crate::hash::HashMap;
+use crate::live::{Agent, LiveRun};
 use crate::run::Run;
 use crate::selection::Selection;
 
@@ -22,19 +23,18 @@ pub(crate) async fn current(
     grouping: Grouping,
     window_ms: i64,
 ) -> Result<Usage, Status> {
+    let round = shared.overview.answering(&selection, &grouping, window_ms);
+    let mut table = Table { selection, grouping, window_ms, now_ms: now_ms(), ..Table::default() };
+    if let Some(round) = round {
+        table.add_round(&round);
+        return Ok(table.into_usage(shared));
+    }
     let shared = shared.clone();
     let gather = move || {
-        let mut table = Table { selection, grouping, window_ms, now_ms: now_ms(), ..Table::default() };
         for agent in shared.live.agents() {
             table.add_agent(&agent.lock());
         }
-        table.coverage.agents_expected +=
-            shared.cluster.agents_without_sidecar(&shared.live, &table.selection);
-        table.coverage.outage = crate::fleet::readiness::outage(&shared).map(Into::into);
-        let (selection, grouping) = (table.selection.clone(), table.grouping.clone());
-        let mut usage = table.finish();
-        shared.cluster.add_framework_rows(&selection, &grouping, &mut usage.rows);
-        usage
+        table.into_usage(&shared)
     };
     tokio::task::spawn_blocking(gather).await.map_err(|error| Status::internal(error.to_string()))
 }
@@ -46,11 +46,22 @@ struct Table {
     window_ms: i64,
     now_ms: i64,
     groups: HashMap<GroupId<'static>, (UsageRow, Sums)>,
-    total: Sums,
+    total: Total,
     coverage: Coverage,
 }
 
 impl Table {
+    fn add_round(&mut self, round: &Round) {
+        self.coverage.agents_expected = round.agents.len() as u32;
+        self.coverage.agents_reporting = round.agents_reporting;
+        for (run, total) in round.owners.values() {
+            if let Some(placed) = self.grouping.place(&self.selection, &[run], 0).pop() {
+                self.total.merge(total);
+                self.sums_of(&placed).merge(&total.sums);
+            }
+        }
+    }
+
     fn add_agent(&mut self, agent: &Agent) {
         if self.selection.matches_agent(&agent.agent_id, &agent.hostname) {
             self.coverage.agents_expected += 1;
@@ -70,46 +81,37 @@ impl Table {
             if is_whole { vec![0] } else { placements.iter().map(|placed| placed.carrier).collect() };
         counted.sort_unstable();
         counted.dedup();
-        for live in counted.into_iter().map(|carrier| family[carrier]) {
-            if let Some(figures) = self.figures(live, agent, until_ms) {
-                self.total.add(&figures);
-                self.coverage.containers_starting +=
-                    u32::from(figures.cpu.is_none() && agent.is_starting(&live.run));
-            }
-            if let Some(heard_ms) = live.heard_ms.filter(|_| live.run.is_live()) {
-                let age = (self.now_ms - heard_ms).max(0) as f64 / 1e3;
-                let oldest = self.coverage.oldest_sample_age_seconds.get_or_insert(age);
-                *oldest = oldest.max(age);
-            }
-        }
-
+        let (window_ms, now_ms) = (self.window_ms, self.now_ms);
+        let figures = |carrier: usize| Figures::of(family[carrier], agent, window_ms, until_ms, now_ms);
+        counted.into_iter().filter_map(figures).for_each(|figures| self.total.add(&figures, agent));
         for placed in &placements {
-            let Some(figures) = self.figures(family[placed.carrier], agent, until_ms) else { continue };
-            let (row, sums) = self.groups.entry(grouping::owned(&placed.group)).or_default();
-            // An executor's first moments may be known from its directory alone, with no names.
-            if row.key.is_none()
-                || (row.framework_name.is_empty() && !placed.run.record.framework_name.is_empty())
-            {
-                let (key, name) = self.grouping.describe(placed);
-                row.framework_name.clone_from(&placed.run.record.framework_name);
-                (row.key, row.name) = (Some(key), name);
+            if let Some(figures) = figures(placed.carrier) {
+                self.sums_of(placed).add(&figures);
             }
-            row.shared |= placed.shared;
-            sums.add(&figures);
         }
     }
 
-    /// A run's part in the answer. An ended run has one only if it used CPU within the window.
-    fn figures<'a>(&self, live: &'a LiveRun, agent: &Agent, until_ms: i64) -> Option<Figures<'a>> {
-        // Stale figures stand for a while, as the coverage says how old they are. Then they are unknown.
-        let is_known =
-            live.heard_ms.is_some_and(|ms| self.now_ms - ms <= agent.patience_ms() + MAX_WINDOW_MS);
-        let cpu = live.cpu_use(self.window_ms, until_ms).filter(|_| is_known);
-        (live.run.is_live() || cpu.is_some()).then_some(Figures { live, cpu, is_known })
+    fn sums_of(&mut self, placed: &Placement) -> &mut Sums {
+        let (row, sums) = self.groups.entry(grouping::owned(&placed.group)).or_default();
+        // An executor's first moments may be known from its directory alone, with no names.
+        if row.key.is_none()
+            || (row.framework_name.is_empty() && !placed.run.record.framework_name.is_empty())
+        {
+            let (key, name) = self.grouping.describe(placed);
+            row.framework_name.clone_from(&placed.run.record.framework_name);
+            (row.key, row.name) = (Some(key), name);
+        }
+        row.shared |= placed.shared;
+        sums
     }
 
-    fn finish(self) -> Usage {
-        let Self { groups, total, mut coverage, grouping, .. } = self;
+    fn into_usage(self, shared: &Shared) -> Usage {
+        let Self { groups, total, mut coverage, grouping, selection, now_ms, .. } = self;
+        coverage.agents_expected += shared.cluster.agents_without_sidecar(&shared.live, &selection);
+        coverage.outage = crate::fleet::readiness::outage(shared).map(Into::into);
+        coverage.containers_starting = total.starting;
+        coverage.oldest_sample_age_seconds =
+            total.oldest_heard_ms.map(|ms| (now_ms - ms).max(0) as f64 / 1e3);
         let mut rows: Vec<_> =
             groups.into_iter().map(|(group, (row, sums))| (group, sums.into_row(row))).collect();
         for (_, row) in &mut rows {
@@ -119,13 +121,14 @@ impl Table {
         }
         // With no agent reporting, finding nothing does not mean that nothing runs.
         let is_blind = coverage.agents_reporting == 0 && rows.is_empty();
-        let total = if is_blind { Sums::unknown_row() } else { total.into_row(UsageRow::default()) };
+        let total = if is_blind { Sums::unknown_row() } else { total.sums.into_row(UsageRow::default()) };
         if grouping.dimensions.is_empty() && !rows.is_empty() {
             let shared = rows[0].1.shared;
             rows = vec![(GroupId::new(), UsageRow { shared, ..total.clone() })];
         }
         (coverage.containers_running, coverage.containers_measured) =
             (total.containers, total.containers_measured);
+        shared.cluster.add_framework_rows(&selection, &grouping, &mut rows);
         Usage { rows, total, coverage }
     }
 }

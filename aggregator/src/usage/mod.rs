@@ -1,6 +1,7 @@
 //! `GetUsage` and `WatchUsage`.
 
 mod current;
+pub(crate) mod overview;
 mod sums;
 #[cfg(test)]
 mod tests;

@@ -1,17 +1,58 @@
 //! Adds runs up into a row, keeping unknown apart from zero.
 
-use sidelight_proto::ingest::v1::Sample;
 use sidelight_proto::v1::{ResourceUsage, UsageRow};
 
-use crate::live::{CpuUse, LiveRun};
+use crate::live::{Agent, Counter, CpuUse, LiveRun, MAX_WINDOW_MS, Size};
 use crate::run::percent;
 
 /// One run's part in an answer.
 pub(super) struct Figures<'a> {
-    pub(super) live: &'a LiveRun,
-    pub(super) cpu: Option<CpuUse>,
+    live: &'a LiveRun,
+    cpu: Option<CpuUse>,
     /// Its readings are recent enough to be used.
-    pub(super) is_known: bool,
+    is_known: bool,
+}
+
+impl<'a> Figures<'a> {
+    /// For the window that ends at `until_ms`. An ended run has a part only if it used CPU in it.
+    pub(super) fn of(
+        live: &'a LiveRun,
+        agent: &Agent,
+        window_ms: i64,
+        until_ms: i64,
+        now_ms: i64,
+    ) -> Option<Self> {
+        // Stale figures stand for a while, as the coverage says how old they are. Then they are unknown.
+        let is_known = live.heard_ms.is_some_and(|ms| now_ms - ms <= agent.patience_ms() + MAX_WINDOW_MS);
+        let cpu = live.cpu_use(window_ms, until_ms).filter(|_| is_known);
+        (live.run.is_live() || cpu.is_some()).then_some(Self { live, cpu, is_known })
+    }
+}
+
+/// Sums, with what the coverage says of their runs.
+#[derive(Default)]
+pub(super) struct Total {
+    pub(super) sums: Sums,
+    pub(super) starting: u32,
+    pub(super) oldest_heard_ms: Option<i64>,
+}
+
+impl Total {
+    pub(super) fn add(&mut self, figures: &Figures, agent: &Agent) {
+        self.sums.add(figures);
+        self.starting += u32::from(figures.cpu.is_none() && agent.is_starting(&figures.live.run));
+        self.note_heard(figures.live.heard_ms.filter(|_| figures.live.run.is_live()));
+    }
+
+    pub(super) fn merge(&mut self, other: &Self) {
+        self.sums.merge(&other.sums);
+        self.starting += other.starting;
+        self.note_heard(other.oldest_heard_ms);
+    }
+
+    fn note_heard(&mut self, heard_ms: Option<i64>) {
+        self.oldest_heard_ms = self.oldest_heard_ms.into_iter().chain(heard_ms).min();
+    }
 }
 
 #[derive(Default)]
@@ -73,22 +114,38 @@ impl Sums {
         if !is_known {
             return;
         }
-        let newest = live.newest();
-        if let Some(bytes) = newest.rss_bytes {
+        let size = |size| live.readings.size(size).map(|bytes| bytes as f64);
+        if let Some(bytes) = live.rss_bytes {
             self.memory.add_use(bytes as f64, allocation.memory_bytes, allocation.memory_limit_bytes);
         }
-        if let Some(bytes) = newest.disk_bytes {
-            self.disk.add_use(bytes as f64, allocation.disk_bytes, allocation.disk_limit_bytes);
+        if let Some(bytes) = size(Size::Disk) {
+            self.disk.add_use(bytes, allocation.disk_bytes, allocation.disk_limit_bytes);
         }
-        add(&mut self.cache_bytes, newest.cache_bytes.map(|bytes| bytes as f64));
-        add(&mut self.total_bytes, newest.total_bytes.map(|bytes| bytes as f64));
-        let rate = |counter: fn(&Sample) -> Option<u64>| live.rate(counter);
-        add(&mut self.periods, rate(|sample| sample.cpu_periods));
-        add(&mut self.throttled_periods, rate(|sample| sample.cpu_throttled_periods));
-        add(&mut self.io_read, rate(|sample| sample.io_read_bytes));
-        add(&mut self.io_write, rate(|sample| sample.io_write_bytes));
-        add(&mut self.network_rx, rate(|sample| sample.network_rx_bytes));
-        add(&mut self.network_tx, rate(|sample| sample.network_tx_bytes));
+        let rate = |counter| live.readings.rate(counter);
+        add(&mut self.cache_bytes, size(Size::Cache));
+        add(&mut self.total_bytes, size(Size::Total));
+        add(&mut self.periods, rate(Counter::Periods));
+        add(&mut self.throttled_periods, rate(Counter::ThrottledPeriods));
+        add(&mut self.io_read, rate(Counter::IoRead));
+        add(&mut self.io_write, rate(Counter::IoWrite));
+        add(&mut self.network_rx, rate(Counter::NetworkRx));
+        add(&mut self.network_tx, rate(Counter::NetworkTx));
+    }
+
+    pub(super) fn merge(&mut self, other: &Self) {
+        self.containers += other.containers;
+        self.measured += other.measured;
+        self.cpu.merge(&other.cpu);
+        self.memory.merge(&other.memory);
+        self.disk.merge(&other.disk);
+        add(&mut self.cache_bytes, other.cache_bytes);
+        add(&mut self.total_bytes, other.total_bytes);
+        add(&mut self.periods, other.periods);
+        add(&mut self.throttled_periods, other.throttled_periods);
+        add(&mut self.io_read, other.io_read);
+        add(&mut self.io_write, other.io_write);
+        add(&mut self.network_rx, other.network_rx);
+        add(&mut self.network_tx, other.network_tx);
     }
 
     /// Fills in a row's figures.
@@ -125,6 +182,20 @@ impl Sums {
 }
 
 impl Resource {
+    fn merge(&mut self, other: &Self) {
+        add(&mut self.used, other.used);
+        add(&mut self.allocated, other.allocated);
+        add(&mut self.limit, other.limit);
+        self.some_without_limit |= other.some_without_limit;
+        self.unlimited |= other.unlimited;
+        for (share, more) in
+            [(&mut self.of_allocated, &other.of_allocated), (&mut self.of_limit, &other.of_limit)]
+        {
+            share.part += more.part;
+            share.whole += more.whole;
+        }
+    }
+
     fn add_use(&mut self, used: f64, allocated: Option<f64>, limit: Option<f64>) {
         add(&mut self.used, Some(used));
         for (share, whole) in [(&mut self.of_allocated, allocated), (&mut self.of_limit, limit)] {

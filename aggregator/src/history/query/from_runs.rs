@@ -1,13 +1,15 @@
 //! Answers from the figures of single runs.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use super::{Refusal, Work, recent};
 use crate::grouping::Dimension;
+use crate::hash::HashMap;
 use crate::history::answer::MAX_SERIES;
 use crate::history::block::{self, Chunk, Listing, Row, RunId, run_id};
 use crate::history::family::{Family, Routes};
 use crate::history::time::{SLOT_MS, Span, Tier};
+use crate::interval::ByRun;
 use crate::run::Run;
 use crate::store::StoreError;
 use crate::store::history::Snapshot;
@@ -58,7 +60,8 @@ impl Scan {
         let is_by_run =
             query.grouping.dimensions.contains(&Dimension::Run) || query.selection.selector.run.len() == 1;
         let with_levels = query.with_levels && is_by_run;
-        let mut scan = Self { families: Vec::new(), members: HashMap::new(), reads: Vec::new(), with_levels };
+        let mut scan =
+            Self { families: Vec::new(), members: HashMap::default(), reads: Vec::new(), with_levels };
         let wanted = scan.find_members(db, work)?;
         for (tier, span) in work.query.parts.clone() {
             let finest = if with_levels { work.reader.finest_at(span.start).min(tier) } else { tier };
@@ -73,23 +76,32 @@ impl Scan {
         if row_count(&scan.reads) > MAX_ROWS {
             return Err(Refusal::Rows);
         }
-        recent::each_agent(db, work, |work, intervals| {
-            let span = work.span.clone();
+        let hosts = scan.families.iter().map(|(family, _)| family.runs[0].hostname.clone()).collect();
+        let span = work.span.clone();
+        let mut take = |work: &mut Work, _, intervals: ByRun| {
             for interval in intervals.into_values().flatten() {
                 scan.add(work, interval.run_key, &Row::Sample(interval), &span);
             }
             Ok(())
-        })?;
+        };
+        recent::each_sender(db, work, &span, Some(&hosts), &mut take)?;
+        recent::each_silent_agent(db, work, &mut take)?;
         Ok(scan)
     }
 
     /// Reads the blocks. It blocks the thread.
     pub(super) fn finish(mut self, work: &mut Work) -> Result<(), Refusal> {
         for Read { block, chunks, span } in std::mem::take(&mut self.reads) {
-            for chunk in chunks {
-                match block.read(&chunk, &work.reader.shared.store)? {
-                    Some(rows) => rows.iter().for_each(|((_, key), row)| self.add(work, *key, row, &span)),
-                    None => work.note_damage(&block.title(), &block.span),
+            for chunks in block::side_by_side(&chunks) {
+                let Some(packed) = block.fetch(chunks, &work.reader.shared.store)? else {
+                    work.note_damage(&block.title(), &block.span);
+                    continue;
+                };
+                for chunk in packed {
+                    match block.unpack(&chunk) {
+                        Ok(rows) => rows.iter().for_each(|((_, key), row)| self.add(work, *key, row, &span)),
+                        Err(_) => work.note_damage(&block.title(), &block.span),
+                    }
                 }
             }
         }

@@ -1,12 +1,14 @@
 //! Answers from the series that were added up in advance.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::{Refusal, Work, recent};
 use crate::grouping::{Dimension, Grouping};
-use crate::history::family::Family;
+use crate::history::family::{self, Family};
+use crate::history::framework_sums::{self, FrameworkSums};
 use crate::history::series::{Additions, Hour, Kind, Series, Slots};
-use crate::history::time::{HOUR_MS, Span, Tier, overlap, round_down, show};
+use crate::history::time::{HOUR_MS, SLOT_MS, Span, Tier, overlap, round_down, show};
+use crate::interval::ByRun;
 use crate::selection::Selection;
 use crate::store::history::Snapshot;
 
@@ -50,36 +52,46 @@ pub(in crate::history) fn is_one_series(selection: &Selection, grouping: &Groupi
 type Members = Vec<(i64, Span)>;
 
 pub(super) fn read(db: Snapshot, work: &mut Work, kind: Kind) -> Result<(), Refusal> {
-    let mut members: BTreeMap<usize, Members> = BTreeMap::new();
+    let (mut members, mut names) = (BTreeMap::<usize, Members>::new(), HashMap::new());
     db.series(kind, &work.span.clone(), |row, series| {
         if let Some(position) = place(work, &series) {
             members.entry(position).or_default().push((row, series.span));
+        }
+        if kind == Kind::Framework {
+            names.insert(series.key.framework_id, series.framework_name);
         }
     })?;
     work.groups.check_count(&work.query)?;
     let plan = plan(work, &members)?;
 
-    let mut unsealed: BTreeMap<usize, BTreeMap<i64, Slots>> = BTreeMap::new();
-    for (series, hours) in read_unsealed(db, work, kind)?.series {
-        if let Some(position) = place(work, &series) {
-            members.entry(position).or_default();
-            let group = unsealed.entry(position).or_default();
-            hours.into_iter().for_each(|(hour_ms, slots)| group.entry(hour_ms).or_default().merge(slots));
-        }
-    }
+    // Ingest's sums reach past the horizon for the quicker agents. So they stand only for the slots
+    // before it, and the slot that it cuts is made from batches.
+    let (sums, sums_end_ms, from_batches) = if kind.is_summed_at_ingest() {
+        let end_ms = round_down(work.horizon_ms, SLOT_MS);
+        (read_sums(db, work, kind, names)?, end_ms, overlap(&work.span, &(end_ms..i64::MAX)))
+    } else {
+        (Additions::default(), i64::MAX, work.span.clone())
+    };
+    let batches = read_batches(db, work, kind, &from_batches)?;
+    let (mut sums, mut batches) = (by_group(work, sums, &mut members), by_group(work, batches, &mut members));
     work.groups.check_count(&work.query)?;
 
     for (position, members) in members {
-        let unsealed = unsealed.remove(&position).unwrap_or_default();
+        let [sums, batches] = [&mut sums, &mut batches].map(|all| all.remove(&position).unwrap_or_default());
         for (span, by_slot) in &plan {
             let starts = round_down(span.start, HOUR_MS)..span.end;
             let mut hours: BTreeMap<i64, Hour> = BTreeMap::new();
-            for (hour_ms, slots) in unsealed.range(starts.clone()) {
+            for (hour_ms, slots) in sums.range(starts.clone()) {
                 hours.entry(*hour_ms).or_default().slots = slots.clone();
             }
             for (row, _) in &members {
                 // Slots of the same hour must be put together before their peak can be known.
-                let needs_slots = |hour_ms: i64| *by_slot || unsealed.contains_key(&hour_ms);
+                let needs_slots = |hour_ms: i64| {
+                    *by_slot
+                        || hour_ms + HOUR_MS > sums_end_ms
+                        || sums.contains_key(&hour_ms)
+                        || batches.contains_key(&hour_ms)
+                };
                 for (hour_ms, stored) in db.hours(*row, &starts, needs_slots)? {
                     let hour = Hour::unpack(&stored);
                     if hour.damaged {
@@ -87,6 +99,12 @@ pub(super) fn read(db: Snapshot, work: &mut Work, kind: Kind) -> Result<(), Refu
                     }
                     hours.entry(hour_ms).or_default().merge(hour);
                 }
+            }
+            hours
+                .values_mut()
+                .for_each(|hour| hour.slots.slots.retain(|(start_ms, _)| *start_ms < sums_end_ms));
+            for (hour_ms, slots) in batches.range(starts) {
+                hours.entry(*hour_ms).or_default().slots.merge(slots.clone());
             }
             hours.into_iter().for_each(|(hour_ms, hour)| add_hour(work, position, span, hour_ms, hour));
         }
@@ -117,21 +135,72 @@ fn plan(work: &Work, members: &BTreeMap<usize, Members>) -> Result<Vec<(Span, bo
     Ok(plan)
 }
 
-fn read_unsealed(db: Snapshot, work: &mut Work, kind: Kind) -> Result<Additions, Refusal> {
+/// What the batches of a span, and the agents that have fallen silent, add to series.
+fn read_batches(db: Snapshot, work: &mut Work, kind: Kind, during: &Span) -> Result<Additions, Refusal> {
     let mut additions = Additions::default();
-    recent::each_agent(db, work, |work, intervals| {
-        let mut runs = db.runs(intervals.keys().copied())?;
+    let mut add = |work: &mut Work, agent: i64, intervals: ByRun, within: &Span| {
+        let live = &work.reader.shared.live;
+        let mut runs = family::runs_of(db, live, agent, &intervals)?;
         runs.retain(|run| work.query.selection.matches_run_fields(run));
-        for family in Family::gather(db, &work.reader.shared.live, runs, &work.span)? {
-            additions.add(&family, &intervals, &[kind], &work.span);
+        for family in Family::gather(db, live, runs, &work.span)? {
+            additions.add(&family, &intervals, &[kind], within);
         }
         Ok(())
-    })?;
+    };
+    let (hosts, span) = (if kind == Kind::App { recent::hosts(db, work)? } else { None }, work.span.clone());
+    recent::each_sender(db, work, during, hosts.as_ref(), |work, agent, it| add(work, agent, it, during))?;
+    recent::each_silent_agent(db, work, |work, agent, it| add(work, agent, it, &span))?;
     Ok(additions)
 }
 
+/// What the sums that ingest has made, and upkeep has yet to take, add to series.
+fn read_sums(
+    db: Snapshot,
+    work: &mut Work,
+    kind: Kind,
+    mut names: HashMap<String, String>,
+) -> Result<Additions, Refusal> {
+    let mut sums = FrameworkSums::default();
+    for stored in db.recent_sums(&work.span, usize::MAX)? {
+        let Ok(shares) = framework_sums::unpack(&stored.packed) else {
+            work.note_damage(&stored.title(), &stored.span);
+            continue;
+        };
+        for share in shares {
+            let id = share.framework_id();
+            if kind == Kind::Framework && !names.contains_key(id) {
+                names.insert(id.to_owned(), db.framework_name(id)?);
+            }
+            let is_wanted = kind == Kind::Cluster || work.query.selection.matches_framework(id, &names[id]);
+            if is_wanted && sums.add_share(&share, &work.span).is_err() {
+                work.note_damage(&stored.title(), &stored.span);
+            }
+        }
+    }
+    let mut additions = sums.into_additions(&[kind]);
+    for (series, _) in &mut additions.series {
+        series.framework_name = names.remove(&series.key.framework_id).unwrap_or_default();
+    }
+    Ok(additions)
+}
+
+/// Slots that are not stored with their series yet, by group and hour.
+type Unsealed = BTreeMap<usize, BTreeMap<i64, Slots>>;
+
+fn by_group(work: &mut Work, additions: Additions, members: &mut BTreeMap<usize, Members>) -> Unsealed {
+    let mut unsealed = Unsealed::new();
+    for (series, hours) in additions.series {
+        if let Some(position) = place(work, &series) {
+            members.entry(position).or_default();
+            let group = unsealed.entry(position).or_default();
+            hours.into_iter().for_each(|(hour_ms, slots)| group.entry(hour_ms).or_default().merge(slots));
+        }
+    }
+    unsealed
+}
+
 fn add_hour(work: &mut Work, position: usize, span: &Span, hour_ms: i64, hour: Hour) {
-    let (steps, with_levels, horizon_ms) = (work.query.steps, work.query.with_levels, work.reader.horizon_ms);
+    let (steps, with_levels, horizon_ms) = (work.query.steps, work.query.with_levels, work.horizon_ms);
     let cells = &mut work.groups.all[position].cells;
     let is_in_one_step = span.contains(&hour_ms)
         && (span.end >= hour_ms + HOUR_MS || span.end == horizon_ms)

@@ -19,7 +19,7 @@ use self::groups::Groups;
 pub(super) use self::groups::{Cell, Group};
 pub(super) use self::presence::{Known, Presence};
 use super::series::Kind;
-use super::time::{Span, Steps, Tier, hull, overlap};
+use super::time::{SLOT_MS, Span, Steps, Tier, hull, overlap, round_down};
 use crate::Shared;
 use crate::grouping::{GroupId, Grouping};
 use crate::selection::Selection;
@@ -102,7 +102,12 @@ impl Reader {
     }
 
     pub(super) async fn run(self: &Arc<Self>, mut query: Query) -> Result<Answer, Refusal> {
-        let kept = self.floor_ms(Tier::Hours)..self.horizon_ms;
+        // A slot that the horizon cuts is made from batches, of which a large cluster has too many.
+        let in_whole_slots = self.horizon_ms < i64::MAX
+            && self.shared.live.is_large()
+            && query.series.is_some_and(Kind::is_summed_at_ingest);
+        let horizon_ms = if in_whole_slots { round_down(self.horizon_ms, SLOT_MS) } else { self.horizon_ms };
+        let kept = self.floor_ms(Tier::Hours)..horizon_ms;
         query.parts.iter_mut().for_each(|(_, span)| *span = overlap(span, &kept));
         query.parts.retain(|(_, span)| !span.is_empty());
         let span = query.parts.iter().map(|(_, span)| span.clone()).reduce(|a, b| hull(&a, &b));
@@ -111,7 +116,7 @@ impl Reader {
         let from_database = self.shared.store.snapshot(move |db| {
             let presence = Presence::load(db, &reader.shared, &query.selection, &span)?;
             let (groups, warnings) = (Groups::default(), BTreeSet::new());
-            let mut work = Work { reader, query, span, presence, groups, warnings };
+            let mut work = Work { reader, query, horizon_ms, span, presence, groups, warnings };
             let scan = match work.query.series {
                 _ if work.span.is_empty() => None,
                 Some(kind) => from_series::read(db, &mut work, kind).map(|()| None)?,
@@ -130,6 +135,7 @@ impl Reader {
 struct Work {
     reader: Arc<Reader>,
     query: Query,
+    horizon_ms: i64,
     /// All of the query's parts.
     span: Span,
     presence: Presence,

@@ -16,7 +16,7 @@ pub(super) fn horizon_ms(live: &Live, selection: &Selection, now_ms: i64) -> i64
     let reached = |agent: &crate::live::SharedAgent| {
         let agent = agent.lock();
         let counts = agent.is_reporting(now_ms) && selection.matches_agent(&agent.agent_id, &agent.hostname);
-        counts.then(|| agent.window_end_ms()).filter(|ms| now_ms - ms <= agent.patience_ms())
+        counts.then_some(agent.committed_until_ms).filter(|ms| now_ms - ms <= agent.patience_ms())
     };
     live.agents().iter().filter_map(reached).min().unwrap_or(i64::MAX)
 }

@@ -17,7 +17,7 @@ const CUT_DIVISOR: i64 = 20;
 
 impl Upkeep {
     /// Gives a finding if the budget has cost any history, or cannot be kept.
-    pub(super) async fn expire(&self) -> Result<Option<Finding>> {
+    pub(super) async fn expire(&self, sealed_bytes: i64) -> Result<Option<Finding>> {
         let config = &self.shared.config.history;
         for tier in Tier::ALL {
             self.expire_before(tier, config.floor_ms(tier, self.now_ms)).await?;
@@ -38,7 +38,8 @@ impl Upkeep {
                 own_bytes = self.own_bytes().await?;
             }
         }
-        while self.shared.store.give_space_back().await? {}
+        // The next minute's batches will take the place of those just sealed, in pages that are part empty.
+        while self.shared.store.give_space_back(3 * sealed_bytes).await? {}
         self.budget_finding(own_bytes + other_bytes > budget).await
     }
 

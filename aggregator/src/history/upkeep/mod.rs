@@ -4,6 +4,7 @@
 //! Each write is one transaction, which leaves every figure counted once wherever a crash falls.
 
 mod expire;
+mod fold;
 mod roll;
 mod seal;
 
@@ -22,9 +23,24 @@ use crate::diagnosis::finding;
 use crate::store::{Result, StoreError};
 
 const EVERY: Duration = Duration::from_secs(60);
+const SUMS_EVERY: Duration = Duration::from_secs(3);
+const MANY_SUMS: usize = 200;
 const ALL_TIME: Span = i64::MIN..i64::MAX;
 
 pub(crate) async fn keep_up(shared: Arc<Shared>) {
+    tokio::join!(make_rounds(shared.clone()), take_sums_between_rounds(shared));
+}
+
+/// Queries read all of ingest's sums, and a large cluster makes too many of them in a round.
+async fn take_sums_between_rounds(shared: Arc<Shared>) {
+    while shared.shutdown.run_until_cancelled(tokio::time::sleep(SUMS_EVERY)).await.is_some() {
+        let upkeep = Upkeep { shared: shared.clone(), now_ms: now_ms() };
+        // A failure that lasts is reported by the next round.
+        let _ = shared.shutdown.run_until_cancelled(upkeep.take_sums(MANY_SUMS)).await;
+    }
+}
+
+async fn make_rounds(shared: Arc<Shared>) {
     let mut ticks = tokio::time::interval_at(Instant::now() + EVERY, EVERY);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     // A block that was written and never listed, or unlisted and never deleted, is left by a stop
@@ -48,15 +64,17 @@ impl Upkeep {
     pub(super) async fn round(&self, may_have_strays: bool) -> Result<()> {
         let _only_round = self.shared.history.upkeep.lock().await;
         let swept = if may_have_strays { self.delete_strays().await } else { Ok(()) };
+        let mut sealed_bytes = 0;
         let sealed = async {
-            self.seal().await?;
+            self.take_sums(1).await?;
+            sealed_bytes = self.seal().await?;
             self.fold().await?;
             self.roll(Tier::Samples, 0).await?;
             self.roll(Tier::Minutes, 0).await
         };
         let sealed = sealed.await;
         // Expiry goes on after a failure, as it may be what makes room for the rest.
-        let expired = self.expire().await;
+        let expired = self.expire(sealed_bytes).await;
         let mut findings: Vec<_> = expired.clone().ok().flatten().into_iter().collect();
         let outcome = swept.and(sealed).and(expired.map(drop));
         if let Err(error) = &outcome {

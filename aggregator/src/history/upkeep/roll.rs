@@ -1,19 +1,20 @@
 //! Rolls blocks of samples up into minutes, and blocks of minutes into hours.
 
-use std::collections::HashMap;
-
 use super::Upkeep;
-use crate::history::amounts::RunUse;
-use crate::history::block::{self, Draft, Listing, RunId};
-use crate::history::time::{HOUR_MS, MINUTE_MS, Steps, Tier};
+use crate::history::amounts::{RunUse, StepSums};
+use crate::history::block::{self, Draft, Listing, Row, RunId, StepDrafter};
+use crate::history::time::{HOUR_MS, MINUTE_MS, Tier, round_down};
 use crate::store::{Result, blocking};
 
 /// How long blocks of samples, and of minutes, gather before they are rolled up together.
 const GATHER_MS: [i64; 2] = [30 * MINUTE_MS, 12 * HOUR_MS];
+/// They gather no longer than it takes them to reach this size, so that no round takes long.
+const GATHER_BYTES: [i64; 2] = [256 << 20, 1 << 30];
 /// A new block takes no further source once it has this many rows.
-const ROWS_AT_ONCE: usize = 400_000;
+const ROWS_AT_ONCE: usize = 300_000;
 
-type Rows = HashMap<(RunId, i64), RunUse>;
+/// A run's figures for the minute or hour that starts at some time.
+type Rows = Vec<((RunId, i64), RunUse)>;
 
 impl Upkeep {
     /// Rolls up a tier's blocks if enough have gathered, or if any would be gone by `floor_ms`.
@@ -23,7 +24,9 @@ impl Upkeep {
         // A damaged block stays as it is, so that queries read what is left of it and warn of the rest.
         sources.retain(|block| !block.rolled && !self.shared.history.is_damaged(&block.title()));
         let gathered_ms = self.now_ms - GATHER_MS[tier as usize];
-        if !sources.iter().any(|block| block.written_ms <= gathered_ms || block.newest_ms() <= floor_ms) {
+        let is_due = |block: &Listing| block.written_ms <= gathered_ms || block.newest_ms() <= floor_ms;
+        let bytes: i64 = sources.iter().map(|block| block.bytes).sum();
+        if bytes < GATHER_BYTES[tier as usize] && !sources.iter().any(is_due) {
             return Ok(());
         }
         // Blocks of the same agents go together, so that a run's rows end up in few blocks.
@@ -41,40 +44,58 @@ impl Upkeep {
             names.extend(is_whole.then_some(name));
             if rows.len() >= ROWS_AT_ONCE || position + 1 == count {
                 let full = std::mem::take(&mut rows);
-                let block = self.write(blocking(move || draft(coarser, full)).await?).await?;
+                let block = self.write(blocking(move || draft(coarser, &full)).await?).await?;
                 self.shared.store.roll(std::mem::take(&mut names), block).await?;
             }
         }
         Ok(())
     }
 
-    /// Adds all of a block to the rows, or none of it if it is damaged.
+    /// Adds all of a block to the rows, or none of it if it is damaged. It leaves them in order.
     fn add_block(&self, source: &Listing, directory: &[u8], tier: Tier, rows: &mut Rows) -> Result<bool> {
-        let damaged = || {
+        let count_before = rows.len();
+        let damaged = |rows: &mut Rows| {
+            rows.truncate(count_before);
             self.shared.history.note_damage(&source.title(), &source.span);
             Ok(false)
         };
-        let Ok(chunks) = block::chunks(directory) else { return damaged() };
-        let (steps, mut added) = (Steps::of(tier.grain_ms()), Vec::<((RunId, i64), RunUse)>::new());
-        for chunk in chunks {
-            let Some(found) = source.read(&chunk, &self.shared.store)? else { return damaged() };
-            for (run, row) in found {
-                row.split(steps, &(0..i64::MAX), |index, _, used| {
-                    let place = (run, steps.span(index).start);
-                    match added.last_mut() {
-                        Some((last, sum)) if *last == place => *sum += used,
-                        _ => added.push((place, used)),
-                    }
-                });
+        let Ok(chunks) = block::chunks(directory) else { return damaged(rows) };
+        for chunks in block::side_by_side(&chunks) {
+            let Some(packed) = source.fetch(chunks, &self.shared.store)? else { return damaged(rows) };
+            for chunk in packed {
+                let Ok(found) = source.unpack(&chunk) else { return damaged(rows) };
+                found.chunk_by(|a, b| a.0 == b.0).for_each(|of_run| add_run(of_run, tier, rows));
             }
         }
-        added.into_iter().for_each(|(place, used)| *rows.entry(place).or_default() += used);
+        rows.sort_unstable_by_key(|(place, _)| *place);
+        rows.dedup_by(|(place, used), (kept_place, kept)| {
+            if place == kept_place {
+                *kept += *used;
+            }
+            place == kept_place
+        });
         Ok(true)
     }
 }
 
-fn draft(tier: Tier, rows: Rows) -> Result<Option<Draft>> {
-    let mut rows: Vec<_> = rows.into_iter().map(|((run, start_ms), used)| (run, (start_ms, used))).collect();
-    rows.sort_unstable_by_key(|(run, (start_ms, _))| (*run, *start_ms));
-    Draft::of_steps(tier, &rows)
+fn add_run(found: &[(RunId, Row)], tier: Tier, rows: &mut Rows) {
+    let run = found[0].0;
+    let mut take = |start_ms, used| match rows.last_mut() {
+        Some((place, sum)) if *place == (run, start_ms) => *sum += used,
+        _ => rows.push(((run, start_ms), used)),
+    };
+    let mut sums = StepSums::new(tier.grain_ms());
+    for (_, row) in found {
+        match row {
+            Row::Sample(interval) => sums.add(interval, &(0..i64::MAX), &mut take),
+            Row::Step(span, used) => take(round_down(span.start, tier.grain_ms()), *used),
+        }
+    }
+    sums.flush(take);
+}
+
+fn draft(tier: Tier, rows: &Rows) -> Result<Option<Draft>> {
+    let mut drafter = StepDrafter::new(tier);
+    rows.iter().try_for_each(|((run, start_ms), used)| drafter.add(*run, *start_ms, used))?;
+    drafter.finish()
 }

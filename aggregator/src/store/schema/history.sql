@@ -50,6 +50,14 @@ CREATE TABLE series (
     UNIQUE (kind, framework_id, name)
 ) STRICT;
 
+-- What each group of commits added to frameworks, until upkeep moves it to the table below.
+CREATE TABLE recent_sums (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    start_ms INTEGER NOT NULL,
+    end_ms INTEGER NOT NULL,
+    sums BLOB NOT NULL
+) STRICT;
+
 -- What each sealing added to an hour of a series, until it is folded into the two tables below.
 CREATE TABLE series_additions (
     id INTEGER PRIMARY KEY,

@@ -126,7 +126,25 @@ CREATE TABLE usage_batches (
     -- The span of its intervals.
     start_ms INTEGER NOT NULL,
     end_ms INTEGER NOT NULL,
-    -- An `IntervalBatch` message.
+    -- An interval log.
     intervals BLOB NOT NULL
 ) STRICT;
-CREATE INDEX usage_batches_by_agent ON usage_batches (agent);
+CREATE INDEX usage_batches_by_agent ON usage_batches (agent, id);
+CREATE INDEX usage_batches_by_start ON usage_batches (start_ms);
+
+-- The tallies of a reporting agent's live runs, which stand in for those in `runs`.
+CREATE TABLE live_tallies (
+    agent INTEGER PRIMARY KEY,
+    -- A `Tallies` message.
+    tallies BLOB NOT NULL
+) STRICT;
+
+-- The last minute or two of what the aggregators of a shared store have committed. It is never empty.
+CREATE TABLE usage_changes (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    -- A random number of the aggregator that wrote it.
+    origin INTEGER NOT NULL,
+    -- A packed `Changes` message.
+    changes BLOB NOT NULL
+) STRICT;
+INSERT INTO usage_changes (origin, changes) VALUES (0, x'');

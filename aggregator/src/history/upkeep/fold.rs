@@ -1,0 +1,76 @@
+//! Moves ingest's sums to their series, and folds what was added to series into their hours.
+
+use super::{ALL_TIME, Upkeep};
+use crate::history::framework_sums::{self, FrameworkSums};
+use crate::history::series::{Hour, Kind};
+use crate::history::time::{HOUR_MS, MINUTE_MS};
+use crate::store::Result;
+use crate::store::history::Snapshot;
+use crate::store::history_series::FoldedHour;
+
+/// An hour is folded this long after its start, or once it has this many additions.
+const FOLD_AFTER_MS: i64 = HOUR_MS + 5 * MINUTE_MS;
+const FOLD_ADDITIONS: i64 = 20;
+const HOURS_AT_ONCE: usize = 200;
+/// One transaction takes at most this many of ingest's records, and stops at about this many slots.
+const RECORDS_AT_ONCE: usize = 5000;
+const SLOTS_AT_ONCE: usize = 400_000;
+
+impl Upkeep {
+    /// Moves ingest's sums to their series, if there are at least `least` records of them.
+    pub(super) async fn take_sums(&self, least: usize) -> Result<()> {
+        let _only_one = self.shared.history.taking_sums.lock().await;
+        loop {
+            let upkeep = self.clone();
+            let prepare = self.shared.store.snapshot(move |db| -> Result<_> {
+                let stored = db.recent_sums(&ALL_TIME, RECORDS_AT_ONCE)?;
+                let (mut sums, mut ids) = (FrameworkSums::default(), Vec::new());
+                for record in stored.iter().take_while(|_| stored.len() >= least) {
+                    let added = framework_sums::unpack(&record.packed).and_then(|shares| {
+                        shares.iter().try_for_each(|it| sums.add_share(it, &(0..i64::MAX)))
+                    });
+                    if added.is_err() {
+                        upkeep.shared.history.note_damage(&record.title(), &record.span);
+                    }
+                    ids.push(record.id);
+                    if sums.slot_count() >= SLOTS_AT_ONCE {
+                        break;
+                    }
+                }
+                let has_more = ids.len() < stored.len() || ids.len() == RECORDS_AT_ONCE;
+                Ok((ids, sums.into_additions(&Kind::SUMMED_AT_INGEST).pack()?, has_more))
+            });
+            let (ids, additions, has_more) = prepare.await?;
+            let Some(last_id) = ids.last() else { return Ok(()) };
+            self.shared.store.take_sums(*last_id, ids.len(), additions).await?;
+            if !has_more {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(super) async fn fold(&self) -> Result<()> {
+        let (store, before_ms) = (&self.shared.store, self.now_ms - FOLD_AFTER_MS);
+        let due = store.snapshot(move |db| db.hours_to_fold(before_ms, FOLD_ADDITIONS)).await?;
+        for hours in due.chunks(HOURS_AT_ONCE).map(<[_]>::to_vec) {
+            let upkeep = self.clone();
+            let fold_all =
+                move |db: Snapshot| hours.into_iter().map(|hour| upkeep.fold_hour(db, hour)).collect();
+            store.fold(store.snapshot(fold_all).await?).await?;
+        }
+        Ok(())
+    }
+
+    fn fold_hour(&self, db: Snapshot, (series, hour_ms): (i64, i64)) -> Result<FoldedHour> {
+        let span = hour_ms..hour_ms + HOUR_MS;
+        let stored = db.hours(series, &span, |_| true)?.remove(&hour_ms).unwrap_or_default();
+        let hour = Hour::unpack(&stored);
+        if hour.damaged {
+            self.shared.history.note_damage(&Hour::title(series, hour_ms), &span);
+        }
+        // Slots that are only part of the hour must not pass for all of it.
+        let slots = hour.rest.is_none().then(|| hour.slots.pack()).transpose()?;
+        let additions = stored.additions.iter().map(|(id, _)| *id).collect();
+        Ok(FoldedHour { series, hour_ms, slots, summary: hour.summary(i64::MAX, true).pack()?, additions })
+    }
+}

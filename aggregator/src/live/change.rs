@@ -1,0 +1,151 @@
+//! What a commit did to an agent, for the aggregators that it is not connected to.
+
+use sidelight_proto::ingest::run_key;
+use sidelight_proto::ingest::v1::{AgentStatus, RunRecord, Sample, SidecarHealth};
+
+use super::{Agent, Growth, LiveRun};
+use crate::interval_log;
+use crate::run::Run;
+use crate::store::agents::Progress;
+use crate::tally::Tally;
+
+/// All that one write has to tell. It is a row of `usage_changes`.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Changes {
+    #[prost(message, repeated, tag = "1")]
+    pub(crate) commits: Vec<Change>,
+    /// News from the master.
+    #[prost(message, repeated, tag = "2")]
+    pub(crate) amendments: Vec<RunRecord>,
+    /// The rows of agents that must be loaded anew if they report again.
+    #[prost(int64, repeated, tag = "3")]
+    pub(crate) dropped_agents: Vec<i64>,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Change {
+    #[prost(int64, tag = "1")]
+    pub(super) agent: i64,
+    #[prost(int64, tag = "2")]
+    pub(super) epoch: i64,
+    #[prost(bool, tag = "3")]
+    pub(super) is_connected: bool,
+    #[prost(string, tag = "4")]
+    pub(super) hostname: String,
+    #[prost(message, required, tag = "5")]
+    pub(super) progress: Progress,
+    #[prost(message, optional, tag = "6")]
+    pub(super) status: Option<AgentStatus>,
+    #[prost(message, optional, tag = "7")]
+    pub(super) health: Option<SidecarHealth>,
+    #[prost(sint64, tag = "8")]
+    pub(super) skew_ms: i64,
+    #[prost(int64, optional, tag = "9")]
+    pub(super) contested_ms: Option<i64>,
+    /// The records as they came.
+    #[prost(message, repeated, tag = "10")]
+    pub(super) news: Vec<RunRecord>,
+    /// The runs that they were about, as they are after the commit.
+    #[prost(message, repeated, tag = "11")]
+    pub(super) runs: Vec<WholeRun>,
+    /// An interval log.
+    #[prost(bytes, optional, tag = "12")]
+    pub(super) log: Option<Vec<u8>>,
+    /// For each run in the log, the newest of the readings that intervals lack.
+    #[prost(message, repeated, tag = "13")]
+    pub(super) readings: Vec<Sample>,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub(super) struct WholeRun {
+    #[prost(message, required, tag = "1")]
+    record: RunRecord,
+    #[prost(message, required, tag = "2")]
+    tally: Tally,
+    #[prost(bool, tag = "3")]
+    end_is_news: bool,
+}
+
+impl Change {
+    /// All but the status and the log.
+    pub(super) fn of<'a>(
+        agent: &Agent,
+        news: &[(RunRecord, Option<Tally>)],
+        logged: impl Iterator<Item = &'a u64>,
+        ends: &[(u64, Growth)],
+    ) -> Self {
+        let mut keys: Vec<u64> = news.iter().map(|(record, _)| run_key(&record.container_id)).collect();
+        keys.sort_unstable();
+        keys.dedup();
+        let ended: crate::hash::HashSet<u64> = ends.iter().map(|(key, _)| *key).collect();
+        let whole = |key: u64| {
+            let Run { record, tally, .. } = agent.runs.get(&key)?.run.clone();
+            Some(WholeRun { record, tally, end_is_news: ended.contains(&key) })
+        };
+        Self {
+            agent: agent.row,
+            epoch: agent.epoch,
+            is_connected: agent.connection.is_some(),
+            hostname: agent.hostname.clone(),
+            progress: agent.progress.clone(),
+            health: agent.health,
+            skew_ms: agent.skew_ms,
+            contested_ms: agent.contested_ms,
+            news: news.iter().map(|(record, _)| record.clone()).collect(),
+            runs: keys.into_iter().filter_map(whole).collect(),
+            readings: logged.filter_map(|key| Some(agent.runs.get(key)?.readings.to_sample(*key))).collect(),
+            ..Self::default()
+        }
+    }
+}
+
+impl Agent {
+    /// Takes what the store does not hold, whether or not memory has the commit already.
+    pub(super) fn follow_connection(&mut self, change: &Change) {
+        self.epoch = change.epoch;
+        self.connection = change.is_connected.then_some(change.epoch);
+        (self.health, self.skew_ms, self.contested_ms) = (change.health, change.skew_ms, change.contested_ms);
+        for sample in &change.readings {
+            self.runs
+                .entry(sample.run_key)
+                .and_modify(|live| live.readings.note(sample, sample.time_offset_ms));
+        }
+    }
+
+    /// Does what the commit did.
+    pub(super) fn follow_commit(&mut self, change: &Change) {
+        self.hostname.clone_from(&change.hostname);
+        self.progress.clone_from(&change.progress);
+        self.described_until_ms = change.progress.described_until_ms;
+        change.status.iter().for_each(|status| self.status.clone_from(status));
+        let run_of = |whole: &WholeRun| Run {
+            record: whole.record.clone(),
+            hostname: change.hostname.clone(),
+            tally: whole.tally,
+        };
+        for run in change.runs.iter().map(run_of) {
+            self.runs.entry(run.key()).or_insert_with(|| LiveRun::new(run));
+        }
+        for interval in change.log.as_deref().and_then(interval_log::read).into_iter().flatten() {
+            if let Some(live) = self.runs.get_mut(&interval.run_key) {
+                live.run.tally.add(&interval);
+                live.growth += Growth::from(&interval);
+                live.remember(&interval);
+                if interval.has_readings() || interval.cpu_baseline_nanos.is_some() {
+                    live.heard_ms = Some(change.progress.heard_ms.min(interval.end_ms + change.skew_ms));
+                }
+            }
+        }
+        for whole in &change.runs {
+            if let Some(live) = self.runs.get_mut(&run_key(&whole.record.container_id)) {
+                live.run = run_of(whole);
+                live.note_description();
+                if whole.end_is_news {
+                    live.growth += Growth::of_end(&whole.record);
+                }
+            }
+        }
+        self.committed_until_ms = self.window_end_ms();
+        self.let_go();
+    }
+}

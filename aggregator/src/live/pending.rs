@@ -1,0 +1,138 @@
+//! What an agent in memory has taken in and the store has not, and how that becomes a commit.
+
+use sidelight_proto::ingest::v1::{AgentStatus, RunRecord};
+
+use super::change::Change;
+use super::{Agent, Growth};
+use crate::hash::HashMap;
+use crate::history::framework_sums::FrameworkSums;
+use crate::history::time::{Span, union};
+use crate::interval::Interval;
+use crate::interval_log::{self, IntervalLog};
+use crate::store::agents::Lease;
+use crate::store::usage_commit::{Reports, UsageCommit};
+use crate::tally::Tally;
+
+#[derive(Default)]
+pub(crate) struct Pending {
+    /// Of the newest batch.
+    pub(crate) sequence: u64,
+    pub(crate) state_id: String,
+    pub(crate) batches: usize,
+    pub(super) status: Option<AgentStatus>,
+    /// News of runs, with the final tally of those that end.
+    pub(super) runs: Vec<(RunRecord, Option<Tally>)>,
+    pub(super) intervals: IntervalLog,
+    /// When the sidecar had a view of its agent.
+    pub(super) reports_ms: Vec<i64>,
+    /// What ends add to the exported counters, by run.
+    pub(super) growth: Vec<(u64, Growth)>,
+}
+
+impl Pending {
+    /// Nothing yet, after the batch with this number.
+    pub(crate) fn after(sequence: u64, state_id: String) -> Self {
+        Self { sequence, state_id, ..Self::default() }
+    }
+
+    pub(crate) fn run_count(&self) -> usize {
+        self.runs.len()
+    }
+
+    pub(crate) fn has_news(&self) -> bool {
+        self.status.is_some() || !self.runs.is_empty()
+    }
+
+    pub(crate) fn byte_count(&self) -> usize {
+        self.intervals.byte_count()
+    }
+}
+
+/// What memory takes as settled once a commit has succeeded.
+pub(crate) struct Receipt {
+    described_until_ms: i64,
+    until_ms: i64,
+    growth: Vec<(u64, Growth)>,
+}
+
+impl Agent {
+    /// `is_followed` says that other aggregators must hear of the commit.
+    pub(crate) fn prepare(
+        &self,
+        pending: Pending,
+        lease: Lease,
+        is_followed: bool,
+    ) -> (UsageCommit, Receipt) {
+        let Pending { sequence, state_id, status, runs, intervals, reports_ms, mut growth, .. } = pending;
+        let batch = intervals.finish();
+        let intervals = batch.as_ref().and_then(|(_, log)| interval_log::read(log)).unwrap_or_default();
+        let ends = growth.len();
+
+        let mut by_run: HashMap<u64, Vec<&Interval>> = HashMap::default();
+        intervals
+            .iter()
+            .for_each(|it| by_run.entry(it.run_key).or_insert_with(|| Vec::with_capacity(8)).push(it));
+        let mut sums = FrameworkSums::default();
+        for (key, of_run) in &by_run {
+            growth.push((*key, of_run.iter().map(|interval| Growth::from(*interval)).sum()));
+            // A parent's figures include those of the runs nested in it.
+            if let Some(live) = self.runs.get(key).filter(|live| !live.run.is_nested()) {
+                sums.add_run(&live.run.record.framework_id, of_run.iter().copied());
+            }
+        }
+        let change = is_followed.then(|| {
+            let log = batch.as_ref().map(|(_, log)| log.clone());
+            Change { status: status.clone(), log, ..Change::of(self, &runs, by_run.keys(), &growth[..ends]) }
+        });
+        let patience_ms = self.patience_ms();
+        let reports = Reports {
+            reported: union(reports_ms.into_iter().map(|ms| ms..ms), patience_ms),
+            patience_ms,
+            measured: covered(intervals.iter().filter(|interval| interval.has_readings())),
+            listed: covered(intervals.iter().filter(|interval| !interval.has_readings())),
+            stored: None,
+        };
+        let progress = self.progress.clone();
+        let receipt = Receipt {
+            described_until_ms: progress.described_until_ms,
+            until_ms: self.window_end_ms(),
+            growth,
+        };
+        let tallies = None;
+        let commit = UsageCommit {
+            lease,
+            sequence,
+            state_id,
+            progress,
+            status,
+            runs,
+            batch,
+            reports,
+            sums,
+            tallies,
+            change,
+        };
+        (commit, receipt)
+    }
+
+    pub(crate) fn confirm(&mut self, receipt: Receipt) {
+        self.uncommitted = false;
+        self.described_until_ms = receipt.described_until_ms;
+        self.committed_until_ms = receipt.until_ms;
+        for (key, growth) in receipt.growth {
+            self.runs.entry(key).and_modify(|live| live.growth += growth);
+        }
+        self.let_go();
+    }
+}
+
+fn covered<'a>(intervals: impl Iterator<Item = &'a Interval>) -> Vec<Span> {
+    let mut spans: Vec<Span> = Vec::new();
+    for span in intervals.map(|interval| interval.within_reach().span()).filter(|span| !span.is_empty()) {
+        match spans.last_mut() {
+            Some(last) if (last.start..=last.end).contains(&span.start) => last.end = last.end.max(span.end),
+            _ => spans.push(span),
+        }
+    }
+    union(spans, 0)
+}

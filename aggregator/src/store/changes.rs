@@ -1,0 +1,70 @@
+//! What the aggregators of a shared store tell one another of usage. `live/follow.rs` reads it.
+
+use prost::Message;
+
+use super::sql::Connection;
+use super::{Result, Store};
+use crate::history::packing::{pack, unpack};
+use crate::live::change::Changes;
+
+/// One read takes no further row once it has this many, or this many packed bytes.
+const PAGE_ROWS: usize = 1000;
+const PAGE_BYTES: usize = 2 << 20;
+
+#[derive(Default)]
+pub(crate) struct ChangePage {
+    /// In order, each with its number. Our own are empty.
+    pub(crate) changes: Vec<(i64, Changes)>,
+    pub(crate) has_more: bool,
+}
+
+impl Store {
+    pub(crate) async fn newest_change(&self) -> Result<i64> {
+        self.read(|db| {
+            db.prepare_cached("SELECT max(id) FROM usage_changes")?.query_row([], |row| row.get(0))
+        })
+        .await
+    }
+
+    /// Nothing if some of them have been dropped.
+    pub(crate) async fn changes_after(&self, number: i64) -> Result<Option<ChangePage>> {
+        let origin = self.origin();
+        self.read(move |db| {
+            // The change that was read last comes first, unless it has been dropped.
+            let mut statement = db.prepare_cached(
+                "SELECT id, CASE WHEN id = ?1 OR origin = ?2 THEN x'' ELSE changes END FROM usage_changes
+                 WHERE id >= ?1 ORDER BY id LIMIT ?3",
+            )?;
+            let mut rows = statement.stream([number, origin, 1 + PAGE_ROWS as i64])?;
+            if rows.next()?.map(|row| row.get(0)).transpose()? != Some(number) {
+                return Ok(None);
+            }
+            let (mut page, mut bytes) = (ChangePage::default(), 0);
+            while !page.has_more
+                && let Some(row) = rows.next()?
+            {
+                let packed = row.blob(1)?;
+                let Ok(changes) = (if packed.is_empty() { Ok(Changes::default()) } else { unpack(packed) })
+                else {
+                    return Ok(None);
+                };
+                page.changes.push((row.get(0)?, changes));
+                bytes += packed.len();
+                page.has_more = page.changes.len() == PAGE_ROWS || bytes >= PAGE_BYTES;
+            }
+            Ok(Some(page))
+        })
+        .await
+    }
+
+    pub(crate) async fn drop_changes_before(&self, number: i64) -> Result<()> {
+        self.write(move |db| db.execute("DELETE FROM usage_changes WHERE id < ?", [number]).map(drop)).await
+    }
+}
+
+pub(super) fn tell(db: &Connection, origin: i64, changes: &Changes) -> Result<()> {
+    if db.as_sqlite().is_none() && changes.encoded_len() > 0 {
+        db.execute("INSERT INTO usage_changes (origin, changes) VALUES (?, ?)", (origin, pack(changes)?))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! Live runs' figures so far.
+//!
+//! While an agent reports, its runs' tallies are saved together in one row of `live_tallies`, which
+//! costs far less than a write to each run. They are settled, or moved to the runs' own rows, once
+//! the agent falls silent.
+
+use prost::Message;
+
+use super::agents::{self, Progress};
+use super::runs::{self, message};
+use super::sql::Connection;
+use super::{Result, Store};
+use crate::hash::HashMap;
+use crate::tally::Tally;
+
+/// Agents that one write settles.
+const AGENTS_AT_ONCE: usize = 20;
+
+#[derive(Clone, PartialEq, prost::Message)]
+struct Tallies {
+    #[prost(fixed64, repeated, tag = "1")]
+    run_keys: Vec<u64>,
+    #[prost(message, repeated, tag = "2")]
+    tallies: Vec<Tally>,
+}
+
+impl Store {
+    /// Settles the agents that were last heard before a time, so that all their batches can be sealed.
+    pub(crate) async fn settle_silent_agents(&self, before_ms: i64) -> Result<()> {
+        let find = self.read(move |db| {
+            let mut statement = db.prepare_cached(
+                "SELECT id, progress FROM agents a WHERE EXISTS (SELECT 1 FROM live_tallies WHERE agent = a.id)
+                     OR EXISTS (SELECT 1 FROM usage_batches b WHERE b.agent = a.id AND b.id > a.tallied_batch)",
+            )?;
+            let agents = statement.query_map([], |row| Ok((row.get(0)?, message::<Progress>(row, 1)?.heard_ms)))?;
+            agents.collect::<Result<Vec<(i64, i64)>>>()
+        });
+        let mut silent = find.await?;
+        silent.retain(|(_, heard_ms)| *heard_ms < before_ms);
+        for agents in silent.chunks(AGENTS_AT_ONCE).map(<[_]>::to_vec) {
+            self.write(move |db| agents.into_iter().try_for_each(|(agent, _)| settle(db, agent))).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Saves each agent's tallies, which include all its batches.
+pub(super) fn save(db: &Connection, agents: &[(i64, &[(u64, Tally)])]) -> Result<()> {
+    let encode = |(agent, of_runs): &(i64, &[(u64, Tally)])| {
+        let (run_keys, tallies) = of_runs.iter().copied().unzip();
+        (*agent, Tallies { run_keys, tallies }.encode_to_vec())
+    };
+    db.execute_each(
+        "INSERT INTO live_tallies VALUES (?, ?) ON CONFLICT (agent) DO UPDATE SET tallies = excluded.tallies",
+        agents.iter().map(encode),
+    )?;
+    mark_tallied(db, agents.iter().map(|(agent, _)| *agent))
+}
+
+/// By run key. A run that is not among them has its tally in its own row.
+pub(super) fn saved(db: &Connection, agent: i64) -> Result<HashMap<u64, Tally>> {
+    let mut statement = db.prepare_cached("SELECT tallies FROM live_tallies WHERE agent = ?")?;
+    let saved: Tallies = statement.query_optional([agent], |row| message(row, 0))?.unwrap_or_default();
+    Ok(saved.run_keys.into_iter().zip(saved.tallies).collect())
+}
+
+pub(super) fn settle(db: &Connection, agent: i64) -> Result<()> {
+    let runs = agents::load_agent(db, agent, 0)?.map(|stored| stored.runs).unwrap_or_default();
+    runs::save_tallies(db, &runs)?;
+    db.execute("DELETE FROM live_tallies WHERE agent = ?", [agent])?;
+    mark_tallied(db, [agent])
+}
+
+pub(super) fn mark_tallied(db: &Connection, agents: impl IntoIterator<Item = i64>) -> Result<()> {
+    db.execute_each(
+        "UPDATE agents SET tallied_batch = coalesce((SELECT max(id) FROM usage_batches WHERE agent = ?1), tallied_batch)
+         WHERE id = ?1",
+        agents.into_iter().map(|agent| [agent]),
+    )?;
+    Ok(())
+}

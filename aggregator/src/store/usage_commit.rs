@@ -1,0 +1,167 @@
+//! Commits agents' usage. A group of commits without news of runs takes a few statements in all.
+
+use prost::Message;
+use sidelight_proto::ingest::v1::{AgentStatus, RunRecord};
+
+use super::agents::{Lease, Progress};
+use super::history::Knowledge;
+use super::sql::Connection;
+use super::{Result, Store, StoreError, changes, runs, tallies};
+use crate::history::framework_sums::FrameworkSums;
+use crate::history::time::{Span, hull};
+use crate::live::change::{Change, Changes};
+use crate::tally::Tally;
+
+/// What a usage stream commits in one piece.
+pub(crate) struct UsageCommit {
+    pub(crate) lease: Lease,
+    pub(crate) sequence: u64,
+    pub(crate) state_id: String,
+    pub(crate) progress: Progress,
+    pub(crate) status: Option<AgentStatus>,
+    /// News of runs, with the final tally of those that end.
+    pub(crate) runs: Vec<(RunRecord, Option<Tally>)>,
+    /// An interval log, with the time that it spans.
+    pub(crate) batch: Option<(Span, Vec<u8>)>,
+    pub(crate) reports: Reports,
+    pub(crate) sums: FrameworkSums,
+    /// Now and then, the tally of every live run, up to and including `batch`.
+    pub(crate) tallies: Option<Vec<(u64, Tally)>>,
+    /// For the other aggregators, if there can be any.
+    pub(crate) change: Option<Change>,
+}
+
+/// What a commit tells of an agent, on the agent's clock.
+pub(crate) struct Reports {
+    /// When its sidecar had a view of it.
+    pub(crate) reported: Vec<Span>,
+    /// Reports that are no further apart than this leave no hole.
+    pub(crate) patience_ms: i64,
+    /// The time that intervals with readings cover, and that others do.
+    pub(crate) measured: Vec<Span>,
+    pub(crate) listed: Vec<Span>,
+    /// The stored span that the stream's last commit extended.
+    pub(crate) stored: Option<Span>,
+}
+
+impl Reports {
+    /// The stored span as it will be, if making it longer is all that is needed.
+    fn continuation(&self) -> Option<Span> {
+        let (stored, [new]) = (self.stored.as_ref()?, self.reported.as_slice()) else { return None };
+        let whole = hull(stored, new);
+        let follows = (stored.start..=stored.end + self.patience_ms).contains(&new.start);
+        let is_inside = |span: &Span| !is_outside(span, &whole);
+        (follows && self.measured.iter().chain(&self.listed).all(is_inside)).then_some(whole)
+    }
+}
+
+impl Store {
+    /// For each commit, gives the span of reports that it has extended, or says that it is fenced.
+    pub(crate) async fn commit_usage(&self, commits: Vec<UsageCommit>) -> Result<Vec<Result<Option<Span>>>> {
+        let origin = self.origin();
+        self.write(move |db| {
+            let progress = commits.iter().map(|commit| {
+                let status = commit.status.as_ref().map(Message::encode_to_vec);
+                (commit.progress.encode_to_vec(), status, commit.lease.agent, commit.lease.epoch)
+            });
+            let changed = db.execute_each(
+                "UPDATE agents SET progress = ?, status = coalesce(?, status) WHERE id = ? AND usage_epoch = ?",
+                progress,
+            )?;
+            let holders = commits.into_iter().zip(&changed).filter(|(_, count)| **count > 0);
+            let mut spans = store(db, origin, holders.map(|(commit, _)| commit).collect())?.into_iter();
+            let outcome = |count: &usize| if *count > 0 { spans.next() } else { None }.ok_or(StoreError::Fenced);
+            Ok(changed.iter().map(outcome).collect())
+        })
+        .await
+    }
+}
+
+fn store(db: &Connection, origin: i64, commits: Vec<UsageCommit>) -> Result<Vec<Option<Span>>> {
+    db.execute_each(
+        "INSERT INTO positions VALUES (?, ?, ?) ON CONFLICT (agent, state_id) DO UPDATE SET sequence = excluded.sequence",
+        commits.iter().map(|commit| (commit.lease.agent, &commit.state_id, commit.sequence as i64)),
+    )?;
+    for commit in &commits {
+        for (record, tally) in &commit.runs {
+            runs::merge(db, commit.lease.agent, record, *tally)?;
+        }
+    }
+    let batches = || commits.iter().filter_map(|commit| Some((commit.lease.agent, commit.batch.as_ref()?)));
+    db.execute_each(
+        "INSERT INTO usage_batches (agent, start_ms, end_ms, intervals) VALUES (?, ?, ?, ?)",
+        batches().map(|(agent, (span, log))| (agent, span.start, span.end, log)),
+    )?;
+    let span = batches().map(|(_, (span, _))| span.clone()).reduce(|a, b| hull(&a, &b));
+    let of_agents =
+        commits.iter().filter_map(|commit| Some((commit.lease.agent, commit.tallies.as_deref()?)));
+    tallies::save(db, &of_agents.collect::<Vec<_>>())?;
+    let reported = note_reports(db, &commits)?;
+
+    let (mut sums, mut told) = (FrameworkSums::default(), Changes::default());
+    for commit in commits {
+        sums.merge(commit.sums);
+        told.commits.extend(commit.change);
+    }
+    if let Some(span) = span {
+        let sql = "INSERT INTO recent_sums (start_ms, end_ms, sums) VALUES (?, ?, ?)";
+        db.execute(sql, (span.start, span.end, sums.pack()?))?;
+    }
+    changes::tell(db, origin, &told)?;
+    Ok(reported)
+}
+
+fn note_reports(db: &Connection, commits: &[UsageCommit]) -> Result<Vec<Option<Span>>> {
+    let mut spans: Vec<_> = commits.iter().map(|commit| commit.reports.continuation()).collect();
+    let continued =
+        commits.iter().zip(&spans).filter_map(|(commit, span)| Some((commit.lease.agent, span.as_ref()?)));
+    let changed = db.execute_each(
+        "UPDATE reporting_spans SET end_ms = max(end_ms, ?) WHERE agent = ? AND kind = 0 AND start_ms = ?",
+        continued.map(|(agent, span)| [span.end, agent, span.start]),
+    )?;
+    let mut changed = changed.into_iter();
+    for (commit, span) in commits.iter().zip(&mut spans) {
+        if span.is_none() || changed.next() == Some(0) {
+            *span = note_any_reports(db, commit.lease.agent, &commit.reports)?;
+        }
+    }
+    Ok(spans)
+}
+
+fn note_any_reports(db: &Connection, agent: i64, reports: &Reports) -> Result<Option<Span>> {
+    let mut reported = None;
+    for span in &reports.reported {
+        reported = Some(extend_span(db, agent, Knowledge::Reported, span, reports.patience_ms)?);
+    }
+    for (knowledge, spans) in [(Knowledge::Measured, &reports.measured), (Knowledge::Listed, &reports.listed)]
+    {
+        for span in spans.iter().filter(|span| reported.as_ref().is_none_or(|it| is_outside(span, it))) {
+            extend_span(db, agent, knowledge, span, 0)?;
+        }
+    }
+    Ok(reported)
+}
+
+fn is_outside(span: &Span, reported: &Span) -> bool {
+    span.start < reported.start || span.end > reported.end
+}
+
+/// Stores a span, as part of one that ends up to `gap_ms` before it if there is one. Gives the whole.
+fn extend_span(db: &Connection, agent: i64, knowledge: Knowledge, span: &Span, gap_ms: i64) -> Result<Span> {
+    let (kind, start, end) = (knowledge as i64, span.start, span.end);
+    let before: Option<(i64, i64)> = db
+        .prepare_cached(
+            "SELECT start_ms, end_ms FROM reporting_spans WHERE agent = ? AND kind = ? AND start_ms <= ?
+             ORDER BY start_ms DESC LIMIT 1",
+        )?
+        .query_optional([agent, kind, start], |row| row.try_into())?;
+    if let Some((start, end_before)) = before.filter(|(_, end_before)| end_before + gap_ms >= start) {
+        let end = end.max(end_before);
+        let sql = "UPDATE reporting_spans SET end_ms = ? WHERE agent = ? AND kind = ? AND start_ms = ?";
+        db.execute(sql, [end, agent, kind, start])?;
+        return Ok(start..end);
+    }
+    let sql = "INSERT INTO reporting_spans SELECT id, ?, ?, ?, agent_id, hostname FROM agents WHERE id = ?";
+    db.execute(sql, [kind, start, end, agent])?;
+    Ok(start..end)
+}
