@@ -16,6 +16,8 @@ pub struct Config {
     pub listen: SocketAddr,
     /// Holds the database and the blocks. It is made if it is missing.
     pub data_dir: PathBuf,
+    /// With it, `data_dir` is not used, and any number of aggregators can serve one cluster.
+    pub shared_store: Option<crate::SharedStore>,
     /// The Mesos masters' addresses, or one `zk://` address. With none, only agents that report are known.
     pub masters: Vec<String>,
     /// What it proves itself to the masters with.
@@ -39,6 +41,7 @@ impl Config {
         Self {
             listen: (Ipv4Addr::LOCALHOST, DEFAULT_PORT).into(),
             data_dir: data_dir.into(),
+            shared_store: None,
             masters: Vec::new(),
             master_credentials: Default::default(),
             forget_agents_after: Duration::from_secs(3600),

@@ -23,6 +23,10 @@ mod run;
 mod run_list;
 mod selection;
 mod server;
+#[cfg(test)]
+#[path = "../../tests/src/servers.rs"]
+#[allow(unreachable_pub)]
+mod servers;
 mod store;
 mod tally;
 #[cfg(test)]
@@ -46,6 +50,7 @@ pub use crate::history::HistoryConfig;
 use crate::live::Live;
 pub use crate::output::{OutputConfig, OutputPolicy};
 pub use crate::store::backup::{Backup, backup};
+pub use crate::store::shared::SharedStore;
 use crate::store::{Store, StoreError};
 
 /// Why an aggregator could not start, or a backup failed. The message names the cause and the remedy.
@@ -115,7 +120,10 @@ impl Aggregator {
         let listener = TcpListener::bind(config.listen).await.map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
 
-        let store = Store::open(config.data_dir.clone()).await?;
+        let store = match &config.shared_store {
+            Some(shared) => Store::open_shared(shared).await?,
+            None => Store::open(config.data_dir.clone()).await?,
+        };
         let live = Live::restore(&store, config.forget_agents_after).await?;
         let output = output::Output::new(&store, &config.output).await?;
         let shared = Arc::new(Shared {
@@ -155,7 +163,9 @@ impl Aggregator {
         }
         let routes = server::routes(&shared).await;
         shared.tasks.spawn(server::serve(listener, routes, shared.clone()));
-        tracing::info!(%address, data_dir = %shared.config.data_dir.display(), "aggregator is serving");
+        let data_dir =
+            (!shared.store.is_shared()).then(|| tracing::field::display(shared.config.data_dir.display()));
+        tracing::info!(%address, data_dir, "aggregator is serving");
         Ok(Self { address, _stop_on_drop: shared.shutdown.clone().drop_guard(), shared })
     }
 

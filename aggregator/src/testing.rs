@@ -29,8 +29,33 @@ impl TestServer {
     }
 
     pub(crate) async fn with(adjust: impl FnOnce(&mut Config)) -> Self {
+        Self::on(crate::servers::store_for_every_test(), adjust).await
+    }
+
+    /// For a test of the data directory itself.
+    pub(crate) async fn embedded(adjust: impl FnOnce(&mut Config)) -> Self {
+        Self::on(None, adjust).await
+    }
+
+    /// On a new store in PostgreSQL and S3. Without those servers it says that the test is skipped.
+    pub(crate) async fn on_shared_store(adjust: impl FnOnce(&mut Config)) -> Option<Self> {
+        Some(Self::on(Some(crate::servers::fresh_store()?), adjust).await)
+    }
+
+    /// One more aggregator on the same shared store.
+    pub(crate) async fn another(&self, adjust: impl FnOnce(&mut Config)) -> Self {
+        Self::embedded(|config| {
+            *config = self.shared().config.clone();
+            config.listen.set_port(0);
+            adjust(config);
+        })
+        .await
+    }
+
+    async fn on(urls: Option<(String, String)>, adjust: impl FnOnce(&mut Config)) -> Self {
         let dir = TempDir::new().unwrap();
         let mut config = Config::new(dir.path());
+        config.shared_store = urls.map(|(store, blocks)| crate::SharedStore::new(store, blocks));
         config.listen.set_port(0);
         adjust(&mut config);
         Self { aggregator: Aggregator::start(config).await.unwrap(), dir }

@@ -4,6 +4,7 @@
 mod output;
 mod replay;
 mod scene;
+pub mod servers;
 mod sidelight;
 mod waiting;
 

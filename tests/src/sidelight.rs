@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use sidelight_aggregator::Aggregator;
+use sidelight_aggregator::{Aggregator, SharedStore};
 use sidelight_proto::v1::output_service_client::OutputServiceClient;
 use sidelight_proto::v1::usage_service_client::UsageServiceClient;
 use sidelight_proto::v1::{
@@ -15,7 +15,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::transport::{Channel, Endpoint};
 
-use crate::{Output, Reader, soon, until};
+use crate::{Output, Reader, servers, soon, until};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -55,6 +55,8 @@ impl Sidelight {
         let data = tempfile::tempdir().unwrap();
         let mut config = sidelight_aggregator::Config::new(data.path());
         config.listen = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        config.shared_store =
+            servers::store_for_every_test().map(|(store, blocks)| SharedStore::new(store, blocks));
         edit(&mut config);
         let aggregator = Aggregator::start(config.clone()).await.unwrap();
         config.listen = aggregator.address();

@@ -57,7 +57,10 @@ struct Copy<'a> {
 impl<'a> Copy<'a> {
     fn begin(from: &'a Path, to: &'a Path) -> Result<Self> {
         if !from.join(DATABASE).try_exists().map_err(file_failure)? {
-            return Err(failed("there is no database there; give the aggregator's --data-dir"));
+            return Err(failed(
+                "there is no database there; give the aggregator's --data-dir. With --store and --blocks, back up \
+                 with PostgreSQL's and S3's own tools",
+            ));
         }
         let source = open::reader(&from.join(DATABASE))?;
         open::format_version(&source)?;

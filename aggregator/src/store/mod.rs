@@ -1,4 +1,4 @@
-//! The data directory: a SQLite database and a folder of blocks.
+//! A database and blocks: SQLite and files in the data directory, or PostgreSQL and S3.
 //!
 //! All SQL lives in this module's files, behind methods of [`Store`] that take and return plain
 //! values. A write has been synced to disk by the time that it returns.
@@ -23,6 +23,7 @@ pub(crate) mod relays;
 pub(crate) mod run_search;
 pub(crate) mod run_sums;
 pub(crate) mod runs;
+pub(crate) mod shared;
 mod space;
 mod sql;
 mod tallies;
@@ -30,6 +31,7 @@ mod tallies;
 mod testing;
 #[cfg(test)]
 mod tests;
+mod url;
 pub(crate) mod usage_commit;
 mod writer;
 
@@ -41,10 +43,12 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tonic::Status;
 
-use self::blocks::Blocks;
+use self::blocks::folder::Folder;
+use self::blocks::{Blocks, Place};
 #[cfg(test)]
 pub(crate) use self::open::FORMAT;
 use self::sql::Connection;
+use self::sql::postgres::Server;
 use self::writer::Writer;
 
 /// Reads that run at once. Further ones wait their turn.
@@ -58,6 +62,10 @@ pub(crate) enum StoreError {
     Closed,
     #[error("the disk of the aggregator's data directory is full; free some space or lower the retention")]
     Full,
+    /// PostgreSQL or S3 is out of reach for now. A write that fails so may have been committed all the
+    /// same. Whatever is read or written after it sees which.
+    #[error("{0}")]
+    Away(String),
     #[error("{0}")]
     Damaged(String),
     #[error("{0}")]
@@ -77,7 +85,9 @@ impl From<StoreError> for Status {
         let message = error.to_string();
         match error {
             StoreError::Fenced => Status::aborted(message),
-            StoreError::Closed | StoreError::Full | StoreError::Failed(_) => Status::unavailable(message),
+            StoreError::Closed | StoreError::Full | StoreError::Away(_) | StoreError::Failed(_) => {
+                Status::unavailable(message)
+            }
             StoreError::Damaged(_) => Status::data_loss(message),
         }
     }
@@ -89,7 +99,7 @@ pub(crate) struct Store(Arc<Inner>);
 struct Inner {
     id: String,
     origin: i64,
-    database: PathBuf,
+    database: Database,
     writer: Writer,
     idle_readers: Mutex<Vec<Connection>>,
     reader_turns: Arc<Semaphore>,
@@ -97,22 +107,38 @@ struct Inner {
     lock: Mutex<Option<File>>,
 }
 
+enum Database {
+    Sqlite(PathBuf),
+    Postgres(Arc<Server>),
+}
+
 impl Store {
     pub(crate) async fn open(dir: PathBuf) -> Result<Self> {
         blocking(move || {
-            let opened = open::open(&dir)?;
-            Ok(Self(Arc::new(Inner {
-                id: opened.id,
-                origin: fastrand::i64(1..),
-                database: opened.database,
-                writer: Writer::start(opened.connection.into())?,
-                idle_readers: Mutex::default(),
-                reader_turns: Arc::new(Semaphore::new(READERS as usize)),
-                blocks: Blocks::new(dir.join("blocks"))?,
-                lock: Mutex::new(Some(opened.lock)),
-            })))
+            let open::Opened { lock, database, connection, id } = open::open(&dir)?;
+            let blocks = Blocks(Place::Folder(Folder::new(dir.join("blocks"))?));
+            Self::new(id, Database::Sqlite(database), connection, blocks, Some(lock))
         })
         .await
+    }
+
+    fn new(
+        id: String,
+        database: Database,
+        writer: Connection,
+        blocks: Blocks,
+        lock: Option<File>,
+    ) -> Result<Self> {
+        Ok(Self(Arc::new(Inner {
+            id,
+            origin: fastrand::i64(1..),
+            database,
+            writer: Writer::start(writer)?,
+            idle_readers: Mutex::default(),
+            reader_turns: Arc::new(Semaphore::new(READERS as usize)),
+            blocks,
+            lock: Mutex::new(lock),
+        })))
     }
 
     /// A random id, made with the database and again each time that it is restored from a backup.
@@ -122,7 +148,7 @@ impl Store {
 
     /// Whether other aggregators may be using this store too.
     pub(crate) fn is_shared(&self) -> bool {
-        false
+        matches!(self.0.database, Database::Postgres(_))
     }
 
     /// A random number that tells this aggregator's writes from those of others.
@@ -134,7 +160,7 @@ impl Store {
         &self.0.blocks
     }
 
-    /// Why the newest commit failed, if it did.
+    /// Why the newest commit failed, if it did. A shared store tries one every few seconds.
     pub(crate) fn write_failure(&self) -> Option<StoreError> {
         self.0.writer.failure()
     }
@@ -162,17 +188,27 @@ impl Store {
         &self,
         job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.0.writer.settle().await?;
         let turn = self.0.reader_turns.clone().acquire_owned().await.map_err(|_| StoreError::Closed)?;
         let inner = self.0.clone();
         blocking(move || {
             let idle = inner.idle_readers.lock().pop();
-            let connection = idle.map_or_else(|| open::reader(&inner.database).map(Into::into), Ok)?;
+            let connection = idle.map_or_else(|| inner.database.reader(), Ok)?;
             let result = connection.in_snapshot(job);
             inner.idle_readers.lock().push(connection);
             drop(turn);
             result
         })
         .await
+    }
+}
+
+impl Database {
+    fn reader(&self) -> Result<Connection> {
+        match self {
+            Self::Sqlite(path) => open::reader(path).map(Connection::Sqlite),
+            Self::Postgres(server) => shared::connect(server),
+        }
     }
 }
 

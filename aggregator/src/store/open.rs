@@ -5,12 +5,14 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 
+use super::sql::{self, CACHED_STATEMENTS};
 use super::{Result, StoreError};
 
 /// Step N brings a store of format version N to version N + 1. A released step never changes.
-const MIGRATIONS: [&[&str]; 1] = [&[
+pub(super) const MIGRATIONS: [&[&str]; 1] = [&[
     include_str!("schema/usage.sql"),
     include_str!("schema/history.sql"),
     include_str!("schema/output.sql"),
@@ -29,7 +31,7 @@ pub(super) const UNFINISHED_BACKUP: &str = "unfinished.db";
 pub(super) struct Opened {
     pub(super) lock: File,
     pub(super) database: PathBuf,
-    pub(super) connection: Connection,
+    pub(super) connection: sql::Connection,
     pub(super) id: String,
 }
 
@@ -77,7 +79,7 @@ fn lock(dir: &Path) -> Result<File> {
     }
 }
 
-fn connect_and_migrate(database: &Path) -> Result<(Connection, String)> {
+fn connect_and_migrate(database: &Path) -> Result<(sql::Connection, String)> {
     let mut connection = Connection::open(database)?;
     tune(&connection)?;
     let version = format_version(&connection)?;
@@ -95,19 +97,25 @@ fn connect_and_migrate(database: &Path) -> Result<(Connection, String)> {
         transaction.pragma_update(None, "user_version", step)?;
         transaction.commit()?;
     }
+    let connection = sql::Connection::Sqlite(connection);
     let id = store_id(&connection)?;
     Ok((connection, id))
 }
 
 /// A backup has no id, so whatever is restored from it gets a new one. That makes sidecars offer
 /// their output again, and voids cursors, whose numbers are about to be used a second time.
-fn store_id(connection: &Connection) -> Result<String> {
-    let id: String = connection.query_row("SELECT id FROM store", [], |row| row.get(0))?;
-    if !id.is_empty() {
-        return Ok(id);
+pub(super) fn store_id(db: &sql::Connection) -> Result<String> {
+    let mut id: String = db.prepare_cached("SELECT id FROM store")?.query_row([], |row| row.get(0))?;
+    if id.is_empty() {
+        id = new_id();
+        db.execute("UPDATE store SET id = ?", [&id])?;
     }
-    connection.execute("UPDATE store SET id = lower(hex(randomblob(8)))", [])?;
-    store_id(connection)
+    Ok(id)
+}
+
+pub(super) fn new_id() -> String {
+    let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+    format!("{:016x}", high ^ low)
 }
 
 /// Reads the version, and refuses what we must not write to.
@@ -127,6 +135,8 @@ pub(super) fn format_version(connection: &Connection) -> Result<usize> {
 }
 
 fn tune(connection: &Connection) -> Result<()> {
-    connection.set_prepared_statement_cache_capacity(256);
+    connection.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
+    // Otherwise a statement with `LIMIT ?` is planned again each time that it runs.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     Ok(connection.busy_timeout(Duration::from_secs(10))?)
 }

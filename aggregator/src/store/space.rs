@@ -29,7 +29,8 @@ impl Store {
 }
 
 impl Snapshot<'_> {
-    /// The size of the database without its free pages.
+    /// The size of the database without its free pages. PostgreSQL keeps the space of deleted rows for
+    /// reuse, so no cut would lower its size, and it counts as nothing.
     pub(crate) fn database_bytes(self) -> Result<i64> {
         let Some(db) = self.0.as_sqlite() else { return Ok(0) };
         Ok((pragma(db, "page_count")? - pragma(db, "freelist_count")?) * pragma(db, "page_size")?)

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -31,19 +32,26 @@ enum Command {
 
 pub(super) struct Writer {
     queue: mpsc::Sender<Command>,
-    failure: Arc<Mutex<Option<StoreError>>>,
+    standing: Arc<Standing>,
+}
+
+#[derive(Default)]
+struct Standing {
+    failure: Mutex<Option<StoreError>>,
+    /// A commit went unanswered, and none has been answered since.
+    is_unsettled: AtomicBool,
 }
 
 impl Writer {
     pub(super) fn start(connection: Connection) -> Result<Self> {
         let (queue, commands) = mpsc::channel(QUEUE);
-        let failure = Arc::<Mutex<_>>::default();
-        let shared_failure = failure.clone();
+        let standing = Arc::<Standing>::default();
+        let shared_standing = standing.clone();
         thread::Builder::new()
             .name("store-writer".into())
-            .spawn(move || work(connection, commands, &shared_failure))
+            .spawn(move || work(connection, commands, &shared_standing))
             .map_err(|error| StoreError::Failed(format!("cannot start the store's thread: {error}")))?;
-        Ok(Self { queue, failure })
+        Ok(Self { queue, standing })
     }
 
     pub(super) async fn run<T: Send + 'static>(
@@ -61,7 +69,12 @@ impl Writer {
     }
 
     pub(super) fn failure(&self) -> Option<StoreError> {
-        self.failure.lock().clone()
+        self.standing.failure.lock().clone()
+    }
+
+    /// Waits until a commit that went unanswered, if there was one, has either happened or never will.
+    pub(super) async fn settle(&self) -> Result<()> {
+        if self.standing.is_unsettled.load(Ordering::Acquire) { self.run(|_| Ok(())).await } else { Ok(()) }
     }
 
     /// Commits what is waiting and closes the database.
@@ -73,13 +86,19 @@ impl Writer {
     }
 }
 
-fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, failure: &Mutex<Option<StoreError>>) {
+fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, standing: &Standing) {
     let mut stop = None;
     while stop.is_none()
         && let Some(first) = commands.blocking_recv()
     {
+        let mut outcome = match first {
+            Command::Write(_) => connection.begin_write(),
+            Command::Stop(done) => {
+                stop = Some(done);
+                break;
+            }
+        };
         let began = Instant::now();
-        let mut outcome = execute(&connection, "BEGIN IMMEDIATE");
         let mut group = Vec::new();
         let mut next = Some(first);
         while let Some(command) = next.take() {
@@ -98,14 +117,16 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, failure: 
                 }
             }
         }
-        let outcome = outcome.and_then(|()| execute(&connection, "COMMIT"));
-        if connection.is_in_transaction() {
-            let _ = execute(&connection, "ROLLBACK");
-        }
+        let outcome = outcome.and_then(|()| {
+            let commit = connection.commit();
+            standing.is_unsettled.store(matches!(commit, Err(StoreError::Away(_))), Ordering::Release);
+            commit
+        });
+        connection.roll_back();
         let full = group
             .iter()
             .find_map(|done| done.error.clone().filter(|error| matches!(error, StoreError::Full)));
-        note_failure(&mut failure.lock(), outcome.clone().err().or(full));
+        note_failure(&mut standing.failure.lock(), outcome.clone().err().or(full));
         for done in group {
             (done.reply)(outcome.clone());
         }
@@ -117,25 +138,11 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, failure: 
 }
 
 fn in_savepoint<T>(connection: &Connection, job: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-    if !connection.is_in_transaction() {
-        return Err(StoreError::Failed("the database could not begin a transaction".into()));
-    }
-    execute(connection, "SAVEPOINT job")?;
-    let result = catch_unwind(AssertUnwindSafe(|| job(connection))).unwrap_or_else(|_| {
-        Err(StoreError::Failed("a write failed on a bug in Sidelight; see its log".into()))
-    });
-    if connection.is_in_transaction() {
-        if result.is_err() {
-            execute(connection, "ROLLBACK TO job")?;
-        }
-        execute(connection, "RELEASE job")?;
-    }
-    result
-}
-
-fn execute(connection: &Connection, sql: &str) -> Result<()> {
-    connection.prepare_cached(sql)?.execute([])?;
-    Ok(())
+    connection.in_savepoint(|connection| {
+        catch_unwind(AssertUnwindSafe(|| job(connection))).unwrap_or_else(|_| {
+            Err(StoreError::Failed("a write failed on a bug in Sidelight; see its log".into()))
+        })
+    })
 }
 
 fn note_failure(last: &mut Option<StoreError>, now: Option<StoreError>) {

@@ -17,14 +17,15 @@ use crate::{
 Examples:
   sidelight aggregator --data-dir /var/lib/sidelight
   sidelight aggregator --data-dir data --listen 0.0.0.0:7450 --master zk://zk1:2181,zk2:2181/mesos
-  sidelight aggregator --data-dir data --output-retention 30d --output-policy vault=off")]
+  sidelight aggregator --data-dir data --output-retention 30d --output-policy vault=off
+  sidelight aggregator --store postgres://sidelight@db/sidelight --blocks s3://bucket/sidelight")]
 pub(crate) struct Args {
     /// The one address for gRPC and HTTP
     #[arg(long, value_name = "ADDRESS", value_parser = listen_address, default_value = "127.0.0.1:7450")]
     listen: SocketAddr,
     /// Where to keep the database and the blocks; it is made if it is missing
-    #[arg(long, value_name = "DIR")]
-    data_dir: PathBuf,
+    #[arg(long, value_name = "DIR", required_unless_present_any = ["store", "blocks"], conflicts_with_all = ["store", "blocks"])]
+    data_dir: Option<PathBuf>,
     /// The Mesos masters, as URL,URL or zk://HOST:PORT,HOST:PORT/PATH
     #[arg(long, value_name = "MASTERS", hide_env_values = true)]
     master: Vec<String>,
@@ -40,12 +41,14 @@ pub(crate) struct Args {
     /// How long to keep usage by the hour, and the records of ended runs
     #[arg(long, value_name = "DURATION", value_parser = period, default_value = "400d")]
     keep_hours: Duration,
-    /// The size of the data directory past which the finest and oldest history is deleted
+    /// The size of the data directory, or of the blocks in S3, past which the finest and oldest history is deleted
     #[arg(long, value_name = "SIZE", value_parser = size, default_value = "50GiB")]
     disk_budget: u64,
 
     #[command(flatten)]
     _config: crate::config_file::ConfigArgs,
+    #[command(flatten)]
+    store: super::store::StoreArgs,
     #[command(flatten)]
     master_credentials: super::mesos::MasterArgs,
     #[command(flatten)]
@@ -60,7 +63,8 @@ pub(crate) struct Args {
 
 impl Args {
     fn config(&self) -> Config {
-        let mut config = Config::new(&self.data_dir);
+        let mut config = Config::new(self.data_dir.clone().unwrap_or_default());
+        config.shared_store = self.store.config();
         config.listen = self.listen;
         config.output = self.output.config();
         config.access = self.access.config();

@@ -7,6 +7,7 @@ mod graphite;
 pub(crate) mod mesos;
 mod output;
 pub(crate) mod sidecar;
+pub(crate) mod store;
 
 use std::{
     io,

@@ -96,6 +96,9 @@ impl Upkeep {
 
     /// Blocks of other kinds, such as task output.
     async fn other_bytes(&self) -> Result<i64> {
+        if self.shared.store.is_shared() {
+            return Ok(self.shared.store.output_state().await?.bytes() as i64);
+        }
         let dir = self.shared.config.data_dir.join("blocks");
         blocking(move || Ok(bytes_in(&dir, &dir.join(crate::history::block::KIND)) as i64)).await
     }

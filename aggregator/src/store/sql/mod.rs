@@ -35,32 +35,58 @@
 //! is fetched at once, so give it a `LIMIT`, or use [`Statement::stream`] if it is large or may be
 //! left early. A failed statement spoils the rest of its job: pass its error on.
 
+pub(super) mod postgres;
 mod sqlite;
+mod transaction;
 mod value;
 
+use self::postgres::{Cursor, Session};
 pub(super) use self::value::{List, Params, Row, ToSql, Value, params};
 use super::{Result, StoreError};
 
-pub(super) struct Connection(rusqlite::Connection);
+/// Prepared statements that a connection keeps.
+pub(super) const CACHED_STATEMENTS: usize = 256;
 
-pub(super) struct Statement<'c>(rusqlite::CachedStatement<'c>);
+pub(super) enum Connection {
+    Sqlite(rusqlite::Connection),
+    Postgres(Box<Session>),
+}
 
-pub(super) struct Rows<'s>(rusqlite::Rows<'s>);
+pub(super) enum Statement<'c> {
+    Sqlite(rusqlite::CachedStatement<'c>),
+    /// It is prepared when its values' types are known.
+    Postgres(&'c Session, String),
+}
 
-impl From<rusqlite::Connection> for Connection {
-    fn from(connection: rusqlite::Connection) -> Self {
-        Self(connection)
-    }
+pub(super) struct Rows<'s>(Source<'s>);
+
+enum Source<'s> {
+    Sqlite(rusqlite::Rows<'s>),
+    Postgres { fetched: Vec<tokio_postgres::Row>, taken: usize, rest: Option<Cursor<'s>> },
 }
 
 impl Connection {
     /// For what only the embedded store does.
     pub(super) fn as_sqlite(&self) -> Option<&rusqlite::Connection> {
-        Some(&self.0)
+        match self {
+            Self::Sqlite(db) => Some(db),
+            Self::Postgres(_) => None,
+        }
     }
 
     pub(super) fn prepare_cached(&self, sql: &str) -> Result<Statement<'_>> {
-        Ok(Statement(self.0.prepare_cached(sql)?))
+        Ok(match self {
+            Self::Sqlite(db) => Statement::Sqlite(db.prepare_cached(sql)?),
+            Self::Postgres(session) => Statement::Postgres(session, sql.to_owned()),
+        })
+    }
+
+    /// Runs statements that take no values.
+    pub(super) fn run_script(&self, script: &str) -> Result<()> {
+        match self {
+            Self::Sqlite(db) => Ok(db.execute_batch(script)?),
+            Self::Postgres(session) => session.run_script(script),
+        }
     }
 
     /// Gives the number of rows that changed.
@@ -75,6 +101,9 @@ impl Connection {
         sql: &str,
         each: impl IntoIterator<Item: Params>,
     ) -> Result<Vec<usize>> {
+        if let Self::Postgres(session) = self {
+            return Ok(pipeline(session, sql, each)?.iter().map(|reply| reply.changed).collect());
+        }
         let mut statement = self.prepare_cached(sql)?;
         each.into_iter().map(|values| statement.execute(values)).collect()
     }
@@ -87,6 +116,11 @@ impl Connection {
         each: impl IntoIterator<Item: Params>,
         mut take: impl FnMut(usize, &Row) -> Result<()>,
     ) -> Result<()> {
+        if let Self::Postgres(session) = self {
+            let mut replies = pipeline(session, sql, each)?.into_iter().enumerate();
+            return replies
+                .try_for_each(|(position, reply)| reply.rows.iter().try_for_each(|row| take(position, row)));
+        }
         let mut statement = self.prepare_cached(sql)?;
         for (position, values) in each.into_iter().enumerate() {
             let mut rows = statement.query(values)?;
@@ -96,38 +130,43 @@ impl Connection {
         }
         Ok(())
     }
+}
 
-    /// Runs `job` on one snapshot of the committed data.
-    pub(super) fn in_snapshot<T>(&self, job: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
-        self.execute("BEGIN", [])?;
-        let result = job(self);
-        if self.is_in_transaction() {
-            self.execute("ROLLBACK", [])?;
-        }
-        result
-    }
-
-    pub(super) fn is_in_transaction(&self) -> bool {
-        !self.0.is_autocommit()
-    }
+fn pipeline(
+    session: &Session,
+    sql: &str,
+    each: impl IntoIterator<Item: Params>,
+) -> Result<Vec<postgres::Reply>> {
+    let each: Vec<_> = each.into_iter().collect();
+    session.run(sql, &each.iter().map(|values| values.values().collect()).collect::<Vec<_>>())
 }
 
 impl Statement<'_> {
     /// Gives the number of rows that changed.
     pub(super) fn execute(&mut self, values: impl Params) -> Result<usize> {
-        sqlite::bind(&mut self.0, &values)?;
-        Ok(self.0.raw_execute()?)
+        match self {
+            Self::Sqlite(statement) => Ok(sqlite::bind(statement, &values)?.raw_execute()?),
+            Self::Postgres(session, sql) => Ok(pipeline(session, sql, [values])?[0].changed),
+        }
     }
 
     pub(super) fn query(&mut self, values: impl Params) -> Result<Rows<'_>> {
-        sqlite::bind(&mut self.0, &values)?;
-        Ok(Rows(self.0.raw_query()))
+        Ok(Rows(match self {
+            Self::Sqlite(statement) => Source::Sqlite(sqlite::bind(statement, &values)?.raw_query()),
+            Self::Postgres(session, sql) => Source::Postgres {
+                fetched: pipeline(session, sql, [values])?.remove(0).rows,
+                taken: 0,
+                rest: None,
+            },
+        }))
     }
 
-    /// Like [`Self::query`], but holds only a few rows at a time, and fetches none far past the
-    /// last that is asked for.
+    /// Like [`Self::query`] for a `SELECT`, but holds only a few rows at a time, and fetches none far
+    /// past the last that is asked for.
     pub(super) fn stream(&mut self, values: impl Params) -> Result<Rows<'_>> {
-        self.query(values)
+        let Self::Postgres(session, sql) = self else { return self.query(values) };
+        let (cursor, fetched) = Cursor::open(session, sql, values.values().collect())?;
+        Ok(Rows(Source::Postgres { fetched, taken: 0, rest: Some(cursor) }))
     }
 
     pub(super) fn query_map<T, F: FnMut(&Row) -> Result<T>>(
@@ -164,7 +203,16 @@ impl Statement<'_> {
 
 impl Rows<'_> {
     pub(super) fn next(&mut self) -> Result<Option<&Row<'_>>> {
-        Ok(self.0.next()?.map(|row| row as &Row))
+        match &mut self.0 {
+            Source::Sqlite(rows) => Ok(rows.next()?.map(|row| row as &Row)),
+            Source::Postgres { fetched, taken, rest } => {
+                if let Some(cursor) = rest.as_mut().filter(|_| *taken >= fetched.len()) {
+                    (*fetched, *taken) = (cursor.fetch()?, 0);
+                }
+                *taken += 1;
+                Ok(fetched.get(*taken - 1).map(|row| row as &Row))
+            }
+        }
     }
 }
 

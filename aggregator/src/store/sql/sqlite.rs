@@ -5,7 +5,10 @@ use rusqlite::types::ValueRef;
 use super::value::{Columns, Params, Value, unexpected};
 use crate::store::{Result, StoreError};
 
-pub(super) fn bind(statement: &mut rusqlite::Statement, values: &impl Params) -> Result<()> {
+pub(super) fn bind<'s, 'c>(
+    statement: &'s mut rusqlite::Statement<'c>,
+    values: &impl Params,
+) -> Result<&'s mut rusqlite::Statement<'c>> {
     let values = values.values();
     if values.len() != statement.parameter_count() {
         return Err(rusqlite::Error::InvalidParameterCount(values.len(), statement.parameter_count()).into());
@@ -23,7 +26,7 @@ pub(super) fn bind(statement: &mut rusqlite::Statement, values: &impl Params) ->
             Value::Texts(list) => statement.raw_bind_parameter(number, serde_json::json!(list).to_string()),
         }?;
     }
-    Ok(())
+    Ok(statement)
 }
 
 impl Columns for rusqlite::Row<'_> {

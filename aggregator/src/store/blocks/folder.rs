@@ -1,36 +1,27 @@
-//! Immutable files that hold sealed data. The database says which of them count.
-//!
-//! A block is written before the transaction that lists it and deleted after the one that drops
-//! it, so a crash can leave a stray block but never a listed one that is missing.
+//! Blocks as files in the data directory.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::{Result, StoreError, blocking};
+use super::Found;
+use crate::store::{Result, StoreError, blocking};
 
-/// A block's name is `KIND/NAME`.
 #[derive(Clone)]
-pub(crate) struct Blocks {
+pub(in crate::store) struct Folder {
     dir: PathBuf,
 }
 
-impl Blocks {
-    pub(super) fn new(dir: PathBuf) -> Result<Self> {
+impl Folder {
+    pub(in crate::store) fn new(dir: PathBuf) -> Result<Self> {
         make_dir(&dir).map_err(|error| failure("make", &dir, &error))?;
         Ok(Self { dir })
     }
 
-    /// Why the blocks are out of reach. A folder never is.
-    pub(crate) fn failure(&self) -> Option<StoreError> {
-        None
-    }
-
-    /// Writes and syncs a new block of some kind, and returns its name.
-    pub(crate) async fn put(&self, kind: &'static str, content: Vec<u8>) -> Result<String> {
-        let name = format!("{kind}/{}", uuid::Uuid::new_v4().simple());
-        let (dir, path) = (self.dir.join(kind), self.dir.join(&name));
+    pub(super) async fn put(&self, name: &str, content: Vec<u8>) -> Result<()> {
+        let path = self.dir.join(name);
+        let dir = path.with_file_name("");
         blocking(move || {
             let write = || {
                 make_dir(&dir)?;
@@ -44,12 +35,10 @@ impl Blocks {
                 failure("write", &path, &error)
             })
         })
-        .await?;
-        Ok(name)
+        .await
     }
 
-    /// Reads part of a block. A block that is missing or too short is [`StoreError::Damaged`].
-    pub(crate) async fn read(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
+    pub(super) async fn read(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
         let path = self.dir.join(name);
         blocking(move || {
             let mut bytes = vec![0; length];
@@ -64,7 +53,7 @@ impl Blocks {
         .await
     }
 
-    pub(crate) async fn delete(&self, name: &str) -> Result<()> {
+    pub(super) async fn delete(&self, name: &str) -> Result<()> {
         let path = self.dir.join(name);
         blocking(move || match fs::remove_file(&path) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(failure("delete", &path, &error)),
@@ -73,13 +62,17 @@ impl Blocks {
         .await
     }
 
-    /// The names of all blocks of one kind, strays too.
-    pub(crate) async fn list(&self, kind: &'static str) -> Result<Vec<String>> {
-        let dir = self.dir.join(kind);
+    pub(in crate::store) async fn list(&self, kind: &str) -> Result<Vec<Found>> {
+        let (dir, kind) = (self.dir.join(kind), kind.to_owned());
         blocking(move || {
-            let names = fs::read_dir(&dir).and_then(|entries| {
-                entries.map(|entry| Ok(format!("{kind}/{}", entry?.file_name().to_string_lossy()))).collect()
-            });
+            let found = |entry: io::Result<fs::DirEntry>| {
+                let entry = entry?;
+                let (name, file) = (format!("{kind}/{}", entry.file_name().display()), entry.metadata()?);
+                Ok(Found { name, bytes: file.len() })
+            };
+            let is_there =
+                |found: &io::Result<_>| !matches!(found, Err(error) if error.kind() == ErrorKind::NotFound);
+            let names = fs::read_dir(&dir).and_then(|entries| entries.map(found).filter(is_there).collect());
             match names {
                 Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
                 names => names.map_err(|error| failure("list", &dir, &error)),

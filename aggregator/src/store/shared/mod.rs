@@ -1,0 +1,175 @@
+//! Opens the store that several aggregators share: a schema in PostgreSQL, paired with a prefix in S3.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::blocks::bucket::Bucket;
+use super::blocks::{Blocks, Place};
+use super::open::{FORMAT, MIGRATIONS, new_id, store_id};
+use super::sql::Connection;
+use super::sql::postgres::{Address, Server, Session};
+use super::url::variable;
+use super::{Database, Inner, Result, Store, StoreError, blocking};
+
+const PROBE_EVERY: Duration = Duration::from_secs(2);
+
+/// What only this store has. `moving_from` is the id of the embedded store that is on its way in.
+const SCHEMA: &str = "CREATE TABLE shared_store (
+    format INTEGER NOT NULL, bucket_token TEXT NOT NULL, is_paired INTEGER NOT NULL, moving_from TEXT)";
+/// An aggregator writes only while this stays as it was at its start.
+const IDENTITY: &str = "SELECT format || ' ' || id FROM shared_store, store";
+
+/// PostgreSQL and S3, in place of the data directory.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct SharedStore {
+    /// `postgres://USER@HOST/DATABASE`
+    pub store: String,
+    /// `s3://BUCKET/PREFIX`
+    pub blocks: String,
+    /// Holds PostgreSQL's password. It is read for each new connection.
+    pub password_file: Option<PathBuf>,
+}
+
+impl SharedStore {
+    pub fn new(store: impl Into<String>, blocks: impl Into<String>) -> Self {
+        Self { store: store.into(), blocks: blocks.into(), password_file: None }
+    }
+
+    fn parse(&self) -> Result<(Arc<Server>, Arc<Bucket>)> {
+        let unusable = |flag: &str, problem| StoreError::Failed(format!("cannot use {flag}: {problem}"));
+        let address = Address::parse(&self.store, self.password_file.clone(), &variable);
+        let address = address.map_err(|problem| unusable("--store", problem))?;
+        let bucket = Bucket::new(&self.blocks, &variable).map_err(|problem| unusable("--blocks", problem))?;
+        Ok((Arc::new(Server::new(address)), Arc::new(bucket)))
+    }
+}
+
+/// The URLs may hold passwords.
+impl fmt::Debug for SharedStore {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("SharedStore").finish_non_exhaustive()
+    }
+}
+
+/// The row of `shared_store`.
+struct Standing {
+    bucket_token: String,
+    is_paired: bool,
+    moving_from: Option<String>,
+}
+
+impl Store {
+    pub(crate) async fn open_shared(config: &SharedStore) -> Result<Self> {
+        let (server, bucket) = config.parse()?;
+        let (db, standing) = set_up(&server, &bucket, None).await?;
+        if standing.moving_from.is_some() {
+            return Err(StoreError::Failed(format!(
+                "{} is half filled by a move that has not finished; run the same `sidelight move` again",
+                server.address
+            )));
+        }
+        let (db, id) = blocking(move || {
+            let (id, identity) = db.in_write(|db| {
+                Ok((store_id(db)?, db.prepare_cached(IDENTITY)?.query_row([], |row| row.get(0))?))
+            })?;
+            if let Connection::Postgres(session) = &db {
+                session.guard_writes(IDENTITY, identity);
+            }
+            Ok((db, id))
+        })
+        .await?;
+        tracing::info!(store = %server.address, blocks = %bucket, "using the shared store");
+        let store =
+            Self::new(id, Database::Postgres(server), db, Blocks(Place::Bucket(bucket.clone())), None)?;
+        let weak = Arc::downgrade(&store.0);
+        // A write finds a failure, and its end, also while no sidecar is connected.
+        tokio::spawn(regularly(weak.clone(), |store| async move { drop(store.write(|_| Ok(())).await) }));
+        tokio::spawn(regularly(weak, move |_| {
+            let bucket = bucket.clone();
+            async move { bucket.probe().await }
+        }));
+        Ok(store)
+    }
+}
+
+async fn regularly<F: Future<Output = ()>>(store: Weak<Inner>, probe: impl Fn(Store) -> F) {
+    loop {
+        tokio::time::sleep(PROBE_EVERY).await;
+        let Some(store) = store.upgrade().filter(|store| !store.reader_turns.is_closed()) else { return };
+        probe(Store(store)).await;
+    }
+}
+
+pub(super) fn connect(server: &Arc<Server>) -> Result<Connection> {
+    Ok(Connection::Postgres(Box::new(Session::new(server.clone())?)))
+}
+
+/// Brings the schema up to date and pairs it with the bucket. A new schema is marked `moving_from`.
+async fn set_up(
+    server: &Arc<Server>,
+    bucket: &Bucket,
+    moving_from: Option<String>,
+) -> Result<(Connection, Standing)> {
+    let (db, server) = (connect(server)?, server.clone());
+    let (db, standing) = blocking(move || {
+        let standing = db.in_write(|db| migrate(db, &server.address, moving_from))?;
+        Ok((db, standing))
+    })
+    .await?;
+    bucket.pair(&standing.bucket_token, !standing.is_paired).await?;
+    blocking(move || {
+        db.in_write(|db| db.execute("UPDATE shared_store SET is_paired = 1 WHERE is_paired = 0", []))?;
+        Ok((db, standing))
+    })
+    .await
+}
+
+/// It runs under the write lock, so of two that start at once the second finds all done.
+fn migrate(db: &Connection, address: &Address, moving_from: Option<String>) -> Result<Standing> {
+    let (schema, refuse) = (&address.schema, |problem: String| Err(StoreError::Failed(problem)));
+    let setting = |name: &str| {
+        db.prepare_cached("SELECT current_setting(?)")?.query_row([name], |row| row.get::<String>(0))
+    };
+    if setting("server_encoding")? != "UTF8" {
+        return refuse(format!("{address} does not hold UTF-8; make the database with ENCODING 'UTF8'"));
+    }
+    if setting("fsync")? == "off" {
+        tracing::warn!(
+            "PostgreSQL runs with fsync = off, so a crash of its machine can lose acknowledged data"
+        );
+    }
+    if !db.prepare_cached("SELECT 1 FROM pg_namespace WHERE nspname = ?")?.exists([schema])?
+        && let Err(error) = db.run_script(&format!("CREATE SCHEMA \"{schema}\""))
+    {
+        let StoreError::Failed(error) = error else { return Err(error) };
+        return refuse(format!(
+            "{error}; let this user create schemas, or make it the owner of the schema {schema}"
+        ));
+    }
+    let mut tables = db.prepare_cached("SELECT tablename FROM pg_tables WHERE schemaname = ?")?;
+    let tables: Vec<String> = tables.query_map([schema], |row| row.get(0))?.collect::<Result<_>>()?;
+    if tables.is_empty() {
+        db.run_script(SCHEMA)?;
+        db.execute("INSERT INTO shared_store VALUES (0, ?, 0, ?)", (new_id(), moving_from))?;
+    } else if !tables.iter().any(|table| table == "shared_store") {
+        return refuse(format!(
+            "{address} holds tables that are not Sidelight's; give --store another `schema`"
+        ));
+    }
+    let (format, bucket_token, is_paired, moving_from): (u32, _, _, _) = db
+        .prepare_cached("SELECT format, bucket_token, is_paired, moving_from FROM shared_store")?
+        .query_row([], |row| row.try_into())?;
+    if format as usize > FORMAT {
+        return refuse(format!(
+            "{address} has format version {format}, and this Sidelight knows versions up to {FORMAT}; upgrade Sidelight"
+        ));
+    }
+    for (step, scripts) in (1u32..).zip(MIGRATIONS).skip(format as usize) {
+        scripts.iter().try_for_each(|script| db.run_script(script))?;
+        db.execute("UPDATE shared_store SET format = ?", [step])?;
+    }
+    Ok(Standing { bucket_token, is_paired, moving_from })
+}

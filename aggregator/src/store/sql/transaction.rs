@@ -1,0 +1,85 @@
+//! Snapshots for reads, and transactions for writes with a savepoint for each job.
+
+use super::Connection;
+use crate::store::{Result, StoreError};
+
+impl Connection {
+    /// Runs `job` on one snapshot of the committed data.
+    pub(in crate::store) fn in_snapshot<T>(&self, job: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        match self {
+            Self::Sqlite(_) => self.command("BEGIN")?,
+            Self::Postgres(session) => session.begin_read()?,
+        }
+        let result = job(self);
+        self.roll_back();
+        result
+    }
+
+    /// Runs `job` in a write transaction of its own.
+    pub(in crate::store) fn in_write<T>(&self, job: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        self.begin_write()?;
+        let result = job(self).and_then(|value| self.commit().map(|()| value));
+        self.roll_back();
+        result
+    }
+
+    /// Waits until no other connection is writing.
+    pub(in crate::store) fn begin_write(&self) -> Result<()> {
+        match self {
+            Self::Sqlite(_) => self.command("BEGIN IMMEDIATE"),
+            Self::Postgres(session) => session.begin_write(),
+        }
+    }
+
+    /// Undoes the changes of `job` alone if it fails. Some failures end the whole transaction.
+    pub(in crate::store) fn in_savepoint<T>(&self, job: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        if !self.is_in_transaction() {
+            return Err(StoreError::Failed("the database could not begin a transaction".into()));
+        }
+        match self {
+            Self::Sqlite(_) => self.command("SAVEPOINT job")?,
+            Self::Postgres(session) => session.begin_job(),
+        }
+        let result = job(self);
+        match self {
+            _ if !self.is_in_transaction() => {
+                return result.and(Err(StoreError::Failed("the database gave a transaction up".into())));
+            }
+            Self::Sqlite(_) => {
+                if result.is_err() {
+                    self.command("ROLLBACK TO job")?;
+                }
+                self.command("RELEASE job")?;
+            }
+            Self::Postgres(session) => session.end_job(result.is_ok())?,
+        }
+        result
+    }
+
+    pub(in crate::store) fn commit(&self) -> Result<()> {
+        match self {
+            Self::Sqlite(_) => self.command("COMMIT"),
+            Self::Postgres(session) => session.commit(),
+        }
+    }
+
+    /// Ends the transaction, if one is open.
+    pub(in crate::store) fn roll_back(&self) {
+        match self {
+            Self::Sqlite(db) if db.is_autocommit() => {}
+            Self::Sqlite(_) => drop(self.command("ROLLBACK")),
+            Self::Postgres(session) => session.roll_back(),
+        }
+    }
+
+    pub(in crate::store) fn is_in_transaction(&self) -> bool {
+        match self {
+            Self::Sqlite(db) => !db.is_autocommit(),
+            Self::Postgres(session) => session.is_in_transaction(),
+        }
+    }
+
+    fn command(&self, sql: &str) -> Result<()> {
+        self.execute(sql, []).map(drop)
+    }
+}
