@@ -13,9 +13,10 @@ use crate::history::time::{HOUR_MS, Tier};
 use crate::run::Run;
 use crate::selection::Selection;
 use crate::store::Store;
-use crate::store::agents::{Lease, UsageCommit};
+use crate::store::agents::Lease;
 use crate::store::run_sums::{Figures, Sums};
 use crate::store::runs::{self, SELECT_RUNS};
+use crate::store::usage_commit::{Reports, UsageCommit};
 use crate::tally::Tally;
 use crate::testing::{TestServer, command_run, ended, identity};
 
@@ -177,6 +178,23 @@ async fn lease(store: &Store, agent_id: &str, host: &str, previous_ids: Vec<Stri
     store.start_usage(identity, previous_ids).await.unwrap().lease
 }
 
+async fn commit(store: &Store, lease: Lease, runs: Vec<(RunRecord, Option<crate::tally::Tally>)>) {
+    let commit = UsageCommit {
+        lease,
+        runs,
+        sequence: 0,
+        state_id: String::new(),
+        progress: Default::default(),
+        status: None,
+        batch: None,
+        reports: Reports { reported: vec![], patience_ms: 0, measured: vec![], listed: vec![], stored: None },
+        sums: Default::default(),
+        tallies: None,
+        change: None,
+    };
+    store.commit_usage(vec![commit]).await.unwrap().remove(0).unwrap();
+}
+
 async fn expire(store: &Store, floor_ms: i64) {
     while store.delete_rows_before(Tier::Hours, floor_ms, floor_ms).await.unwrap() {}
 }
@@ -196,7 +214,7 @@ async fn pages_and_totals_agree_with_a_plain_scan_through_amendments_and_expiry(
                 let indexes: Vec<_> = (0..RUNS * 2 / 3).map(|_| random.usize(..RUNS)).collect();
                 let mut runs: Vec<_> = indexes.into_iter().map(|index| news(random, index)).collect();
                 runs.retain(|(run, _)| run.agent_id == format!("s{host}") || run.agent_id == "s3");
-                store.commit_usage(*lease, UsageCommit { runs, ..Default::default() }).await.unwrap();
+                commit(store, *lease, runs).await;
             }
             store
                 .amend_runs((0..RUNS).step_by(7).map(|index| news(random, index).0).collect())
@@ -230,8 +248,7 @@ async fn the_usual_totals_visit_no_ended_run_and_others_say_when_they_stop() {
         let nested = RunRecord { parent_container_id: outer.clone(), ..run("shop.1", &inner) };
         [(nested, None), (RunRecord { tasks: vec![], ..run("pod", &outer) }, None)]
     };
-    let commit = UsageCommit { runs: (0..10).flat_map(pod).collect(), ..Default::default() };
-    store.commit_usage(lease(store, "s0", "s0", vec![]).await, commit).await.unwrap();
+    commit(store, lease(store, "s0", "s0", vec![]).await, (0..10).flat_map(pod).collect()).await;
 
     let (anyone, limited) = (Caller::unlimited(), Caller::limited_to("id-of-web"));
     let one = |value: &str| vec![value.to_owned()];
