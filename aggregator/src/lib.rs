@@ -51,6 +51,7 @@ use crate::live::Live;
 pub use crate::output::{OutputConfig, OutputPolicy};
 pub use crate::store::backup::{Backup, backup};
 pub use crate::store::shared::SharedStore;
+pub use crate::store::shared::moving::{MoveProgress, Moved, move_store};
 use crate::store::{Store, StoreError};
 
 /// Why an aggregator could not start, or a backup failed. The message names the cause and the remedy.

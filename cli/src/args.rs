@@ -10,7 +10,9 @@ use clap_complete::Shell;
 use sidelight_proto::time::{self, ParseError, Timestamp};
 
 use crate::{
-    commands::{advise, backup, cluster, doctor, files, forecast, history, logs, runs, token, usage},
+    commands::{
+        advise, backup, cluster, doctor, files, forecast, history, logs, move_store, runs, token, usage,
+    },
     config_file,
     daemon::{aggregator, demo, sidecar},
     error::{EXIT_CODES, Exit, Result},
@@ -53,6 +55,7 @@ pub(crate) enum Command {
     Sidecar(sidecar::Args),
     Token(token::Args),
     Backup(backup::Args),
+    Move(move_store::Args),
     /// Print a shell's completion script
     #[command(after_help = "\
 Examples:
@@ -81,6 +84,7 @@ impl Command {
             Self::Sidecar(args) => sidecar::run(args),
             Self::Token(args) => token::run(args),
             Self::Backup(args) => backup::run(&args),
+            Self::Move(args) => query(move_store::run(args)),
             Self::Demo(args) => demo::run(args),
             Self::Completions { shell } => {
                 // The generator panics on a closed pipe, so it writes to memory.

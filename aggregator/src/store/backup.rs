@@ -132,7 +132,7 @@ impl<'a> Copy<'a> {
     }
 }
 
-fn listed_blocks(db: &Connection) -> Result<HashSet<String>> {
+pub(super) fn listed_blocks(db: &Connection) -> Result<HashSet<String>> {
     let mut names = db.prepare("SELECT name FROM output_blocks UNION SELECT name FROM history_blocks")?;
     Ok(names.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
 }

@@ -3,22 +3,125 @@ use std::fs;
 use rusqlite::Connection;
 use tempfile::TempDir;
 
-use super::{Store, StoreError};
+use super::sql::List;
+use super::{Result, Store, StoreError};
+use crate::{SharedStore, servers};
+
+/// Runs a test on the embedded store, and on the shared one if its servers are there.
+async fn on_each_back_end(test: impl AsyncFn(Store)) {
+    let dir = TempDir::new().unwrap();
+    test(Store::open(dir.path().into()).await.unwrap()).await;
+    if let Some((store, blocks)) = servers::fresh_store() {
+        test(Store::open_shared(&SharedStore::new(store, blocks)).await.unwrap()).await;
+    }
+}
 
 #[tokio::test]
 async fn a_failed_write_undoes_only_itself() {
-    let dir = TempDir::new().unwrap();
-    let store = Store::open(dir.path().into()).await.unwrap();
-    let add = |name: &'static str, outcome| {
-        store.write(move |db| {
-            db.execute("INSERT INTO frameworks VALUES (?, '', '')", [name])?;
-            outcome
-        })
-    };
-    let (first, second, third) =
-        tokio::join!(add("a", Ok(())), add("b", Err(StoreError::Fenced)), add("c", Ok(())));
-    assert!(first.is_ok() && second.is_err() && third.is_ok());
-    assert_eq!(store.unknown_framework_ids(vec!["a".into(), "b".into(), "c".into()]).await.unwrap(), ["b"]);
+    on_each_back_end(async |store| {
+        let add = |names: &'static [&'static str], outcome| {
+            store.write(move |db| {
+                db.execute_each(
+                    "INSERT INTO frameworks VALUES (?, '', '')",
+                    names.iter().map(|name| [name]),
+                )?;
+                outcome
+            })
+        };
+        let (first, fenced, clashing, last) = tokio::join!(
+            add(&["a"], Ok(())),
+            add(&["b"], Err(StoreError::Fenced)),
+            add(&["c", "a", "d"], Ok(())),
+            add(&["e"], Ok(()))
+        );
+        assert!(first.is_ok() && fenced.is_err() && clashing.is_err() && last.is_ok());
+        let all = ["a", "b", "c", "d", "e"].map(String::from).into();
+        assert_eq!(store.unknown_framework_ids(all).await.unwrap(), ["b", "c", "d"]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn any_text_is_kept_and_sorts_by_its_bytes() {
+    const SORTED: [&str; 10] =
+        ["", "\0", "\0\x02", "\x01", "\x01\0", "\x01\x01\x02", "'?", "B", "a", "\u{e9}"];
+    on_each_back_end(async |store| {
+        let add = "INSERT INTO frameworks VALUES (?, '', '')";
+        store.write(|db| db.execute_each(add, SORTED.iter().rev().map(|text| [text]))).await.unwrap();
+        let found = store.read(|db| {
+            let sql = "SELECT framework_id FROM frameworks
+                 WHERE framework_id IN (SELECT value FROM json_each(?)) ORDER BY framework_id";
+            let list = List(SORTED.map(String::from).into());
+            db.prepare_cached(sql)?.query_map([list], |row| row.get(0))?.collect::<Result<Vec<String>>>()
+        });
+        assert_eq!(found.await.unwrap(), SORTED);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn sums_counts_and_nulls_read_alike() {
+    on_each_back_end(async |store| {
+        let check = store.write(|db| {
+            let raise = "UPDATE history_floors SET floor_ms = coalesce(?, floor_ms) WHERE tier <= ?";
+            assert_eq!(db.execute(raise, (None::<i64>, 0))?, 1);
+            for value in [0, 7, -10_000, 100_000_000, i64::MAX / 3] {
+                assert_eq!(db.execute_each(raise, [(Some(value), 2), (None, 1), (Some(1), -1)])?, [3, 2, 0]);
+                let mut sum =
+                    db.prepare_cached("SELECT sum(floor_ms), max(max(floor_ms), 1) > 1 FROM history_floors")?;
+                assert_eq!(sum.query_row([], |row| <(i64, bool)>::try_from(row))?, (3 * value, value > 1));
+            }
+            Ok(())
+        });
+        check.await.unwrap();
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_snapshot_stays_as_it_was_and_its_streams_may_nest() {
+    on_each_back_end(async |store| {
+        let fill = "WITH RECURSIVE n(i) AS (SELECT 3 UNION ALL SELECT i + 1 FROM n WHERE i < 499)
+            INSERT INTO history_floors SELECT i, 0 FROM n";
+        store.run_sql(fill).await;
+        let (writer, runtime) = (store.clone(), tokio::runtime::Handle::current());
+        let read = store.read(move |db| {
+            let sql = "SELECT tier FROM history_floors WHERE tier >= ? ORDER BY tier";
+            let (mut outer, mut tiers) = (db.prepare_cached(sql)?, Vec::new());
+            let mut rows = outer.stream([0])?;
+            while let Some(row) = rows.next()? {
+                let tier: i64 = row.get(0)?;
+                if tier % 100 == 0 {
+                    runtime.block_on(writer.run_sql("DELETE FROM history_floors"));
+                    assert_eq!(db.prepare_cached(sql)?.stream([tier])?.next()?.unwrap().get::<i64>(0)?, tier);
+                }
+                tiers.push(tier);
+            }
+            Ok(tiers)
+        });
+        assert_eq!(read.await.unwrap(), Vec::from_iter(0..500));
+        assert_eq!(store.count_rows("history_floors").await, 0);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_block_is_read_in_parts_and_is_damaged_if_short_or_gone() {
+    on_each_back_end(async |store| {
+        let blocks = store.blocks();
+        let name = blocks.put("output", b"0123456789".to_vec()).await.unwrap();
+        assert_eq!(blocks.read(&name, 3, 7).await.unwrap(), b"3456789");
+        assert_eq!(blocks.list("output").await.unwrap(), [&*name]);
+        assert_eq!(blocks.list("history").await.unwrap(), [""; 0]);
+        for offset in [8, 10, 99] {
+            assert!(matches!(blocks.read(&name, offset, 3).await, Err(StoreError::Damaged(_))), "{offset}");
+        }
+        for _ in ["once", "again"] {
+            blocks.delete(&name).await.unwrap();
+        }
+        assert!(matches!(blocks.read(&name, 0, 1).await, Err(StoreError::Damaged(_))));
+    })
+    .await;
 }
 
 #[tokio::test]

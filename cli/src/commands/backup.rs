@@ -11,6 +11,7 @@ use crate::{
 #[derive(clap::Args)]
 #[command(after_help = "\
 To restore, stop the aggregator and start it on a copy of the backup.
+It is for a data directory only: with --store and --blocks, use PostgreSQL's and S3's own tools.
 
 Examples:
   sidelight backup --data-dir /var/lib/sidelight /backups/sidelight-monday")]

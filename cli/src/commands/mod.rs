@@ -8,6 +8,7 @@ pub(crate) mod files;
 pub(crate) mod forecast;
 pub(crate) mod history;
 pub(crate) mod logs;
+pub(crate) mod move_store;
 pub(crate) mod runs;
 pub(crate) mod token;
 pub(crate) mod usage;

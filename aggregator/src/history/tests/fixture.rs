@@ -39,7 +39,7 @@ fn keep_for_ever(config: &mut Config) {
 #[tokio::test]
 #[ignore = "it replaces the fixture of the present format"]
 async fn write_fixture() {
-    let mut server = TestServer::start().await;
+    let mut server = TestServer::embedded(|_| {}).await;
     for (id, age_ms, _) in RUNS {
         let start = WRITTEN_MS - age_ms;
         let life = Life(command_run(id, "services", id, id, start), vec![(0.5, 100); 6]);
@@ -66,7 +66,7 @@ async fn write_fixture() {
 #[tokio::test]
 async fn the_fixture_of_every_format_is_read_and_takes_more() {
     for format in 1..=FORMAT {
-        let mut server = TestServer::with(|config| {
+        let mut server = TestServer::embedded(|config| {
             copy(&fixture(format), &config.data_dir);
             keep_for_ever(config);
         })

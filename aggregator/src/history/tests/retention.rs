@@ -1,5 +1,6 @@
 //! Expiry, the disk budget, and damage.
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -20,6 +21,10 @@ async fn report_hour(server: &TestServer, id: &str, start: i64) {
 fn block_files(server: &TestServer) -> Vec<PathBuf> {
     let entries = fs::read_dir(server.dir.path().join("blocks/history")).unwrap();
     entries.map(|entry| entry.unwrap().path()).collect()
+}
+
+async fn block_names(server: &TestServer) -> HashSet<String> {
+    HashSet::from_iter(server.shared().store.blocks().list("history").await.unwrap())
 }
 
 async fn count(server: &TestServer, rows: &str) -> i64 {
@@ -45,7 +50,7 @@ async fn each_resolution_goes_in_its_turn_and_at_last_nothing_is_left() {
                 "{select}"
             );
         }
-        assert_eq!(block_files(&server).len(), 1);
+        assert_eq!(block_names(&server).await.len(), 1);
     }
     assert_eq!(count(&server, "series_slots").await, 0);
     assert_eq!(points(&server, "run=old", &span, HOUR_MS).await[0].cpu.unwrap().p95, None);
@@ -60,7 +65,7 @@ async fn each_resolution_goes_in_its_turn_and_at_last_nothing_is_left() {
     let response = try_history(&server, "", &[], &span, Some(HOUR_MS)).await.unwrap();
     assert_eq!(cores(&response.series[0].points), [None]);
     assert!(response.warnings[0].contains("is not kept"));
-    assert_eq!(block_files(&server), [] as [PathBuf; 0]);
+    assert_eq!(block_names(&server).await.len(), 0);
     for table in
         ["runs", "tasks", "frameworks", "agents", "positions", "series", "series_hours", "reporting_spans"]
     {
@@ -106,7 +111,7 @@ async fn a_run_stays_for_as_long_as_its_output_may() {
 
 #[tokio::test]
 async fn the_budget_takes_the_finest_and_oldest_first_and_says_so() {
-    let mut server = TestServer::start().await;
+    let mut server = TestServer::embedded(|_| {}).await;
     let mut random = fastrand::Rng::with_seed(1);
     for start in [hours_ago(5), hours_ago(2)] {
         let mut sidecar = sidecar(&server, "a", SECOND_MS).await;
@@ -154,7 +159,7 @@ async fn a_damaged_block_costs_only_itself_and_is_named() {
         },
     ];
     for damage in damages {
-        let (server, start) = (TestServer::start().await, hours_ago(2));
+        let (server, start) = (TestServer::embedded(|_| {}).await, hours_ago(2));
         let span = start..start + HOUR_MS;
         report_hour(&server, "a", start).await;
         let server = sealed(server).await;
@@ -195,10 +200,10 @@ async fn a_damaged_hour_of_a_series_is_a_hole_and_a_stray_block_is_deleted() {
     assert_eq!(cores(&response.series[0].points), [None, None, Some(1.0), Some(1.0)]);
     assert!(response.warnings.iter().any(|warning| warning.contains("damaged")));
 
-    let listed = block_files(&server);
+    let listed = block_names(&server).await;
     server.shared().store.blocks().put("history", vec![1]).await.unwrap();
     keep_up(&server, 0).await;
-    assert_eq!(block_files(&server), listed);
+    assert_eq!(block_names(&server).await, listed);
 }
 
 #[tokio::test]

@@ -28,7 +28,7 @@ async fn reports_damage(server: &TestServer) -> bool {
 
 #[tokio::test]
 async fn a_chatty_task_is_sealed_into_one_row_and_expires_as_one_gap() {
-    let server = TestServer::start().await;
+    let server = TestServer::embedded(|_| {}).await;
     let mut sidecar = Sidecar::connect(&server, "a").await;
     let mut file = sidecar.start(&finished("t", "c"), "").await;
     sidecar.output.commit((0..500).map(|_| file.data("the same line\n")).collect()).await.unwrap();
@@ -78,7 +78,7 @@ async fn keeps_the_newest_100_kb(server: TestServer) {
 
 #[tokio::test]
 async fn damage_costs_only_its_own_segment_and_is_reported() {
-    let server = TestServer::start().await;
+    let server = TestServer::embedded(|_| {}).await;
     let mut sidecar = Sidecar::connect(&server, "a").await;
     let from_start = Subscriber::begin(&server, everything()).await.unwrap().request;
     sidecar.archive(&finished("sound", "c1"), "sound").await;
@@ -109,7 +109,7 @@ async fn damage_costs_only_its_own_segment_and_is_reported() {
 
 #[tokio::test]
 async fn a_start_deletes_stray_blocks_and_reports_missing_ones() {
-    let server = TestServer::start().await;
+    let server = TestServer::embedded(|_| {}).await;
     Sidecar::connect(&server, "a").await.archive(&finished("t", "c"), "text").await;
     seal(&server).await;
     let block = blocks(&server).remove(0);

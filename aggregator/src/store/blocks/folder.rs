@@ -38,7 +38,7 @@ impl Folder {
         .await
     }
 
-    pub(super) async fn read(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
+    pub(in crate::store) async fn read(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
         let path = self.dir.join(name);
         blocking(move || {
             let mut bytes = vec![0; length];
@@ -60,6 +60,13 @@ impl Folder {
             _ => Ok(()),
         })
         .await
+    }
+
+    pub(in crate::store) fn kinds(&self) -> Result<Vec<String>> {
+        let entries = fs::read_dir(&self.dir).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let entries = entries.map_err(|error| failure("list", &self.dir, &error))?;
+        let folders = entries.iter().filter(|entry| entry.path().is_dir());
+        Ok(folders.map(|entry| entry.file_name().display().to_string()).collect())
     }
 
     pub(in crate::store) async fn list(&self, kind: &str) -> Result<Vec<Found>> {

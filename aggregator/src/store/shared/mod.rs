@@ -1,5 +1,10 @@
 //! Opens the store that several aggregators share: a schema in PostgreSQL, paired with a prefix in S3.
 
+pub(crate) mod moving;
+mod tables;
+#[cfg(test)]
+mod tests;
+
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
@@ -75,9 +80,7 @@ impl Store {
             let (id, identity) = db.in_write(|db| {
                 Ok((store_id(db)?, db.prepare_cached(IDENTITY)?.query_row([], |row| row.get(0))?))
             })?;
-            if let Connection::Postgres(session) = &db {
-                session.guard_writes(IDENTITY, identity);
-            }
+            db.guard_writes(IDENTITY, identity);
             Ok((db, id))
         })
         .await?;

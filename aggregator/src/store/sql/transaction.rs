@@ -23,6 +23,14 @@ impl Connection {
         result
     }
 
+    /// From now on a write begins only if `query`, which gives one text, still gives `answer`. Nobody
+    /// else can change an embedded store.
+    pub(in crate::store) fn guard_writes(&self, query: &str, answer: String) {
+        if let Self::Postgres(session) = self {
+            session.guard_writes(query, answer);
+        }
+    }
+
     /// Waits until no other connection is writing.
     pub(in crate::store) fn begin_write(&self) -> Result<()> {
         match self {

@@ -26,8 +26,7 @@ const TRY_PATIENCE: Duration = Duration::from_secs(5);
 const COMMIT_PATIENCE: Duration = Duration::from_secs(15);
 
 impl Session {
-    /// From now on a write begins only if `query`, which gives one text, still gives `answer`.
-    pub(in crate::store) fn guard_writes(&self, query: &str, answer: String) {
+    pub(in crate::store::sql) fn guard_writes(&self, query: &str, answer: String) {
         self.guard.replace(Some((query.to_owned(), answer)));
     }
 

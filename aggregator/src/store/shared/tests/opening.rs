@@ -1,0 +1,129 @@
+use std::fs;
+
+use futures_util::future::join_all;
+use tempfile::NamedTempFile;
+
+use super::*;
+
+async fn text(store: &Store, sql: &'static str) -> String {
+    store.write(move |db| db.prepare_cached(sql)?.query_row([], |row| row.get(0))).await.unwrap()
+}
+
+#[tokio::test]
+async fn several_that_start_at_once_make_one_store() {
+    let Some(config) = fresh() else { return };
+    let stores = join_all((0..4).map(|_| open(&config))).await;
+    assert!(stores.iter().all(|store| store.id() == stores[0].id() && !store.id().is_empty()));
+    assert_eq!(stores[0].count_rows("store, shared_store, output_state").await, 1);
+    assert_eq!(text(&stores[0], "SELECT current_setting('synchronous_commit')").await, "on");
+}
+
+#[tokio::test]
+async fn a_database_takes_no_bucket_but_its_own() {
+    let (Some(ours), Some(theirs), Some(unused)) = (fresh(), fresh(), fresh()) else { return };
+    let (store, _theirs) = (open(&ours).await, open(&theirs).await);
+    let mixed = |store: &SharedStore, blocks: &SharedStore| SharedStore::new(&store.store, &blocks.blocks);
+    assert!(refusal(&mixed(&ours, &theirs)).await.contains("another database"));
+    assert!(refusal(&mixed(&unused, &theirs)).await.contains("another database"));
+    assert!(refusal(&mixed(&ours, &unused)).await.contains("first used with"));
+    store.blocks().put("output", vec![1]).await.unwrap();
+    store.blocks().delete("sidelight-store").await.unwrap();
+    assert!(refusal(&mixed(&unused, &ours)).await.contains("an empty prefix"));
+    let no_bucket = unused.blocks.replace("@sidelight/", "@no-such-bucket/");
+    assert!(refusal(&SharedStore::new(&unused.store, no_bucket)).await.contains("make the bucket"));
+    open(&unused).await;
+}
+
+#[tokio::test]
+async fn a_newer_format_or_a_strange_schema_is_refused() {
+    let Some(config) = fresh() else { return };
+    let store = open(&config).await;
+    store.run_sql("UPDATE shared_store SET format = 999").await;
+    assert!(refusal(&config).await.contains("upgrade Sidelight"));
+    assert!(add_framework(&store, "a").await.unwrap_err().to_string().contains("restart it"));
+
+    let Some(config) = fresh() else { return };
+    open(&config).await.run_sql("DROP TABLE shared_store").await;
+    assert!(refusal(&config).await.contains("not Sidelight's"));
+}
+
+#[tokio::test]
+async fn a_password_may_be_in_a_file_and_a_wrong_one_is_not_repeated() {
+    let Some(config) = fresh() else { return };
+    let (password, file) = (between(&config.store, "sidelight:", "@"), NamedTempFile::new().unwrap());
+    let mut from_file =
+        SharedStore::new(config.store.replace(&format!("sidelight:{password}"), "scram"), &config.blocks);
+    from_file.password_file = Some(file.path().into());
+    fs::write(&file, format!("{password}\r\n")).unwrap();
+    open(&from_file).await;
+    let wrong = |url: &str| url.replace(password, "hunter22");
+    for (store, blocks, hint) in [
+        (wrong(&config.store), config.blocks.clone(), "password authentication failed"),
+        (config.store.clone(), wrong(&config.blocks), "check the credentials"),
+    ] {
+        let message = refusal(&SharedStore::new(store, blocks)).await;
+        assert!(
+            message.contains(hint) && !message.contains("hunter22") && !message.contains(password),
+            "{message}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn hosts_that_refuse_or_hang_are_passed_over() {
+    let Some(mut config) = fresh() else { return };
+    let (closing, silent) = (
+        relay::Relay::to(between(&config.store, "@", "/")).await,
+        std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
+    );
+    closing.set(relay::Fault::Down);
+    config.store =
+        config.store.replace('@', &format!("@{},{},", closing.address, silent.local_addr().unwrap()));
+    config.store += "&connect_timeout=3";
+    assert_eq!(open(&config).await.count_rows("store").await, 1);
+}
+
+#[tokio::test]
+async fn tls_checks_what_each_mode_promises() {
+    let Some(plain) = fresh() else { return };
+    let (Some(ca), Some(s3)) =
+        (servers::setting("SIDELIGHT_TEST_CA"), servers::setting("SIDELIGHT_TEST_S3_TLS"))
+    else {
+        return;
+    };
+    let stranger = NamedTempFile::new().unwrap();
+    fs::write(&stranger, rcgen::generate_simple_self_signed(["other".to_owned()]).unwrap().cert.pem())
+        .unwrap();
+    let stranger = stranger.path().to_str().unwrap();
+    let blocks = |ca: &str| {
+        plain.blocks.replace(between(&plain.blocks, "endpoint=", "&"), &format!("{s3}&ca_file={ca}"))
+    };
+
+    // The certificate names 127.0.0.1 alone.
+    for (host, mode, roots, outcome) in [
+        ("127.0.0.1", "verify-full", &*ca, Ok("true")),
+        ("localhost", "verify-full", &ca, Err("not valid for name")),
+        ("localhost", "verify-ca", &ca, Ok("true")),
+        ("127.0.0.1", "verify-ca", stranger, Err("UnknownIssuer")),
+        ("127.0.0.1", "require", stranger, Err("UnknownIssuer")),
+        ("localhost", "require", "", Ok("true")),
+        ("127.0.0.1", "prefer", "", Ok("true")),
+        ("127.0.0.1", "allow", "", Ok("false")),
+    ] {
+        let store =
+            plain.store.replace("127.0.0.1", host).replace("disable", &format!("{mode}&sslrootcert={roots}"));
+        let config = SharedStore::new(store, blocks(&ca));
+        let is_encrypted = "SELECT CAST(ssl AS TEXT) FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
+        match outcome {
+            Ok(expected) => assert_eq!(text(&open(&config).await, is_encrypted).await, expected, "{mode}"),
+            Err(hint) => {
+                let message = refusal(&config).await;
+                assert!(message.contains(hint), "{mode}: {message}");
+            }
+        }
+    }
+    let store = open(&SharedStore::new(&plain.store, blocks(&ca))).await;
+    let block = store.blocks().put("output", b"secret".to_vec()).await.unwrap();
+    assert_eq!(store.blocks().read(&block, 1, 3).await.unwrap(), b"ecr");
+    assert!(refusal(&SharedStore::new(&plain.store, blocks(stranger))).await.contains("ca_file"));
+}
