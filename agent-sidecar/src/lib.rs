@@ -133,6 +133,11 @@ async fn poller(address: Address, config: &Config) -> Result<Poller, Error> {
     agent.map(Poller::new).map_err(Error::new)
 }
 
+fn descriptor_limit() -> usize {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
+}
+
 fn open(config: Config) -> Result<Service, StateError> {
     let path = config.state_dir.clone();
     Service::open(config, StateDir::open(&path)?).map_err(|error| StateError::Io(path, error))

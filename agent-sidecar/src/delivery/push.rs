@@ -123,7 +123,7 @@ impl Pusher {
         let mut sent = welcome.committed;
         let is_behind = progress.committed.replace(sent).is_none_or(|before| sent < before);
         self.tracker.send(Event::Welcome { welcome, may_lack_runs: is_behind });
-        self.with_spool(move |spool| spool.acknowledge(sent)).await;
+        self.acknowledge(sent).await;
 
         let (mut unsent, mut in_flight) = (VecDeque::<UsageBatch>::new(), VecDeque::new());
         let mut status_sent = None;
@@ -131,7 +131,7 @@ impl Pusher {
         loop {
             let is_over = self.appended.has_changed().is_err();
             if unsent.is_empty() && *self.appended.borrow_and_update() > sent {
-                unsent = self.with_spool(move |spool| spool.after(sent)).await.unwrap_or_default().into();
+                unsent = self.batches_after(sent).await.into();
             }
             if let Some(next) = unsent.front_mut().filter(|_| Instant::now() >= health_due) {
                 next.health = self.with_spool(|spool| health(spool)).await;
@@ -163,7 +163,7 @@ impl Pusher {
                         in_flight.retain(|sequence| *sequence > committed);
                         deadline = Instant::now() + ACKNOWLEDGE_TIMEOUT;
                         progress.note_commit(committed);
-                        self.with_spool(move |spool| spool.acknowledge(committed)).await;
+                        self.acknowledge(committed).await;
                     }
                 }
                 _ = self.appended.changed(), if !is_over => {}
@@ -195,6 +195,21 @@ impl Pusher {
         match self.link.answer(down.message()).await?.and_then(|message| message.message) {
             Some(usage_down::Message::Welcome(welcome)) => Ok((up, down, welcome)),
             _ => Err(self.link.closed()),
+        }
+    }
+
+    /// A stream that keeps up needs no file for this or the next, and so wakes no other thread.
+    async fn batches_after(&self, sent: u64) -> Vec<UsageBatch> {
+        let newest = self.spool.try_lock().and_then(|spool| spool.newest_after(sent));
+        match newest {
+            Some(batches) => batches,
+            None => self.with_spool(move |spool| spool.after(sent)).await.unwrap_or_default(),
+        }
+    }
+
+    async fn acknowledge(&self, committed: u64) {
+        if self.spool.try_lock().is_none_or(|mut spool| spool.note_acknowledged(committed) > 0) {
+            self.with_spool(move |spool| spool.acknowledge(committed)).await;
         }
     }
 

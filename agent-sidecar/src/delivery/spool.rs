@@ -121,12 +121,16 @@ impl Spool {
         while self.is_over_limit() && self.shrink() {}
     }
 
+    /// The batches after a sequence number, if giving them takes no file.
+    pub(crate) fn newest_after(&self, sequence: u64) -> Option<Vec<UsageBatch>> {
+        let (_, newest) = self.newest.as_ref().filter(|(previous, _)| *previous <= sequence)?;
+        Some((newest.sequence > sequence).then(|| newest.clone()).into_iter().collect())
+    }
+
     /// The next batches after a sequence number, at most a file's worth.
     pub(crate) fn after(&self, sequence: u64) -> Vec<UsageBatch> {
-        if let Some((previous, newest)) = &self.newest
-            && *previous <= sequence
-        {
-            return (newest.sequence > sequence).then(|| newest.clone()).into_iter().collect();
+        if let Some(newest) = self.newest_after(sequence) {
+            return newest;
         }
         let later = self.segments.iter().filter(|segment| segment.last > sequence);
         let mut unsent = later.map(|segment| {
@@ -139,12 +143,17 @@ impl Spool {
 
     /// Lets go of the batches up to a sequence number. The open file stays until it is full.
     pub(crate) fn acknowledge(&mut self, sequence: u64) {
-        self.acknowledged = sequence;
-        let closed = self.segments.len() - usize::from(self.open.is_some());
-        let done = self.segments[..closed].iter().take_while(|segment| segment.last <= sequence).count();
+        let done = self.note_acknowledged(sequence);
         for segment in self.segments.drain(..done).collect::<Vec<_>>() {
             self.delete(&segment);
         }
+    }
+
+    /// The part of [`Self::acknowledge`] that takes no file. It gives the number of files to delete.
+    pub(crate) fn note_acknowledged(&mut self, sequence: u64) -> usize {
+        self.acknowledged = sequence;
+        let closed = self.segments.len() - usize::from(self.open.is_some());
+        self.segments[..closed].iter().take_while(|segment| segment.last <= sequence).count()
     }
 
     /// The number of the oldest batch that could still be sent.

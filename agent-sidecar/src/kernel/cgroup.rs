@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use sidelight_proto::ingest::v1::Sample;
 use sidelight_proto::v1::SampleSource;
 
-use super::Reader;
+use super::{KeptFiles, Reader};
 
 /// The most cgroups that are looked at below one. A task can make its own.
 const MAX_DESCENDANTS: usize = 1024;
@@ -120,8 +120,8 @@ impl Cgroup {
     }
 
     /// The counters and the gauges.
-    pub(super) fn read(&self, reader: &mut Reader) -> Sample {
-        let mut sample = self.counters(reader);
+    pub(super) fn read(&self, reader: &mut Reader, kept: &mut KeptFiles) -> Sample {
+        let mut sample = self.counters(reader, kept);
         let (directory, keys, total) = match self {
             Self::V1 { memory: Some(memory), .. } => {
                 (memory, ["total_rss", "total_cache"], "memory.usage_in_bytes")
@@ -129,37 +129,40 @@ impl Cgroup {
             Self::V2 { directory, has_memory: true } => (directory, ["anon", "file"], "memory.current"),
             _ => return sample,
         };
-        [sample.rss_bytes, sample.cache_bytes] = reader.fields(directory, "memory.stat", keys);
-        sample.total_bytes = reader.number(directory, total);
+        [sample.rss_bytes, sample.cache_bytes] = fields(kept.text(reader, directory, "memory.stat"), keys);
+        sample.total_bytes = number(kept.text(reader, directory, total));
         sample
     }
 
     /// CPU time, which is read first, then throttling and block I/O.
-    pub(super) fn counters(&self, reader: &mut Reader) -> Sample {
+    pub(super) fn counters(&self, reader: &mut Reader, kept: &mut KeptFiles) -> Sample {
         let mut sample = Sample::default();
         match self {
             Self::V1 { cpuacct, cpu, blkio, .. } => {
                 sample.cpu_nanos =
-                    cpuacct.as_ref().and_then(|cpuacct| reader.number(cpuacct, "cpuacct.usage"));
+                    cpuacct.as_ref().and_then(|cpuacct| number(kept.text(reader, cpuacct, "cpuacct.usage")));
                 if let Some(cpu) = cpu {
                     [sample.cpu_periods, sample.cpu_throttled_periods] =
-                        reader.fields(cpu, "cpu.stat", ["nr_periods", "nr_throttled"]);
+                        fields(kept.text(reader, cpu, "cpu.stat"), ["nr_periods", "nr_throttled"]);
                 }
                 if let Some(blkio) = blkio {
                     // The first, which includes nested cgroups, needs Linux 4.16.
                     let names =
                         ["blkio.throttle.io_service_bytes_recursive", "blkio.throttle.io_service_bytes"];
-                    let totals = names.iter().find_map(|name| reader.text(blkio, name).map(io_bytes_v1));
+                    let totals =
+                        names.iter().find_map(|name| kept.text(reader, blkio, name).map(io_bytes_v1));
                     (sample.io_read_bytes, sample.io_write_bytes) = totals.unzip();
                 }
             }
             Self::V2 { directory, .. } => {
                 let micros;
-                [micros, sample.cpu_periods, sample.cpu_throttled_periods] =
-                    reader.fields(directory, "cpu.stat", ["usage_usec", "nr_periods", "nr_throttled"]);
+                [micros, sample.cpu_periods, sample.cpu_throttled_periods] = fields(
+                    kept.text(reader, directory, "cpu.stat"),
+                    ["usage_usec", "nr_periods", "nr_throttled"],
+                );
                 sample.cpu_nanos = micros.map(|micros| micros.saturating_mul(1000));
                 (sample.io_read_bytes, sample.io_write_bytes) =
-                    reader.text(directory, "io.stat").map(io_bytes_v2).unzip();
+                    kept.text(reader, directory, "io.stat").map(io_bytes_v2).unzip();
             }
         }
         sample
@@ -173,9 +176,9 @@ impl Cgroup {
             Self::V2 { directory, has_memory: true } => (directory, "memory.peak", "memory.events"),
             _ => return MemoryRecord::default(),
         };
-        let [kills] = reader.fields(directory, events, ["oom_kill"]);
+        let [kills] = fields(reader.text(directory, events), ["oom_kill"]);
         MemoryRecord {
-            peak_bytes: reader.number(directory, peak),
+            peak_bytes: number(reader.text(directory, peak)),
             oom_killed: kills.is_some_and(|kills| kills > 0),
         }
     }
@@ -185,7 +188,7 @@ impl Cgroup {
         match self {
             Self::V1 { .. } => self.pids(reader).map(|pids| !pids.is_empty()),
             Self::V2 { directory, .. } => {
-                reader.fields(directory, "cgroup.events", ["populated"])[0].map(|flag| flag != 0)
+                fields(reader.text(directory, "cgroup.events"), ["populated"])[0].map(|flag| flag != 0)
             }
         }
     }
@@ -207,6 +210,23 @@ impl Cgroup {
         }
         None
     }
+}
+
+fn number(text: Option<&str>) -> Option<u64> {
+    text?.trim().parse().ok()
+}
+
+/// The numbers after `keys` in a file of `key value` lines.
+fn fields<const N: usize>(text: Option<&str>, keys: [&str; N]) -> [Option<u64>; N] {
+    let text = text.unwrap_or_default();
+    keys.map(|key| {
+        let mut places = memchr::memmem::find_iter(text.as_bytes(), key);
+        let value = places.find_map(|at| {
+            let begins_a_line = at == 0 || text.as_bytes()[at - 1] == b'\n';
+            text[at + key.len()..].strip_prefix(' ').filter(|_| begins_a_line)
+        });
+        value?.lines().next()?.parse().ok()
+    })
 }
 
 fn total<'a>(numbers: impl Iterator<Item = &'a str>) -> u64 {

@@ -31,14 +31,19 @@ fn no_kernel_file_causes_a_panic() {
         fs::write(&input, bytes).unwrap();
         for cgroup in &cgroups {
             let _ = (
-                cgroup.read(&mut reader),
+                cgroup.read(&mut reader, &mut KeptFiles::default()),
                 cgroup.memory_record(&mut reader),
                 cgroup.is_populated(&mut reader),
             );
         }
         let _ = proc.confirm(10, std::time::SystemTime::now(), "c", &mut reader);
         let process = proc.first_in(&cgroups[0], &mut reader);
-        trees += usize::from(Probe { cgroup: None, process }.read(&proc, &mut reader).cpu_nanos.is_some());
+        trees += usize::from(
+            Probe { cgroup: None, process }
+                .read(&proc, &mut reader, &mut KeptFiles::default())
+                .cpu_nanos
+                .is_some(),
+        );
     });
     assert!(trees > 0);
 }

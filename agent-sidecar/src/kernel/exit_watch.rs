@@ -18,7 +18,7 @@ use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::SampleSource;
 
 use super::cgroup::MemoryRecord;
-use super::{Cgroup, Probe, Proc, Reader};
+use super::{Cgroup, KeptFiles, Probe, Proc, Reader};
 
 /// The pause between readings of a cgroup that is being killed, which can still use CPU.
 const KILL_PAUSE: Duration = Duration::from_millis(2);
@@ -303,7 +303,7 @@ impl Watch {
     fn read_cgroup(&mut self, kernel: &mut Kernel) {
         let Some(cgroup) = &self.target.probe.cgroup else { return };
         let populated = cgroup.is_populated(&mut kernel.reader);
-        let counters = cgroup.counters(&mut kernel.reader);
+        let counters = cgroup.counters(&mut kernel.reader, &mut KeptFiles::default());
         let memory = cgroup.memory_record(&mut kernel.reader);
 
         let is_v1 = matches!(cgroup, Cgroup::V1 { .. });

@@ -5,6 +5,7 @@ mod cgroup;
 mod damaged_input;
 mod docker;
 mod exit_watch;
+mod kept;
 mod process;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -18,6 +19,7 @@ use std::path::Path;
 pub(crate) use cgroup::{Cgroup, Cgroups};
 pub(crate) use docker::DockerIndex;
 pub(crate) use exit_watch::{ExitWatch, LastSample, Target};
+pub(crate) use kept::{FILES_PER_CGROUP, KeptFiles};
 pub(crate) use process::{Proc, Process};
 use sidelight_proto::ingest::v1::Sample;
 use sidelight_proto::v1::SampleSource;
@@ -53,22 +55,6 @@ impl Reader {
     fn text(&mut self, directory: &Path, name: &str) -> Option<&str> {
         str::from_utf8(self.bytes(&directory.join(name)).ok()?).ok()
     }
-
-    fn number(&mut self, directory: &Path, name: &str) -> Option<u64> {
-        self.text(directory, name)?.trim().parse().ok()
-    }
-
-    /// The numbers after `keys` in a file of `key value` lines.
-    fn fields<const N: usize>(&mut self, directory: &Path, name: &str, keys: [&str; N]) -> [Option<u64>; N] {
-        let mut values = [None; N];
-        let lines = self.text(directory, name).unwrap_or_default().lines();
-        for (key, value) in lines.filter_map(|line| line.split_once(' ')) {
-            if let Some(index) = keys.iter().position(|wanted| *wanted == key) {
-                values[index] = value.parse().ok();
-            }
-        }
-        values
-    }
 }
 
 /// Where the kernel keeps one run's figures.
@@ -87,8 +73,8 @@ impl Probe {
     }
 
     /// The raw counters and gauges. What cannot be read is absent.
-    pub(crate) fn read(&self, proc: &Proc, reader: &mut Reader) -> Sample {
-        let mut sample = self.cgroup.as_ref().map(|cgroup| cgroup.read(reader)).unwrap_or_default();
+    pub(crate) fn read(&self, proc: &Proc, reader: &mut Reader, kept: &mut KeptFiles) -> Sample {
+        let mut sample = self.cgroup.as_ref().map(|cgroup| cgroup.read(reader, kept)).unwrap_or_default();
         let needs_cpu = self.cpu_source() == Some(SampleSource::ProcessTree);
         let needs_memory = !self.cgroup.as_ref().is_some_and(Cgroup::has_memory);
         if (needs_cpu || needs_memory)

@@ -46,7 +46,7 @@ fn version_1_is_read_from_each_mount_with_cache_apart_from_rss() {
         io_write_bytes: Some(20),
         ..Sample::default()
     };
-    assert_eq!(cgroup.read(reader), expected);
+    assert_eq!(cgroup.read(reader, &mut KeptFiles::default()), expected);
     assert_eq!(cgroup.memory_record(reader), MemoryRecord { peak_bytes: Some(128 << 20), oom_killed: true });
 }
 
@@ -66,7 +66,7 @@ fn version_2_is_read_above_the_leaf_and_in_microseconds() {
         ],
     );
     let (cgroup, reader) = (find(dir.path(), "mesos/c"), &mut Reader::default());
-    let sample = cgroup.read(reader);
+    let sample = cgroup.read(reader, &mut KeptFiles::default());
     assert_eq!((sample.cpu_nanos, sample.cpu_throttled_periods), (Some(1_500_000_000), Some(2)));
     assert_eq!(
         (sample.rss_bytes, sample.cache_bytes, sample.total_bytes),
@@ -81,7 +81,10 @@ fn version_2_is_read_above_the_leaf_and_in_microseconds() {
 fn a_malformed_or_removed_file_reads_as_unknown_and_never_zero() {
     let dir = tempfile::tempdir().unwrap();
     write_files(dir.path(), &[("cpuacct/c/cpuacct.usage", ""), ("memory/c/memory.stat", "total_rss -1\n")]);
-    assert_eq!(find(dir.path(), "c").read(&mut Reader::default()), Sample::default());
+    assert_eq!(
+        find(dir.path(), "c").read(&mut Reader::default(), &mut KeptFiles::default()),
+        Sample::default()
+    );
 }
 
 #[test]
@@ -93,7 +96,7 @@ fn a_tree_counts_descendants_and_their_waited_for_children_but_no_stranger() {
     write_files(dir.path(), &[("10/cgroup", "6:freezer:/mesos/c\n")]);
     let (proc, reader) = (Proc::old_kernel(dir.path()), &mut Reader::default());
     let probe = Probe { cgroup: None, process: proc.confirm(10, SystemTime::now() + PATIENCE, "c", reader) };
-    let sample = probe.read(&proc, reader);
+    let sample = probe.read(&proc, reader, &mut KeptFiles::default());
     assert_eq!(sample.cpu_nanos, Some(ticks_in_nanos(444)));
     assert_eq!(sample.rss_bytes, Some(30 * rustix::param::page_size() as u64));
 }

@@ -38,6 +38,11 @@ impl Default for OutputConfig {
 }
 
 impl OutputConfig {
+    /// The followed files that stay open in a process with this limit.
+    pub(crate) fn open_files_within(&self, descriptor_limit: usize) -> usize {
+        self.max_open_files.min(descriptor_limit / 2)
+    }
+
     pub(super) fn archives(&self, path: &str) -> bool {
         STANDARD_FILES.contains(&path) || self.archive.iter().any(|pattern| pattern.file.is_match(path))
     }

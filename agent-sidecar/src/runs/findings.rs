@@ -30,6 +30,7 @@ impl Tracker {
         if self.host.has_state() || self.host.has_containers || self.places.work_dir.is_some() {
             findings.extend(self.directory_findings(&runs));
             findings.extend(self.kernel_findings(&runs));
+            findings.extend(self.descriptor_finding());
             findings.extend(self.figure_findings(&runs));
         }
         findings.sort_by_key(|finding| -finding.severity);

@@ -6,6 +6,7 @@
 mod agent_view;
 mod allocation;
 mod counter;
+mod descriptors;
 mod discovery;
 mod endings;
 mod findings;
@@ -72,6 +73,8 @@ struct Tracker {
     must_save: bool,
     /// The rounds of sampling so far.
     rounds: u64,
+    /// The most files that this process may have open.
+    descriptor_limit: usize,
     /// Every file event from before this time has been taken in.
     heard_until_ms: i64,
     described_until_ms: i64,
@@ -106,6 +109,7 @@ impl Tracker {
             wants_state: false,
             must_save: false,
             rounds: 0,
+            descriptor_limit: crate::descriptor_limit(),
             heard_until_ms: 0,
             described_until_ms: 0,
         }

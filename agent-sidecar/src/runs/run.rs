@@ -12,7 +12,7 @@ use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::SampleSource;
 
 use super::counter::{CpuCounter, Reading};
-use crate::kernel::Probe;
+use crate::kernel::{KeptFiles, Probe};
 
 /// The most tasks that are kept of one run, as in one record. Ended ones are forgotten first.
 const MAX_TASKS: usize = 1000;
@@ -57,6 +57,7 @@ pub(super) struct Run {
     pub(super) is_history: bool,
 
     pub(super) probe: Probe,
+    pub(super) kept_files: KeptFiles,
     /// The last sample will come from the exit watch.
     pub(super) watched: bool,
     /// The last attempt to read its CPU time from the kernel failed.
@@ -114,6 +115,7 @@ impl Run {
             is_checkpointed: false,
             is_history: false,
             probe: Probe::default(),
+            kept_files: KeptFiles::default(),
             watched: false,
             unreadable: false,
             pid_unconfirmed: false,
@@ -336,7 +338,7 @@ impl Run {
             cpu_exact: ending.exact,
             exit_code: ending.exit_code,
         });
-        (self.probe, self.watched) = (Probe::default(), false);
+        (self.probe, self.kept_files, self.watched) = Default::default();
         self.touch();
     }
 

@@ -11,7 +11,7 @@ use sidelight_proto::v1::SampleSource;
 
 use super::counter::{Reading, Scale};
 use super::{Run, Tracker};
-use crate::kernel::{LastSample, Probe, Target};
+use crate::kernel::{KeptFiles, LastSample, Probe, Target};
 
 /// A live run's peak memory is read in one round of this many.
 const PEAK_ROUNDS: u64 = 30;
@@ -62,7 +62,7 @@ impl Tracker {
         let Some(run) = self.runs.get_mut(&key) else { return };
         run.docker |= is_docker;
         run.pid_unconfirmed = pid_file.is_some() && process.is_none();
-        run.probe = Probe { cgroup, process };
+        (run.probe, run.kept_files) = (Probe { cgroup, process }, KeptFiles::default());
         if is_final && let Some(exits) = &self.exits {
             exits.watch(Target { key, probe: run.probe.clone(), runtime_dir });
             run.watched = true;
@@ -92,6 +92,7 @@ impl Tracker {
     pub(super) fn sample(&mut self) {
         self.attach_rest(!self.rounds.is_multiple_of(SEARCH_ROUNDS));
         self.rounds += 1;
+        self.share_descriptors();
         let is_measurable =
             |run: &Run| run.is_live() && (run.probe.cgroup.is_some() || run.probe.process.is_some());
         let mut nested_rss = HashMap::new();
@@ -108,7 +109,7 @@ impl Tracker {
 
     fn sample_run(&mut self, key: u64, nested_rss: u64) {
         let Some(run) = self.runs.get_mut(&key) else { return };
-        let mut sample = run.probe.read(&self.proc, &mut self.reader);
+        let mut sample = run.probe.read(&self.proc, &mut self.reader, &mut run.kept_files);
         run.unreadable = sample.cpu_nanos.is_none();
         if run.unreadable {
             // With no process to watch, this is how such a run is seen to end.

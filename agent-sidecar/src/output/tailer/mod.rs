@@ -9,7 +9,6 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use runs::{MAX_REMEMBERED, MAX_WAITING, Run};
-use rustix::process::{Resource, getrlimit};
 use sidelight_proto::ingest::v1::sandbox_reply::Result as Answer;
 use sidelight_proto::ingest::v1::{OpenedStream, OutputWelcome};
 use sidelight_proto::v1::Finding;
@@ -96,11 +95,10 @@ impl Tailer {
         mailbox: mpsc::Sender<Message>,
         findings: watch::Sender<Vec<Finding>>,
     ) -> io::Result<Self> {
-        let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
         let compressor = zstd::bulk::Compressor::new(ZSTD_LEVEL)?;
         Ok(Self {
             tools: Tools { events, compressor, quiet_period: config.quiet_period, watch_trouble: None },
-            max_open_files: config.max_open_files.min(descriptors / 2),
+            max_open_files: config.open_files_within(crate::descriptor_limit()),
             config,
             mailbox,
             findings: Findings::new(findings),

@@ -80,6 +80,26 @@ fn the_first_run_is_watched_although_the_runtime_directory_comes_only_with_it() 
 }
 
 #[test]
+fn a_low_limit_on_descriptors_is_reported_with_one_that_is_enough() {
+    let mut bench = Bench::new(CGROUPS);
+    let ids: Vec<_> = (10..30).map(|pid| format!("c{pid}")).collect();
+    for (pid, id) in (10..).zip(&ids) {
+        bench.set_cgroup(&format!("mesos/{id}"), 100, &format!("{pid}\n"));
+        bench.launch(id, pid);
+    }
+    bench.poll(&ids.iter().map(|id| command(id, id)).collect::<Vec<_>>(), &[]);
+    for (limit, cost) in [(256, "samples may be missed"), (400, "more CPU")] {
+        bench.tracker.descriptor_limit = limit;
+        bench.round();
+        let finding = bench.finding("few-descriptors").unwrap();
+        assert!(finding.contains(cost) && finding.contains("to 496 or more"), "{finding}");
+    }
+    assert!(ids.iter().all(|id| bench.cpu_ms(id).ends_with(&[100, 100])));
+    bench.tracker.descriptor_limit = 496;
+    assert_eq!(bench.finding("few-descriptors"), None);
+}
+
+#[test]
 fn a_missed_window_leaves_a_lower_bound() {
     let mut bench = Bench::new(CGROUPS);
     bench.set_cgroup("mesos/c", 100, "10\n");
