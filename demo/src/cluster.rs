@@ -89,6 +89,7 @@ impl Cluster {
         let shared = Arc::new(Shared {
             state: Mutex::new(state),
             disk: Mutex::new(()),
+            reaping: Default::default(),
             janitor,
             stopping: CancellationToken::new(),
             threads: Mutex::default(),
@@ -136,6 +137,12 @@ impl Cluster {
             .filter(|ended| !is_clearing_up(ended.container_id.as_str()))
             .cloned()
             .collect()
+    }
+
+    /// No exit or kill is noticed until the guard is dropped. The agents go on answering. It is for
+    /// measurements, as each run otherwise has a thread that wakes ten times a second.
+    pub fn pause_reaping(&self) -> impl Sized {
+        self.shared.reaping.write()
     }
 
     /// Leaves the next event of this type, such as `TASK_UPDATED`, out of the master's event streams.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
@@ -35,6 +35,8 @@ pub(crate) struct Shared {
     pub(crate) state: Mutex<State>,
     /// Held while directories that runs share are made or collected.
     pub(crate) disk: Mutex<()>,
+    /// Runs' threads wait before their next poll while this is held for writing.
+    pub(crate) reaping: RwLock<()>,
     pub(crate) janitor: Janitor,
     pub(crate) stopping: CancellationToken,
     /// One for each run that may be live.

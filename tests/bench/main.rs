@@ -1,5 +1,6 @@
 //! The benchmark. `docs/performance.md` says what each row measures.
 
+mod agent_side;
 mod cluster_load;
 mod fleet;
 mod process;
@@ -22,6 +23,12 @@ enum Part {
     Cluster,
     /// Listing runs from a store of 10 million
     Runs,
+    /// What a sidecar costs its host
+    Sidecar,
+    /// A large file on its way to the store, beside rsyslog
+    Output,
+    /// The time from a task's write to its subscribers
+    Subscribers,
 }
 
 #[derive(Parser)]
@@ -57,6 +64,9 @@ async fn main() -> Result<()> {
         match part {
             Part::Cluster => cluster_load::run(&binary, &settings, &mut report).await?,
             Part::Runs => stored_runs::run(&binary, &settings, &mut report).await?,
+            Part::Sidecar => agent_side::sidecar_cost::run(&binary, &settings, &mut report).await?,
+            Part::Output => agent_side::output_flow::run(&binary, &settings, &mut report).await?,
+            Part::Subscribers => agent_side::subscribers::run(&binary, &settings, &mut report).await?,
         }
     }
     println!("{report}");

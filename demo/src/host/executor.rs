@@ -122,6 +122,7 @@ impl<'a> Supervisor<'a> {
             while let Some(left) = next_poll.checked_duration_since(Instant::now()) {
                 self.listen(left)?;
             }
+            drop(self.shared.reaping.read());
             let doomed = self.shared.state.lock().run_mut(self.run).is_none_or(|run| run.doomed);
             if doomed || self.shared.stopping.is_cancelled() {
                 return Ok(());
