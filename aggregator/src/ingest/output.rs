@@ -1,12 +1,15 @@
 //! One sidecar's output stream. Batches are checked while those before them are being committed.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
+use prost::Message;
 use sidelight_proto::ingest::v1::{
     Chunk, OpenStream, OpenedStream, OpenedStreams, OutputBatch, OutputDown, OutputUp, OutputWelcome, chunk,
     output_down, output_up,
 };
 use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep};
 use tonic::{Status, Streaming};
 
 use super::{HELLO_TIMEOUT, admit, check_record};
@@ -14,7 +17,7 @@ use crate::Shared;
 use crate::access::Caller;
 
 use crate::output::check_path;
-use crate::output::entry::Entry;
+use crate::output::entry::{Entry, SMALL_BYTES};
 use crate::output::intake::Intake;
 use crate::output::links::Link;
 use crate::store::StoreError;
@@ -25,6 +28,13 @@ use crate::store::output::{Append, Change, Misplaced};
 const PIPELINE: usize = 8;
 /// A commit takes no further batch past this size, so that it holds up usage commits only briefly.
 const COMMIT_BYTES: usize = 2 << 20;
+/// A commit of more than this is part of a flood.
+const FLOOD_BYTES: usize = 32 << 10;
+/// Other commits go on until this many times the usual limit is unsealed.
+const QUIET_ALLOWANCE: u64 = 4;
+/// Between looks at whether the sealer has caught up.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const MAX_STREAMS_PER_OPEN: usize = 1000;
 /// Streams that one connection may have open at once.
 const MAX_OPEN_STREAMS: usize = 200_000;
@@ -97,8 +107,12 @@ async fn check_messages(
             }
             Some(output_up::Message::Batch(batch)) if batch.sequence == last_sequence + 1 => {
                 last_sequence = batch.sequence;
-                let checking = tokio::task::spawn_blocking(|| check_batch(batch));
-                Work::Batch(checking.await.map_err(|_| StoreError::Closed)??)
+                if data_bytes(&batch).max(batch.encoded_len() as u64) <= SMALL_BYTES as u64 {
+                    Work::Batch(check_batch(batch)?)
+                } else {
+                    let checking = tokio::task::spawn_blocking(|| check_batch(batch));
+                    Work::Batch(checking.await.map_err(|_| StoreError::Closed)??)
+                }
             }
             _ => {
                 return Err(Status::invalid_argument(format!(
@@ -114,18 +128,21 @@ async fn check_messages(
     Ok(())
 }
 
+fn data_bytes(batch: &OutputBatch) -> u64 {
+    let length = |chunk: &Chunk| match &chunk.body {
+        Some(chunk::Body::Data(payload)) => u64::from(payload.length),
+        _ => 0,
+    };
+    batch.chunks.iter().map(length).sum()
+}
+
 fn check_batch(batch: OutputBatch) -> Result<Batch, Status> {
-    let payloads = batch.chunks.iter().filter_map(|chunk| match &chunk.body {
-        Some(chunk::Body::Data(payload)) => Some(payload),
-        _ => None,
-    });
-    let data_bytes: u64 = payloads.map(|payload| u64::from(payload.length)).sum();
-    if batch.chunks.len() > MAX_BATCH_CHUNKS || data_bytes > MAX_BATCH_DATA_BYTES {
+    if batch.chunks.len() > MAX_BATCH_CHUNKS || data_bytes(&batch) > MAX_BATCH_DATA_BYTES {
         return Err(Status::invalid_argument(format!(
             "a batch may hold {MAX_BATCH_CHUNKS} chunks and unpack to {MAX_BATCH_DATA_BYTES} bytes; send smaller ones"
         )));
     }
-    let bytes = prost::Message::encoded_len(&batch);
+    let bytes = batch.encoded_len();
     let appends = batch.chunks.into_iter().map(check_chunk).collect::<Result<_, _>>()?;
     Ok(Batch { sequence: batch.sequence, appends, bytes })
 }
@@ -238,16 +255,35 @@ impl Session<'_> {
         }
         let Shared { store, config, output, .. } = self.shared;
         let committed = store.commit_output(self.lease, batch.appends, config.output.run_cap_bytes).await?;
-        output.feed.committed(committed.map_err(|Misplaced { stream, offset }| {
+        let committed = committed.map_err(|Misplaced { stream, offset }| {
             Status::failed_precondition(format!(
                 "a chunk of stream {} begins at offset {offset}, but the stream {} {}; open it again",
                 stream.id,
                 if stream.ended { "has ended at" } else { "goes on at" },
                 stream.size
             ))
-        })?);
+        })?;
+        output.feed.committed(committed.last_sequence);
         *output.intake.lock() += intake;
-        self.reply(output_down::Message::Committed(batch.sequence)).await
+        self.reply(output_down::Message::Committed(batch.sequence)).await?;
+        self.await_sealing(committed.recent_bytes, batch.bytes).await
+    }
+
+    /// Takes no more while too much waits to be sealed, so the rest stays in the sandboxes. A sidecar
+    /// that sends a flood stops well before those that send a few lines. It asks the store, since
+    /// another aggregator may be the one that seals.
+    async fn await_sealing(&self, mut recent_bytes: u64, sent_bytes: usize) -> Result<(), Status> {
+        let Shared { store, config, shutdown, .. } = self.shared;
+        let limit =
+            config.output.max_unsealed_bytes * if sent_bytes > FLOOD_BYTES { 1 } else { QUIET_ALLOWANCE };
+        let began = Instant::now();
+        while recent_bytes > limit && !self.replies.is_closed() {
+            // The longer it has taken, the less often a whole cluster's connections ask.
+            let pause = (began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            shutdown.run_until_cancelled(sleep(pause)).await.ok_or(StoreError::Closed)?;
+            recent_bytes = store.output_state().await?.recent_bytes;
+        }
+        Ok(())
     }
 
     async fn reply(&self, message: output_down::Message) -> Result<(), Status> {

@@ -26,6 +26,8 @@ pub struct OutputConfig {
     pub agent_patience: Duration,
     /// Recent output is sealed into a block once there is this much of it.
     pub(crate) block_bytes: u64,
+    /// Past this much recent output, floods wait for it to be sealed.
+    pub(crate) max_unsealed_bytes: u64,
 }
 
 impl Default for OutputConfig {
@@ -39,6 +41,7 @@ impl Default for OutputConfig {
             max_readers: 20_000,
             agent_patience: Duration::from_secs(15),
             block_bytes: 8 << 20,
+            max_unsealed_bytes: 64 << 20,
         }
     }
 }

@@ -8,6 +8,8 @@ use sidelight_proto::v1::{Data, Gap, GapReason};
 pub(crate) const MAX_DATA_BYTES: u32 = 1 << 20;
 /// A reader takes about this many stored bytes at a time, and holds no more while it is slow.
 pub(crate) const PAGE_BYTES: usize = 256 << 10;
+/// So few bytes are checked, unpacked or handed on in less time than it takes to wake a thread.
+pub(crate) const SMALL_BYTES: usize = 8 << 10;
 /// No stream reaches this far. It keeps offsets within SQL's integers.
 const MAX_OFFSET: u64 = 1 << 62;
 
@@ -96,7 +98,7 @@ impl Entry {
             let length = (!self.unmeasured).then_some(end - offset);
             return Some(Piece::Gap(Gap { offset, reason: self.reason, length }));
         }
-        let bytes = match self.compressed {
+        let bytes = match self.compressed && self.span > SMALL_BYTES as u64 {
             true => tokio::task::spawn_blocking(move || self.unpack()).await.ok().flatten(),
             false => self.unpack(),
         };

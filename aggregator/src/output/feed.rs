@@ -1,8 +1,8 @@
 //! Wakes the readers that a commit concerns, and no others.
 //!
-//! A reader watches a few ids. One task asks the store which runs each commit touched, and tells
-//! the watchers of those runs' ids between which sequence numbers to look. Ids of all kinds share
-//! one hash, since a needless wake-up is harmless.
+//! A reader watches a few ids. One task asks the store what each commit did to which runs, and
+//! passes that on to the watchers of those runs' ids. It takes all from the store, so it makes no
+//! difference which aggregator made the commit.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -14,15 +14,16 @@ use sidelight_proto::v1::Selector;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{Notify, broadcast, watch};
 
+use super::news::News;
 use super::others::{self, Others};
+use super::topics;
 use crate::Shared;
 use crate::run::Run;
+use crate::store::output_activity::Activity;
 use crate::store::{Result, Store};
 
 /// Runs that are remembered for matching. The cache starts again when it is full.
 const MAX_CACHED_RUNS: usize = 20_000;
-/// The id that every run has. No selector can hold it.
-const EVERYTHING: &str = "";
 
 pub(crate) struct Feed {
     committed: watch::Sender<i64>,
@@ -35,6 +36,7 @@ struct Registry {
     /// Watchers have been told of all commits up to this sequence number.
     head: i64,
     next_id: u64,
+    tellings: u64,
     slots: HashMap<u64, Slot>,
     by_topic: HashMap<u64, HashSet<u64>>,
 }
@@ -42,8 +44,10 @@ struct Registry {
 #[derive(Default)]
 struct Slot {
     bell: Arc<Notify>,
-    output: Option<(i64, i64)>,
+    output: Option<News>,
     run_changed: bool,
+    /// The count of `tellings` when it was last told.
+    told: u64,
 }
 
 #[derive(Default)]
@@ -63,8 +67,8 @@ pub(super) struct Watcher {
 
 /// What happened since a watcher last asked.
 pub(super) struct Changes {
-    /// Up to `head`, its output is all between these sequence numbers, both included.
-    pub(super) output: Option<(i64, i64)>,
+    /// All its output up to `head`.
+    pub(super) output: Option<News>,
     pub(super) head: i64,
     pub(super) run_changed: bool,
 }
@@ -83,7 +87,7 @@ impl Feed {
     /// The store has news of this run, or a new stream of it.
     pub(crate) fn run_changed(&self, record: &RunRecord) {
         self.forget([run_key(&record.container_id)]);
-        self.registry.lock().tell(topics(record), |slot| slot.run_changed = true);
+        self.registry.lock().tell(topics::of_run(record), |slot| slot.run_changed = true);
     }
 
     /// Has these runs loaded anew when they are next needed.
@@ -97,11 +101,7 @@ impl Feed {
 
     /// Watches the runs that a selector may pick, by its most telling field.
     pub(super) fn watch(&self, selector: &Selector) -> Watcher {
-        let Selector { run, task, executor, app, framework, agent, .. } = selector;
-        match [run, task, executor, app, framework, agent].into_iter().find(|ids| !ids.is_empty()) {
-            Some(ids) => self.watch_topics(ids.iter().map(|id| run_key(id)).collect()),
-            None => self.watch_topics(vec![run_key(EVERYTHING)]),
-        }
+        self.watch_topics(topics::of_selector(selector))
     }
 
     pub(super) fn watch_run(&self, key: u64) -> Watcher {
@@ -166,13 +166,13 @@ impl Feed {
         let mut registry = self.registry.lock();
         match concerned {
             Ok(Some(runs)) => {
-                for (run, range) in runs {
-                    registry
-                        .tell(topics(&run.record).chain([run_key(&run.hostname)]), |slot| slot.widen(range));
+                for (run, news) in runs {
+                    let topics = topics::of_run(&run.record).chain([run_key(&run.hostname)]);
+                    registry.tell(topics, |slot| slot.hear(&news));
                 }
             }
             // Each reader then finds out for itself.
-            Ok(None) | Err(_) => registry.tell_all(|slot| slot.widen((after + 1, until))),
+            Ok(None) | Err(_) => registry.tell_all(|slot| slot.hear(&News::between(after + 1, until))),
         }
         registry.head = until;
     }
@@ -182,14 +182,16 @@ impl Feed {
         store: &Store,
         after: i64,
         until: i64,
-    ) -> Result<Option<Vec<(Arc<Run>, (i64, i64))>>> {
+    ) -> Result<Option<Vec<(Arc<Run>, News)>>> {
         let Some(activity) = store.output_activity(after, until).await? else { return Ok(None) };
         // The news of the task may be yet to come.
         self.forget(activity.iter().filter(|run| run.has_new_task).map(|run| run.run_key));
         let runs = self.runs(store, activity.iter().map(|run| run.run_key).collect()).await?;
-        let with_run =
-            activity.iter().filter_map(|of| Some((runs.get(&of.run_key)?.clone(), (of.first, of.last))));
-        Ok(Some(with_run.collect()))
+        let with_run = |activity: Activity| {
+            let run = runs.get(&activity.run_key)?;
+            Some((run.clone(), News::of(run, activity)))
+        };
+        Ok(Some(activity.into_iter().filter_map(with_run).collect()))
     }
 }
 
@@ -238,26 +240,13 @@ pub(super) async fn run(shared: Arc<Shared>, mut news: broadcast::Receiver<Arc<R
     }
 }
 
-fn topics(record: &RunRecord) -> impl Iterator<Item = u64> {
-    let RunRecord {
-        container_id,
-        parent_container_id,
-        executor_id,
-        framework_id,
-        framework_name,
-        agent_id,
-        ..
-    } = record;
-    let of_run = [container_id, parent_container_id, executor_id, framework_id, framework_name, agent_id];
-    let of_tasks = record.tasks.iter().flat_map(|task| [&task.task_id, &task.app]);
-    let ids = of_run.into_iter().chain(of_tasks).map(String::as_str).filter(|id| !id.is_empty());
-    ids.chain([EVERYTHING]).map(run_key)
-}
-
 impl Registry {
+    /// Tells each watcher once, however many of the topics it has.
     fn tell(&mut self, topics: impl Iterator<Item = u64>, change: impl Fn(&mut Slot)) {
+        self.tellings += 1;
         for id in topics.filter_map(|topic| self.by_topic.get(&topic)).flatten() {
-            if let Some(slot) = self.slots.get_mut(id) {
+            if let Some(slot) = self.slots.get_mut(id).filter(|slot| slot.told != self.tellings) {
+                slot.told = self.tellings;
                 change(slot);
                 slot.bell.notify_one();
             }
@@ -273,9 +262,11 @@ impl Registry {
 }
 
 impl Slot {
-    fn widen(&mut self, (first, last): (i64, i64)) {
-        self.output =
-            Some(self.output.map_or((first, last), |known| (known.0.min(first), known.1.max(last))));
+    fn hear(&mut self, news: &News) {
+        match &mut self.output {
+            Some(known) => known.add(news),
+            None => self.output = Some(news.clone()),
+        }
     }
 }
 

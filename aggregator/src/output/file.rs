@@ -12,8 +12,9 @@ use tokio::time::{Instant, timeout_at};
 use tonic::{Code, Status};
 
 use super::attempt::Attempt;
-use super::entry::{Entry, MAX_DATA_BYTES};
+use super::entry::{self, Entry, MAX_DATA_BYTES};
 use super::feed::Watcher;
+use super::news::Lookahead;
 use super::presence::Presence;
 use super::{OutputPolicy, STANDARD_FILES, archive, run_deleted};
 use crate::Shared;
@@ -37,6 +38,7 @@ pub(super) struct RunFile {
     pub(super) name: String,
     follow: bool,
     watcher: Watcher,
+    lookahead: Lookahead,
     pub(super) presence: Presence,
     origin: Origin,
 }
@@ -63,7 +65,7 @@ pub(super) struct Page {
     pub(super) size: u64,
     /// The size is final.
     pub(super) ended: bool,
-    /// No gap is known from this offset on.
+    /// No gap is known from this offset on. Only [`RunFile::measure`] is sure to give it.
     pub(super) whole_from: u64,
 }
 
@@ -84,6 +86,7 @@ impl RunFile {
             name,
             follow,
             watcher,
+            lookahead: Lookahead::default(),
             presence,
             origin: Origin::Awaited,
         };
@@ -142,6 +145,10 @@ impl RunFile {
     pub(super) async fn page(&mut self, offset: u64) -> Result<Page, Status> {
         match &self.origin {
             Origin::Archive { stream } => {
+                if let Some(entries) = self.lookahead.take(offset) {
+                    let size = entries.last().map_or(offset, Entry::end);
+                    return Ok(Page { entries: entry::join(entries), size, ..Page::default() });
+                }
                 let (stream, entries) =
                     archive::page(&self.shared, *stream, offset).await?.ok_or_else(run_deleted)?;
                 Ok(Page { entries, size: stream.size, ended: stream.ended, whole_from: stream.whole_from() })
@@ -216,6 +223,9 @@ impl RunFile {
     /// Takes in any news of the run, and says whether anything has changed.
     pub(super) async fn catch_up(&mut self) -> Result<bool, Status> {
         let changes = self.watcher.take();
+        if let (Some(news), Origin::Archive { stream }) = (&changes.output, &self.origin) {
+            self.lookahead.hear(news, *stream);
+        }
         if changes.run_changed {
             self.reload().await?;
         }

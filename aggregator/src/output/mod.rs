@@ -13,6 +13,7 @@ pub(crate) mod intake;
 mod lines;
 pub(crate) mod links;
 mod listing;
+mod news;
 mod others;
 mod presence;
 pub(crate) mod read;
@@ -23,6 +24,7 @@ mod subscribe;
 mod tail;
 #[cfg(test)]
 pub(crate) mod tests;
+mod topics;
 pub(crate) mod upkeep;
 
 use std::pin::pin;

@@ -7,6 +7,7 @@ use sidelight_proto::v1::{GapReason, Source};
 
 use super::cursor::Cursor;
 use super::entry::{Entry, PAGE_BYTES};
+use super::news::Chunk;
 use super::{OutputPolicy, archive};
 use crate::Shared;
 use crate::run::Run;
@@ -15,7 +16,7 @@ use crate::store::Result;
 use crate::store::output_read::{Item, ItemKind, Naming};
 
 /// What an entry is taken to cost in memory, beside its bytes.
-const ENTRY_BYTES: usize = 100;
+pub(super) const ENTRY_BYTES: usize = 100;
 /// A page from a block is larger, as each page may have to read all of the block again.
 const MAX_BYTES: usize = 4 * PAGE_BYTES;
 
@@ -55,9 +56,7 @@ pub(super) async fn scan(
     shared.output.feed.forget(namings.map(|item| item.run_key));
     let mut runs =
         shared.output.feed.runs(&shared.store, index.items.iter().map(|item| item.run_key).collect()).await?;
-    runs.retain(|_, run| {
-        selection.matches(run) && shared.config.output.policy(&run.record) != OutputPolicy::Off
-    });
+    runs.retain(|_, run| is_shown(shared, selection, run));
 
     let mut scan = Scan { happenings: BTreeMap::new(), until: index.until, bytes: 0 };
     for (sequence, owner) in index.forgotten {
@@ -104,6 +103,31 @@ pub(super) async fn scan(
     }
     scan.happenings.retain(|sequence, _| *sequence <= scan.until);
     Ok(scan)
+}
+
+/// The same from chunks that are all there is to select up to `until`.
+pub(super) fn sift(
+    shared: &Shared,
+    selection: &Selection,
+    files: &[String],
+    cursor: Cursor,
+    until: i64,
+    chunks: &[Arc<Chunk>],
+) -> Scan {
+    let mut scan = Scan { happenings: BTreeMap::new(), until, bytes: 0 };
+    for Chunk { origin, entry } in chunks.iter().map(Arc::as_ref) {
+        if entry.sequence > cursor.done()
+            && files.contains(&origin.file)
+            && is_shown(shared, selection, &origin.run)
+        {
+            scan.add(origin, entry.clone());
+        }
+    }
+    scan
+}
+
+fn is_shown(shared: &Shared, selection: &Selection, run: &Run) -> bool {
+    selection.matches(run) && shared.config.output.policy(&run.record) != OutputPolicy::Off
 }
 
 /// A gap for chunks that are lost, of which the first had `first_sequence`. If the cursor is past

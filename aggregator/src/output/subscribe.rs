@@ -22,8 +22,9 @@ use super::entry::{Entry, Piece};
 use super::feed::Watcher;
 use super::file::STATE_WAIT;
 use super::lines::{self, Cutter, MAX_LINE_BYTES};
+use super::news::Chunk;
 use super::presence::Presence;
-use super::scan::{Happening, Origin, scan};
+use super::scan::{Happening, Origin, scan, sift};
 use super::{STANDARD_FILES, archive, check_path};
 use crate::Shared;
 use crate::access::Caller;
@@ -115,9 +116,14 @@ impl Subscription {
     fn responses(mut self, watcher: Watcher, mut until: i64) -> impl Stream<Item = Result<Response, Status>> {
         try_stream! {
             yield self.respond(None, None);
+            let mut at_hand: Option<Vec<Arc<Chunk>>> = None;
             loop {
                 if self.cursor.done() < until {
-                    let page = scan(&self.shared, &self.selection, &self.files, self.cursor, until).await?;
+                    let Self { shared, selection, files, cursor, .. } = &self;
+                    let page = match at_hand.take() {
+                        Some(chunks) => sift(shared, selection, files, *cursor, until, &chunks),
+                        None => scan(shared, selection, files, *cursor, until).await?,
+                    };
                     self.page_began = Instant::now();
                     for (sequence, happening) in page.happenings {
                         let mut responses = self.tell(sequence, happening).boxed();
@@ -132,7 +138,8 @@ impl Subscription {
                 } else {
                     let _ = timeout_at(self.last_sent + HEARTBEAT, watcher.rung()).await;
                     let changes = watcher.take();
-                    let (first, last) = changes.output.unwrap_or((changes.head + 1, until));
+                    let (first, last) = changes.output.as_ref().map_or((changes.head + 1, until), |news| (news.first, news.last));
+                    at_hand = changes.output.and_then(|news| news.chunks);
                     self.cursor.pass(first - 1);
                     until = until.max(last);
                     if changes.run_changed && !self.selection.framework_names.is_empty() {

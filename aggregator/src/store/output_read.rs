@@ -69,14 +69,6 @@ pub(crate) struct Naming {
     pub(crate) ended: bool,
 }
 
-/// The sequence numbers between which a run's output changed.
-pub(crate) struct Activity {
-    pub(crate) run_key: u64,
-    pub(crate) first: i64,
-    pub(crate) last: i64,
-    pub(crate) has_new_task: bool,
-}
-
 /// Where the output that was archived at some time is.
 pub(crate) enum Moment {
     After(i64),
@@ -117,37 +109,6 @@ impl Store {
             let mut statement = db.prepare_cached("SELECT entry FROM output_chunks WHERE sequence = ?")?;
             let load = |sequence| statement.query_optional([sequence], |row| message(row, 0));
             sequences.into_iter().map(load).collect()
-        })
-        .await
-    }
-
-    /// The runs with output after `after` and up to `until`, unless some of that has expired.
-    pub(crate) async fn output_activity(&self, after: i64, until: i64) -> Result<Option<Vec<Activity>>> {
-        self.read(move |db| {
-            if state(db)?.expired_sequence > after {
-                return Ok(None);
-            }
-            let mut statement = db.prepare_cached(
-                "SELECT run_key, max(min(first), ?1 + 1), min(max(last), ?2), max(naming) FROM (
-                     SELECT stream, sequence AS first, sequence AS last, 0 AS naming FROM output_chunks
-                         WHERE sequence > ?1 AND sequence <= ?2
-                     UNION ALL SELECT stream, first_sequence, last_sequence, 0 FROM output_segments
-                         WHERE last_sequence > ?1 AND first_sequence <= ?2
-                     UNION ALL SELECT stream, sequence, sequence, 1 FROM output_namings
-                         WHERE sequence > ?1 AND sequence <= ?2
-                     UNION ALL SELECT id, end_sequence, end_sequence, 0 FROM output_streams
-                         WHERE end_sequence > ?1 AND end_sequence <= ?2
-                 ) changes CROSS JOIN output_streams s ON s.id = stream GROUP BY run_key ORDER BY run_key",
-            )?;
-            let found = statement.query_map([after, until], |row| {
-                Ok(Activity {
-                    run_key: unsigned(row, 0)?,
-                    first: row.get(1)?,
-                    last: row.get(2)?,
-                    has_new_task: row.get(3)?,
-                })
-            })?;
-            Ok(Some(found.collect::<Result<_, _>>()?))
         })
         .await
     }

@@ -5,6 +5,7 @@ mod damaged_input;
 mod http;
 mod ingest;
 mod model;
+mod news;
 mod reading;
 mod sandbox;
 pub(crate) mod script;

@@ -164,3 +164,25 @@ async fn the_owners_of_deleted_runs_are_not_kept_without_limit() {
     assert_eq!(store.count_rows("output_forgotten").await, 10_000);
     assert!(matches!(store.output_index(0, 1).await.unwrap().forgotten[..], [(1, None)]));
 }
+
+#[tokio::test]
+async fn a_flood_waits_for_the_sealer_and_a_few_lines_wait_only_much_later() {
+    let server = TestServer::with(|config| config.output.max_unsealed_bytes = 50_000).await;
+    let (mut loud, mut quiet) = (Sidecar::connect(&server, "a").await, Sidecar::connect(&server, "b").await);
+    let mut flood = loud.start(&running("flood", "c1"), &"x".repeat(60_000)).await;
+    let mut lines = quiet.start(&command_run("b", "batch", "lines", "c2", now_ms()), "").await;
+    loud.output.post(vec![flood.data("held up")]).await;
+    for _ in 0..5 {
+        quiet.output.write(&mut lines, "y".repeat(30_000)).await;
+    }
+    quiet.output.post(vec![lines.data("held up")]).await;
+    tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    assert_eq!(read(&server, of_task("flood")).await.bytes.len(), 60_000);
+    assert_eq!(read(&server, of_task("lines")).await.bytes.len(), 150_000);
+
+    seal(&server).await;
+    for (sidecar, task) in [(&mut loud, "flood"), (&mut quiet, "lines")] {
+        sidecar.output.commit(Vec::new()).await.unwrap();
+        assert!(read(&server, of_task(task)).await.text().ends_with("held up"));
+    }
+}
