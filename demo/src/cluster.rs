@@ -89,11 +89,11 @@ impl Cluster {
         let shared = Arc::new(Shared {
             state: Mutex::new(state),
             disk: Mutex::new(()),
-            reaping: Default::default(),
             janitor,
             stopping: CancellationToken::new(),
             threads: Mutex::default(),
             old_masters: config.old_masters,
+            leaves_runs_alone: config.leaves_runs_alone,
             heartbeat: config.heartbeat,
         });
         let handle = |(index, agent): (usize, &AgentState)| Agent {
@@ -139,12 +139,6 @@ impl Cluster {
             .collect()
     }
 
-    /// No exit or kill is noticed until the guard is dropped. The agents go on answering. It is for
-    /// measurements, as each run otherwise has a thread that wakes ten times a second.
-    pub fn pause_reaping(&self) -> impl Sized {
-        self.shared.reaping.write()
-    }
-
     /// Leaves the next event of this type, such as `TASK_UPDATED`, out of the master's event streams.
     pub fn drop_next_event(&self, kind: &str) {
         self.shared.state.lock().event_to_drop = Some(kind.to_owned());
@@ -163,6 +157,7 @@ impl Drop for Cluster {
         self.shared.stopping.cancel();
         let threads = std::mem::take(&mut *self.shared.threads.lock());
         for thread in threads {
+            thread.thread().unpark();
             // The janitor clears up after a thread that panicked.
             let _ = thread.join();
         }

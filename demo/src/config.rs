@@ -11,6 +11,9 @@ pub struct Config {
     pub old_masters: bool,
     /// The time between heartbeats on event streams.
     pub heartbeat: Duration,
+    /// Once a run's command has started, no exit or kill of it is noticed. It is for measurements, as
+    /// each run otherwise has a thread that wakes ten times a second.
+    pub leaves_runs_alone: bool,
 }
 
 impl Default for Config {
@@ -19,6 +22,7 @@ impl Default for Config {
             agents: vec![AgentConfig::new("agent-1")],
             old_masters: false,
             heartbeat: Duration::from_secs(15),
+            leaves_runs_alone: false,
         }
     }
 }

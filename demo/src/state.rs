@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
@@ -35,13 +35,12 @@ pub(crate) struct Shared {
     pub(crate) state: Mutex<State>,
     /// Held while directories that runs share are made or collected.
     pub(crate) disk: Mutex<()>,
-    /// Runs' threads wait before their next poll while this is held for writing.
-    pub(crate) reaping: RwLock<()>,
     pub(crate) janitor: Janitor,
     pub(crate) stopping: CancellationToken,
     /// One for each run that may be live.
     pub(crate) threads: Mutex<Vec<JoinHandle<()>>>,
     pub(crate) old_masters: bool,
+    pub(crate) leaves_runs_alone: bool,
     pub(crate) heartbeat: Duration,
 }
 

@@ -122,7 +122,10 @@ impl<'a> Supervisor<'a> {
             while let Some(left) = next_poll.checked_duration_since(Instant::now()) {
                 self.listen(left)?;
             }
-            drop(self.shared.reaping.read());
+            let has_started = self.started.iter().any(|task| task.pid.is_some());
+            while has_started && self.shared.leaves_runs_alone && !self.shared.stopping.is_cancelled() {
+                std::thread::park();
+            }
             let doomed = self.shared.state.lock().run_mut(self.run).is_none_or(|run| run.doomed);
             if doomed || self.shared.stopping.is_cancelled() {
                 return Ok(());

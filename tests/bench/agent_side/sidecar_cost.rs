@@ -35,6 +35,7 @@ struct Cost {
     cpu_ms: f64,
     bare_loop_ms: f64,
     peak_mib: f64,
+    private_mib: f64,
     file_thread_turns: u64,
     file_uses: usize,
     cgroups: &'static str,
@@ -48,8 +49,9 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     report.add(Row {
         what: format!("Sidecar: {few} containers every second, on {}", small.cgroups),
         sidelight: format!(
-            "{:.2} ms of CPU a second ({times:.2} times the loop); {:.1} MiB resident at most",
-            small.cpu_ms, small.peak_mib
+            "{:.2} ms of CPU a second ({times:.2} times the loop); {:.1} MiB resident at most, \
+             of which {:.1} is data and the rest pages of the program",
+            small.cpu_ms, small.peak_mib, small.private_mib
         ),
         beside: format!("a bare loop over the same files: {:.2} ms a pass", small.bare_loop_ms),
         goal: "twice the loop's CPU; 15 MiB",
@@ -85,7 +87,6 @@ async fn measure(binary: &Path, containers: usize, finished: usize, seconds: u32
     let mut sandboxes = leave_sandboxes(&site, &framework, finished)?;
     let task = |id: String| (&framework, id.clone(), Task::new(&id, TASK).resources(0.1, 64.0));
     site.launch(&(0..containers).map(|number| task(format!("service.{number}"))).collect::<Vec<_>>()).await?;
-    let _still = site.cluster.pause_reaping();
     sandboxes.extend(site.tasks.iter().map(|task| task.sandbox.clone()));
     let files = site.tasks.iter().map(|task| cgroups.add(task)).collect::<Result<Vec<_>>>()?;
 
@@ -110,6 +111,7 @@ async fn measure(binary: &Path, containers: usize, finished: usize, seconds: u32
         cpu_ms: per_second(threads.cpu() - cpu_before),
         bare_loop_ms: per_second(bare_loop.join().ok().context("the bare loop panicked")??),
         peak_mib: sidecar.peak_resident_mib()?,
+        private_mib: threads.private_mib()?,
         file_thread_turns: threads.turns(&FILE_THREADS) - turns_before,
         file_uses: uses.count(),
         cgroups: if cgroups.are_real { "real cgroups (v1)" } else { "plain files in the place of cgroups" },

@@ -41,6 +41,7 @@ pub(super) struct Running {
 impl Site {
     pub(super) async fn start(binary: &Path, agents: usize) -> Result<Self> {
         let mut config = Config::default();
+        config.leaves_runs_alone = true;
         config.agents = (0..agents).map(|number| AgentConfig::new(&format!("agent-{number}"))).collect();
         for agent in &mut config.agents {
             (agent.cpus, agent.memory_mb) = (256.0, 1_048_576.0);

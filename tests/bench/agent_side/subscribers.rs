@@ -89,7 +89,6 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         (&frameworks[group], id, task)
     };
     site.launch(&(0..size.tasks).map(task).collect::<Vec<_>>()).await?;
-    let _still = site.cluster.pause_reaping();
     let _sidecars = site.start_sidecars(None)?;
     site.until_runs_stored(size.tasks).await?;
     sleep(OPENING_TIME).await;

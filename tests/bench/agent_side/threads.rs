@@ -50,7 +50,17 @@ impl Threads {
 
     /// The calls of `read` and its kin that the whole process has made.
     pub(super) fn reads(&self) -> Result<u64> {
-        let figures = fs::read_to_string(format!("/proc/{}/io", self.pid))?;
-        Ok(figures.lines().find_map(|line| line.strip_prefix("syscr: ")).context("no syscr")?.parse()?)
+        self.figure("io", "syscr:")
+    }
+
+    /// What is resident now, less the pages of the program's file and its libraries.
+    pub(super) fn private_mib(&self) -> Result<f64> {
+        Ok(self.figure("status", "RssAnon:")? as f64 / 1024.0)
+    }
+
+    fn figure(&self, file: &str, key: &str) -> Result<u64> {
+        let figures = fs::read_to_string(format!("/proc/{}/{file}", self.pid))?;
+        let value = figures.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
+        Ok(value.with_context(|| format!("no {key} in /proc/PID/{file}"))?.parse()?)
     }
 }
