@@ -14,6 +14,7 @@ use sidelight_proto::ingest::v1::{OpenedStream, OutputWelcome};
 use sidelight_proto::v1::Finding;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tonic::Code;
+use zstd::zstd_safe::CParameter;
 
 use super::backlog::Backlog;
 use super::config::OutputConfig;
@@ -26,6 +27,8 @@ use crate::file_events::FileEvents;
 use crate::handoff::RunNotice;
 
 const ZSTD_LEVEL: i32 = 1;
+/// Longer matches from a smaller table pack logs about as well, and sooner.
+const ZSTD_TUNING: [CParameter; 2] = [CParameter::MinMatch(7), CParameter::HashLog(12)];
 
 /// A batch that is not full is sent after this much work, and the mailbox is looked at.
 const ROUND_TIME: Duration = Duration::from_millis(2);
@@ -95,7 +98,8 @@ impl Tailer {
         mailbox: mpsc::Sender<Message>,
         findings: watch::Sender<Vec<Finding>>,
     ) -> io::Result<Self> {
-        let compressor = zstd::bulk::Compressor::new(ZSTD_LEVEL)?;
+        let mut compressor = zstd::bulk::Compressor::new(ZSTD_LEVEL)?;
+        ZSTD_TUNING.into_iter().try_for_each(|parameter| compressor.set_parameter(parameter))?;
         Ok(Self {
             tools: Tools { events, compressor, quiet_period: config.quiet_period, watch_trouble: None },
             max_open_files: config.open_files_within(crate::descriptor_limit()),
