@@ -163,7 +163,7 @@ mod tests {
     #[tokio::test]
     async fn keys_come_from_the_url_then_the_environment_then_a_profile() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let text = "\u{feff}[default]\r\naws_access_key_id=no\r\n; ours\r\n[ work ]\r\nAWS_ACCESS_KEY_ID = p\r\n\
+        let text = "\u{feff}[default]\r\naws_access_key_id=no\r\n; ours\r\n[ work ]\r\nAWS_ACCESS_KEY_ID = p # note\r\n\
                     aws_secret_access_key = q=\r\n";
         std::fs::write(&file, text).unwrap();
         let variables = [

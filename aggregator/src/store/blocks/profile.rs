@@ -25,6 +25,9 @@ impl Profile {
                 if let Some((title, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
                     is_inside = title.trim().trim_start_matches("profile ").trim() == name;
                 } else if let Some((key, value)) = line.split_once('=').filter(|_| is_inside) {
+                    let value = [" #", " ;"]
+                        .iter()
+                        .fold(value, |value, mark| value.split(mark).next().unwrap_or(value));
                     settings.insert(key.trim().to_lowercase(), value.trim().to_owned());
                 }
             }
