@@ -74,7 +74,7 @@ async fn health_and_reflection_share_the_port() {
 
 #[tokio::test]
 async fn a_busy_directory_or_port_is_refused_with_the_remedy() {
-    let server = TestServer::start().await;
+    let server = TestServer::embedded(|_| {}).await;
     let mut config = server.shared().config.clone();
     let error = Aggregator::start(config.clone()).await.err().unwrap().to_string();
     assert!(error.contains("another aggregator is using"), "{error}");
