@@ -101,7 +101,7 @@ pub struct Aggregator {
 }
 
 impl Aggregator {
-    /// Opens the data directory and starts to serve.
+    /// Opens the store and starts to serve. It waits for as long as a shared store is out of reach.
     pub async fn start(config: Config) -> Result<Self, Error> {
         config.check_limits().map_err(Error)?;
         let graphite = config
@@ -119,14 +119,14 @@ impl Aggregator {
             ))
         };
         let listener = TcpListener::bind(config.listen).await.map_err(cannot_listen)?;
-        let address = listener.local_addr().map_err(cannot_listen)?;
-
-        let store = match &config.shared_store {
-            Some(shared) => Store::open_shared(shared).await?,
-            None => Store::open(config.data_dir.clone()).await?,
+        // Until it can serve, a closed port sends clients on to the other aggregators at once.
+        let listener = Some(listener).filter(|_| config.shared_store.is_none());
+        let (store, live, output) = fleet::open(&config).await?;
+        let listener = match listener {
+            Some(listener) => listener,
+            None => TcpListener::bind(config.listen).await.map_err(cannot_listen)?,
         };
-        let live = Live::restore(&store, config.forget_agents_after).await?;
-        let output = output::Output::new(&store, &config.output).await?;
+        let address = listener.local_addr().map_err(cannot_listen)?;
         let shared = Arc::new(Shared {
             config,
             access,

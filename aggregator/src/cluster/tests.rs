@@ -259,3 +259,24 @@ async fn mistaken_master_settings_stop_the_start() {
         assert!(error.contains(problem), "{error}");
     }
 }
+
+#[tokio::test]
+async fn the_masters_news_is_stored_by_one_aggregator_and_by_the_next_after_it() {
+    let Some([plain]) = crate::fleet::tests::aggregators(|_| {}).await else { return };
+    let (masters, last_ms) =
+        ([ScriptedMaster::start().await, ScriptedMaster::start().await], now_ms() - 60_000);
+    let first = plain.another(|config| config.masters = vec![masters[0].address.clone()]).await;
+    eventually(async || first.shared().fleet.holds(crate::fleet::Duty::Endings).then_some(())).await;
+    let second = plain.another(|config| config.masters = vec![masters[1].address.clone()]).await;
+    drop(report_web(&plain, last_ms).await);
+
+    // The holder never hears of this, as if it had died first.
+    masters[1].update("web", "TASK_LOST", "REASON_AGENT_REMOVED", last_ms + 1000);
+    masters[1].send("AGENT_REMOVED", json!({"agent_id": id("a")}));
+    eventually(async || (cluster(&second).await.coverage?.agents_expected == 1).then_some(())).await;
+    assert_eq!(runs(&plain).await[0].tasks[0].state, "TASK_RUNNING");
+
+    drop(first);
+    let is_lost = |run: &Run| run.tasks[0].state == "TASK_LOST" && run.ended_at.is_some();
+    eventually(async || runs(&plain).await.pop().filter(is_lost)).await;
+}

@@ -5,7 +5,10 @@
 
 mod findings;
 mod heartbeat;
+mod opening;
 pub(crate) mod readiness;
+#[cfg(test)]
+pub(crate) mod tests;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -19,6 +22,7 @@ use tonic::Status;
 
 pub(crate) use self::findings::findings;
 pub(crate) use self::heartbeat::start;
+pub(crate) use self::opening::open;
 use crate::Shared;
 pub(crate) use crate::store::duties::Duty;
 use crate::store::duties::Term;

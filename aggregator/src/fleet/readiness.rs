@@ -11,6 +11,7 @@ use tonic_health::server::HealthReporter;
 
 use crate::Shared;
 use crate::server::http::App;
+use crate::store::StoreError;
 
 const REPORT_EVERY: Duration = Duration::from_millis(250);
 
@@ -22,7 +23,9 @@ pub(crate) fn outage(shared: &Shared) -> Option<Outage> {
 
 /// Why it is not ready. Anyone may ask, so the shared engines' own errors are left to `Diagnose`.
 fn obstacle(shared: &Shared, needs_blocks: bool) -> Option<String> {
-    match (outage(shared), shared.store.write_failure()) {
+    // One broken connection is no outage, and the heartbeat tells which it is.
+    let failure = shared.store.write_failure().filter(|error| !matches!(error, StoreError::Away(_)));
+    match (outage(shared), failure) {
         (Some(Outage::DatabaseAway), _) => {
             Some("PostgreSQL is out of reach; sidecars hold their data".into())
         }

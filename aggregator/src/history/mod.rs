@@ -36,6 +36,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sidelight_proto::v1::{Finding, Severity};
 use tokio::sync::{RwLock, Semaphore};
+use tokio::time::Instant;
 
 pub(crate) use self::answer::get;
 pub use self::config::HistoryConfig;
@@ -51,6 +52,7 @@ const MAX_DAMAGE: usize = 100;
 
 /// What queries and upkeep share.
 pub(crate) struct History {
+    started: Instant,
     turns: Arc<Semaphore>,
     /// Queries share it and expiry takes it whole, so that nothing is deleted under a query.
     expiry: Arc<RwLock<()>>,
@@ -67,6 +69,7 @@ pub(crate) struct History {
 impl Default for History {
     fn default() -> Self {
         Self {
+            started: Instant::now(),
             turns: Arc::new(Semaphore::new(QUERIES)),
             expiry: Arc::default(),
             damage: Mutex::default(),

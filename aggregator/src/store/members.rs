@@ -51,19 +51,21 @@ impl Store {
         life: Duration,
         earlier: Option<i64>,
     ) -> Result<i64> {
-        self.write(move |db| {
-            earlier.map_or(Ok(()), |id| remove(db, id))?;
-            let sql = format!(
-                "INSERT INTO members (name, settings, alive_until) VALUES (?, ?, {NOW} + ?) RETURNING id"
-            );
-            db.prepare_cached(&sql)?
-                .query_row(params![name, settings, life.as_millis() as i64], |row| row.get(0))
-        })
-        .await
+        self.0
+            .writer
+            .run_first(move |db| {
+                earlier.map_or(Ok(()), |id| remove(db, id))?;
+                let sql = format!(
+                    "INSERT INTO members (name, settings, alive_until) VALUES (?, ?, {NOW} + ?) RETURNING id"
+                );
+                db.prepare_cached(&sql)?
+                    .query_row(params![name, settings, life.as_millis() as i64], |row| row.get(0))
+            })
+            .await
     }
 
     pub(crate) async fn leave(&self, member: i64) -> Result<()> {
-        self.write(move |db| remove(db, member)).await
+        self.0.writer.run_first(move |db| remove(db, member)).await
     }
 
     /// Prolongs a member's life, removes those whose life is over, and takes the duties that are
@@ -72,26 +74,28 @@ impl Store {
         let Beat { member, life, offers, findings, spent_relays } = beat;
         let findings =
             findings.map(|findings| DiagnoseResponse { findings, ..Default::default() }.encode_to_vec());
-        self.write(move |db| {
-            let before_ms = now_ms();
-            let sql = format!(
+        self.0
+            .writer
+            .run_first(move |db| {
+                let before_ms = now_ms();
+                let sql = format!(
                 "UPDATE members SET alive_until = {NOW} + ?, findings = coalesce(?, findings) WHERE id = ?
                  RETURNING alive_until"
             );
-            let life_ms = life.as_millis() as i64;
-            let until: Option<i64> = db
-                .prepare_cached(&sql)?
-                .query_optional(params![life_ms, findings, member], |row| row.get(0))?;
-            let Some(now) = until.map(|until| until - life_ms) else { return Ok(None) };
-            let clock_ahead_ms = now.clamp(before_ms, now_ms().max(before_ms)) - now;
-            db.execute(
-                "DELETE FROM relays WHERE expires_at < ? OR id IN (SELECT value FROM json_each(?))",
-                params![now, List(spent_relays)],
-            )?;
-            let members = living(db, now)?;
-            Ok(Some(Roster { members, duties: take_duties(db, member, offers)?, clock_ahead_ms }))
-        })
-        .await
+                let life_ms = life.as_millis() as i64;
+                let until: Option<i64> = db
+                    .prepare_cached(&sql)?
+                    .query_optional(params![life_ms, findings, member], |row| row.get(0))?;
+                let Some(now) = until.map(|until| until - life_ms) else { return Ok(None) };
+                let clock_ahead_ms = now.clamp(before_ms, now_ms().max(before_ms)) - now;
+                db.execute(
+                    "DELETE FROM relays WHERE expires_at < ? OR id IN (SELECT value FROM json_each(?))",
+                    params![now, List(spent_relays)],
+                )?;
+                let members = living(db, now)?;
+                Ok(Some(Roster { members, duties: take_duties(db, member, offers)?, clock_ahead_ms }))
+            })
+            .await
     }
 
     /// What the other members have found.

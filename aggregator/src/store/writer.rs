@@ -1,5 +1,6 @@
 //! The one thread that writes to the database. Writes that wait together share one sync.
 
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -37,6 +38,7 @@ pub(super) struct Writer {
 
 #[derive(Default)]
 struct Standing {
+    urgent: Mutex<VecDeque<Job>>,
     failure: Mutex<Option<StoreError>>,
     /// A commit went unanswered, and none has been answered since.
     is_unsettled: AtomicBool,
@@ -58,14 +60,25 @@ impl Writer {
         &self,
         job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (reply, outcome) = oneshot::channel();
-        let job: Job = Box::new(move |connection| {
-            let result = in_savepoint(connection, job);
-            let error = result.as_ref().err().cloned();
-            Done { error, reply: Box::new(move |commit| drop(reply.send(commit.and(result)))) }
-        });
+        let (job, outcome) = wrap(job);
         self.queue.send(Command::Write(job)).await.map_err(|_| StoreError::Closed)?;
         outcome.await.unwrap_or(Err(StoreError::Closed))
+    }
+
+    /// Like [`Self::run`], but ahead of the writes that are waiting.
+    pub(super) async fn run_first<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (job, outcome) = wrap(job);
+        self.standing.urgent.lock().push_back(job);
+        // If there is no room for this, the thread needs no waking.
+        let _ = self.queue.try_send(Command::Write(wrap(|_| Ok(())).0));
+        tokio::select! {
+            biased;
+            outcome = outcome => outcome.unwrap_or(Err(StoreError::Closed)),
+            () = self.queue.closed() => Err(StoreError::Closed),
+        }
     }
 
     pub(super) fn failure(&self) -> Option<StoreError> {
@@ -86,10 +99,23 @@ impl Writer {
     }
 }
 
+fn wrap<T: Send + 'static>(
+    job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+) -> (Job, oneshot::Receiver<Result<T>>) {
+    let (reply, outcome) = oneshot::channel();
+    let job: Job = Box::new(move |connection| {
+        let result = in_savepoint(connection, job);
+        let error = result.as_ref().err().cloned();
+        Done { error, reply: Box::new(move |commit| drop(reply.send(commit.and(result)))) }
+    });
+    (job, outcome)
+}
+
 fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, standing: &Standing) {
+    let next_urgent = || standing.urgent.lock().pop_front().map(Command::Write);
     let mut stop = None;
     while stop.is_none()
-        && let Some(first) = commands.blocking_recv()
+        && let Some(first) = next_urgent().or_else(|| commands.blocking_recv())
     {
         let mut outcome = match first {
             Command::Write(_) => connection.begin_write(),

@@ -83,7 +83,10 @@ impl Args {
 pub(crate) fn run(args: Args) -> Result {
     super::run(&args.log, Builder::new_multi_thread(), async {
         let stop = super::stop_signal()?;
-        let aggregator = Aggregator::start(args.config()).await.map_err(Error::failure)?;
+        let Some(started) = stop.run_until_cancelled(Aggregator::start(args.config())).await else {
+            return Ok(());
+        };
+        let aggregator = started.map_err(Error::failure)?;
         stop.cancelled().await;
         aggregator.shutdown().await;
         Ok(())

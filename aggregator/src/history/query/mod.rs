@@ -101,6 +101,21 @@ impl Reader {
         Tier::ALL.into_iter().find(|tier| self.floor_ms(*tier) <= ms).unwrap_or(Tier::Hours)
     }
 
+    /// Another aggregator's expiry does not wait for this turn. It fails if that has cut into what is
+    /// being read, which is given as tiers and the times from which they are read.
+    async fn check_kept(&self, starts: Vec<(Tier, i64)>) -> Result<(), StoreError> {
+        if !self.shared.store.is_shared() {
+            return Ok(());
+        }
+        let floors = self.shared.store.snapshot(|db| db.floors()).await?;
+        if starts.into_iter().any(|(tier, ms)| floors[tier as usize] > ms.max(self.floor_ms(tier))) {
+            return Err(StoreError::Failed(
+                "the oldest of this history expired while it was read; try again".into(),
+            ));
+        }
+        Ok(())
+    }
+
     pub(super) async fn run(self: &Arc<Self>, mut query: Query) -> Result<Answer, Refusal> {
         // A slot that the horizon cuts is made from batches, of which a large cluster has too many.
         let in_whole_slots = self.horizon_ms < i64::MAX
@@ -126,6 +141,7 @@ impl Reader {
         });
         // Blocks are read after the snapshot has ended, as a long one holds up the database's log.
         let (mut work, scan) = from_database.await?;
+        self.check_kept(work.query.parts.iter().map(|(tier, span)| (*tier, span.start)).collect()).await?;
         let finish = move || scan.map_or(Ok(()), |scan| scan.finish(&mut work)).map(|()| work.finish());
         blocking(move || Ok(finish())).await?
     }

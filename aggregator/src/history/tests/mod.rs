@@ -2,6 +2,7 @@ mod answers;
 mod fixture;
 mod model;
 mod retention;
+mod shared_store;
 
 use sidelight_proto::ingest::v1::{RunRecord, UsageHello};
 use sidelight_proto::time::{from_ms, now_ms};

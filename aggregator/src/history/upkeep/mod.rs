@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::Severity;
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::time::MissedTickBehavior;
 
 use super::block::{self, Draft, Listing};
 use super::time::{Span, Tier};
@@ -41,7 +41,8 @@ async fn take_sums_between_rounds(shared: Arc<Shared>) {
 }
 
 async fn make_rounds(shared: Arc<Shared>) {
-    let mut ticks = tokio::time::interval_at(Instant::now() + EVERY, EVERY);
+    // An aggregator that takes the duty over later on begins with a round.
+    let mut ticks = tokio::time::interval_at(shared.history.started + EVERY, EVERY);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     // A block that was written and never listed, or unlisted and never deleted, is left by a stop
     // or a failure.
