@@ -10,6 +10,7 @@ use crate::{Config, OutputConfig, Shared, paging};
 
 /// Of one aggregator's findings, those that the others are told.
 const MAX_PUBLISHED: usize = 200;
+const DATABASE_AWAY: &str = "database-away";
 
 /// What any aggregator has found that is not about an agent that reports.
 pub(crate) async fn findings(shared: &Shared) -> Vec<Finding> {
@@ -27,6 +28,8 @@ pub(crate) async fn findings(shared: &Shared) -> Vec<Finding> {
 
 pub(super) fn to_publish(shared: &Shared) -> Vec<Finding> {
     let mut findings = own(shared);
+    // That it reaches the others proves it wrong.
+    findings.retain(|finding| finding.code != DATABASE_AWAY);
     findings.truncate(paging::fitting(&findings, MAX_PUBLISHED));
     findings
 }
@@ -63,7 +66,7 @@ fn of_database(shared: &Shared) -> Option<Finding> {
         );
         let remedy =
             "Check PostgreSQL and the way to it. Sidecars turn to another aggregator, or hold their data.";
-        return Some(finding(Severity::Error, "database-away", problem, remedy));
+        return Some(finding(Severity::Error, DATABASE_AWAY, problem, remedy));
     }
     let problem = format!("Nothing can be stored: {}.", shared.store.write_failure()?);
     let remedy = match shared.store.is_shared() {

@@ -4,21 +4,23 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::{Duty, Membership, Standing, findings};
 use crate::Shared;
+use crate::store::Result;
 use crate::store::members::Beat;
 
 const BEAT_EVERY: Duration = Duration::from_secs(1);
-/// A member that is silent for this long is taken for dead, by the others and by itself. It allows
-/// for the time that a paused aggregator can hold up everybody's writes.
+/// A member that is silent for this long is taken for dead, by the others and by itself.
 const LIFE: Duration = Duration::from_secs(6);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// So many failures in a row are an outage, and fewer a connection that broke.
 const FAILURES_BORNE: u32 = 3;
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
+const TAKEN_FOR_DEAD: &str = "the others took this aggregator for dead";
 
 /// Returns once the first try to join has come to something.
 pub(crate) async fn start(shared: &Arc<Shared>, address: SocketAddr) {
@@ -67,39 +69,62 @@ impl Heart {
         }
     }
 
-    /// Beats until the membership is over, and says why it is.
+    /// Goes on until the membership is over, and says why it is.
     async fn keep_alive(&self, id: i64, ended: &CancellationToken) -> String {
-        let Shared { store, fleet, output, .. } = &*self.shared;
-        let (mut until, mut failures, mut published) = (Instant::now() + LIFE, 0, None);
+        let until = Mutex::new(Instant::now() + LIFE);
+        tokio::select! {
+            cause = self.prolong(id, &until) => cause,
+            cause = self.beat(id, &until, ended) => cause,
+        }
+    }
+
+    async fn prolong(&self, id: i64, until: &Mutex<Instant>) -> String {
+        let pulse = match self.shared.store.pulse() {
+            Ok(pulse) => pulse,
+            Err(error) => return error.to_string(),
+        };
         loop {
-            let (sent, findings) = (Instant::now(), findings::to_publish(&self.shared));
-            let beat = Beat {
-                member: id,
-                life: LIFE,
-                offers: Duty::ALL.into_iter().filter(|duty| self.can_do(*duty)).collect(),
-                findings: (published.as_ref() != Some(&findings)).then(|| findings.clone()),
-                spent_relays: output.relay.take_spent(),
-            };
-            let roster = match timeout_at(until, store.beat(beat)).await {
-                Ok(Ok(Some(roster))) => roster,
-                Ok(Ok(None)) => return "the others took this aggregator for dead".into(),
-                Ok(Err(_)) if failures < FAILURES_BORNE => {
-                    (failures, published) = (failures + 1, None);
-                    sleep(RETRY_PAUSE).await;
-                    continue;
-                }
+            let (sent, deadline) = (Instant::now(), *until.lock());
+            match timeout_at(deadline, insist(|| pulse.prolong(id, LIFE))).await {
+                Ok(Ok(true)) => *until.lock() = sent + LIFE,
+                Ok(Ok(false)) => return TAKEN_FOR_DEAD.into(),
                 Ok(Err(error)) => return error.to_string(),
                 Err(_) => return no_answer(),
+            }
+            self.shared.fleet.0.send_modify(|standing| {
+                if let Standing::Member(membership) = standing {
+                    membership.until = sent + LIFE;
+                }
+            });
+            sleep(BEAT_EVERY).await;
+        }
+    }
+
+    /// Settles the duties, and exchanges news with the others.
+    async fn beat(&self, id: i64, until: &Mutex<Instant>, ended: &CancellationToken) -> String {
+        let Shared { store, fleet, output, .. } = &*self.shared;
+        let mut published = None;
+        loop {
+            let findings = findings::to_publish(&self.shared);
+            let has_news = published.as_ref() != Some(&findings);
+            let beat = || {
+                store.beat(Beat {
+                    member: id,
+                    offers: Duty::ALL.into_iter().filter(|duty| self.can_do(*duty)).collect(),
+                    findings: has_news.then(|| findings.clone()),
+                    spent_relays: output.relay.take_spent(),
+                })
             };
-            (until, failures, published) = (sent + LIFE, 0, Some(findings));
+            let roster = match insist(beat).await {
+                Ok(Some(roster)) => roster,
+                Ok(None) => return TAKEN_FOR_DEAD.into(),
+                Err(error) => return error.to_string(),
+            };
+            published = Some(findings);
             let (duties, members) = (roster.duties.clone(), roster.members.len());
-            let before = fleet.0.send_replace(Standing::Member(Membership {
-                id,
-                until,
-                roster,
-                ended: ended.clone(),
-            }));
-            if !matches!(&before, Standing::Member(before) if before.roster.duties == duties) {
+            let membership = Membership { id, until: *until.lock(), roster, ended: ended.clone() };
+            if !matches!(fleet.0.send_replace(Standing::Member(membership)), Standing::Member(before) if before.roster.duties == duties)
+            {
                 tracing::info!(members, ?duties, "at work on the shared store");
             }
             sleep(BEAT_EVERY).await;
@@ -113,4 +138,14 @@ impl Heart {
             Duty::Graphite => self.shared.config.graphite.is_some(),
         }
     }
+}
+
+async fn insist<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
+    for _ in 0..FAILURES_BORNE {
+        if let Ok(outcome) = attempt().await {
+            return Ok(outcome);
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+    attempt().await
 }

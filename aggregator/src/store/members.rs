@@ -1,7 +1,9 @@
 //! The aggregators that share the store, and the heartbeat that keeps each in its duties.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use prost::Message;
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{DiagnoseResponse, Finding};
@@ -9,7 +11,7 @@ use sidelight_proto::v1::{DiagnoseResponse, Finding};
 use super::duties::Duty;
 use super::runs::message;
 use super::sql::{Connection, List, params};
-use super::{Result, Store};
+use super::{Result, Store, blocking};
 
 /// PostgreSQL's clock in milliseconds. Aggregators' own clocks decide nothing here.
 pub(super) const NOW: &str = "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS INTEGER)";
@@ -23,7 +25,6 @@ pub(crate) struct Member {
 
 pub(crate) struct Beat {
     pub(crate) member: i64,
-    pub(crate) life: Duration,
     /// The duties that it is able to do.
     pub(crate) offers: Vec<Duty>,
     /// Its findings, if they have changed.
@@ -42,7 +43,31 @@ pub(crate) struct Roster {
     pub(crate) clock_ahead_ms: i64,
 }
 
+/// Prolongs a member's life over a connection of its own. It does not wait its turn among the writes,
+/// or slow commits would have every aggregator taken for dead.
+pub(crate) struct Pulse(Arc<Mutex<Connection>>);
+
+impl Pulse {
+    /// Says whether the member was still there.
+    pub(crate) async fn prolong(&self, member: i64, life: Duration) -> Result<bool> {
+        let db = self.0.clone();
+        blocking(move || {
+            let db = db.lock();
+            if let Connection::Postgres(session) = &*db {
+                session.begin_unlocked()?;
+            }
+            let sql = format!("UPDATE members SET alive_until = {NOW} + ? WHERE id = ?");
+            Ok(db.execute(&sql, [life.as_millis() as i64, member])? > 0)
+        })
+        .await
+    }
+}
+
 impl Store {
+    pub(crate) fn pulse(&self) -> Result<Pulse> {
+        Ok(Pulse(Arc::new(Mutex::new(self.0.database.reader()?))))
+    }
+
     /// Adds a member in place of its earlier self, and gives its id.
     pub(crate) async fn join(
         &self,
@@ -68,31 +93,30 @@ impl Store {
         self.0.writer.run_first(move |db| remove(db, member)).await
     }
 
-    /// Prolongs a member's life, removes those whose life is over, and takes the duties that are
-    /// free. There is no roster for a member that has been removed itself.
+    /// Removes the members whose life is over, and takes the duties that are free.
+    /// There is no roster for a member that has been removed itself.
     pub(crate) async fn beat(&self, beat: Beat) -> Result<Option<Roster>> {
-        let Beat { member, life, offers, findings, spent_relays } = beat;
+        let Beat { member, offers, findings, spent_relays } = beat;
         let findings =
             findings.map(|findings| DiagnoseResponse { findings, ..Default::default() }.encode_to_vec());
         self.0
             .writer
             .run_first(move |db| {
                 let before_ms = now_ms();
-                let sql = format!(
-                "UPDATE members SET alive_until = {NOW} + ?, findings = coalesce(?, findings) WHERE id = ?
-                 RETURNING alive_until"
-            );
-                let life_ms = life.as_millis() as i64;
-                let until: Option<i64> = db
-                    .prepare_cached(&sql)?
-                    .query_optional(params![life_ms, findings, member], |row| row.get(0))?;
-                let Some(now) = until.map(|until| until - life_ms) else { return Ok(None) };
+                let now: i64 =
+                    db.prepare_cached(&format!("SELECT {NOW}"))?.query_row([], |row| row.get(0))?;
                 let clock_ahead_ms = now.clamp(before_ms, now_ms().max(before_ms)) - now;
                 db.execute(
                     "DELETE FROM relays WHERE expires_at < ? OR id IN (SELECT value FROM json_each(?))",
                     params![now, List(spent_relays)],
                 )?;
                 let members = living(db, now)?;
+                if !members.iter().any(|living| living.id == member) {
+                    return Ok(None);
+                }
+                if let Some(findings) = findings {
+                    db.execute("UPDATE members SET findings = ? WHERE id = ?", params![findings, member])?;
+                }
                 Ok(Some(Roster { members, duties: take_duties(db, member, offers)?, clock_ahead_ms }))
             })
             .await

@@ -84,3 +84,13 @@ async fn one_aggregator_pushes_to_graphite_and_its_successor_counts_from_zero() 
     sidecar.output.write(&mut file, "678").await;
     eventually(async || next_push().await.find("b.output.received_bytes_total 3 ")).await;
 }
+
+#[tokio::test]
+async fn a_commit_that_outlasts_a_members_life_costs_nobody_its_place() {
+    let Some([a, b]) = aggregators(|_| {}).await else { return };
+    let members = || [&a, &b].map(|server| server.shared().fleet.member().unwrap());
+    let before = members();
+    b.shared().store.run_sql("UPDATE output_state SET recent_bytes = 0 WHERE pg_sleep(8) IS NOT NULL").await;
+    assert_eq!(members(), before);
+    assert!(holds(&a, Duty::Output));
+}

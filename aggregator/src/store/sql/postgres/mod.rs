@@ -91,6 +91,13 @@ impl Session {
         Ok(())
     }
 
+    /// Makes sure of a connection, for statements that each commit by themselves and take no turn.
+    pub(in crate::store) fn begin_unlocked(&self) -> Result<()> {
+        self.begin(READER_SETTINGS)?;
+        self.state.set(State::Idle);
+        Ok(())
+    }
+
     pub(super) fn is_in_transaction(&self) -> bool {
         self.state.get() != State::Idle
     }
