@@ -11,7 +11,7 @@ mod waiting;
 pub use output::{Output, Reader};
 pub use replay::{FakeAgent, Recording, Replies};
 pub use scene::{Gate, Scene};
-pub use sidelight::{Sidecar, Sidelight, select};
+pub use sidelight::{Sidecar, Sidelight, http_get, select};
 pub use waiting::{soon, until};
 
 /// Asserts that a figure is known and within `tolerance` of the right one.

@@ -39,6 +39,15 @@ pub fn select(pairs: &[(&str, &str)]) -> Option<Selector> {
     Some(selector)
 }
 
+/// The status and body, if the server answers.
+pub async fn http_get(url: &str) -> Option<(u16, String)> {
+    // reqwest wants a TLS provider even for plain HTTP.
+    let _ = sidelight_proto::secret_file::crypto().install_default();
+    let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+    let response = soon(client.get(url).send()).await.ok()?;
+    Some((response.status().as_u16(), response.text().await.ok()?))
+}
+
 /// An aggregator with a data directory of its own.
 pub struct Sidelight {
     aggregator: Option<Aggregator>,
@@ -120,11 +129,7 @@ impl Sidelight {
 
     /// The status and body of an HTTP request.
     pub async fn get(&self, path: &str) -> (u16, String) {
-        // reqwest wants a TLS provider even for plain HTTP.
-        let _ = sidelight_proto::secret_file::crypto().install_default();
-        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-        let response = soon(client.get(self.url() + path).send()).await.unwrap();
-        (response.status().as_u16(), response.text().await.unwrap())
+        http_get(&(self.url() + path)).await.unwrap()
     }
 
     /// Waits until exactly this many agents have fresh data.

@@ -1,12 +1,14 @@
 //! Compares the store with what the workload and the kernel say.
 
-use sidelight_proto::v1::{CpuAccuracy, GapReason, Run};
+use std::collections::BTreeMap;
+
+use sidelight_proto::v1::{CpuAccuracy, GapReason, ListRunsRequest, Run};
 use sidelight_tests::{Output, assert_near, until};
 
-use crate::relay::Network;
-use crate::rig::{ROTATING, Rig};
+use crate::client::Client;
+use crate::rig::ROTATING;
 use crate::witness::Witness;
-use crate::workload::Truth;
+use crate::workload::{Truth, Workload};
 
 /// For sums of floating-point numbers.
 pub(crate) const ROUNDING: f64 = 1e-6;
@@ -25,11 +27,20 @@ pub(crate) struct Totals {
     pub(crate) history_cpu_seconds: f64,
 }
 
-/// Waits until the workload has ended and the store has caught up, and then checks every run.
-/// It leaves the sidecars cut off.
-pub(crate) async fn audit(rig: &Rig, witness: &mut Witness) -> Totals {
+/// A workload, and the aggregators that its sidecars report to.
+pub(crate) trait Audited {
+    fn workload(&self) -> &Workload;
+    /// One for each aggregator.
+    fn clients(&self) -> &[Client];
+    fn cut_off_sidecars(&self);
+}
+
+/// Waits until the workload has ended and the store has caught up, and then checks every run as each
+/// aggregator gives it. It leaves the sidecars cut off.
+pub(crate) async fn audit(rig: &impl Audited, witnesses: impl IntoIterator<Item = &mut Witness>) -> Totals {
+    let first = &rig.clients()[0];
     let unsettled = async || {
-        let (runs, mut truth) = (rig.runs().await, rig.workload.truth());
+        let (runs, mut truth) = (first.runs().await, rig.workload().truth());
         truth.retain(|id, truth| {
             let is_running = truth.cpu_seconds.is_none() && !truth.printed.is_empty();
             is_running || runs.get(id).is_none_or(|run| run.ended_at.is_none())
@@ -37,25 +48,39 @@ pub(crate) async fn audit(rig: &Rig, witness: &mut Witness) -> Totals {
         truth.into_keys().map(|id| (runs.get(&id).cloned(), id)).collect::<Vec<_>>()
     };
     until(unsettled, Vec::is_empty).await;
-    let (runs, truth) = (rig.runs().await, rig.workload.truth());
-    assert!(runs.keys().eq(truth.keys()), "the store has runs that never were: {runs:#?}");
-    witness.until_ended(&runs.keys().collect::<Vec<_>>()).await;
-    witness.look(rig).await;
+    let (truth, mut witnesses) = (rig.workload().truth(), Vec::from_iter(witnesses));
+    for witness in &mut witnesses {
+        witness.until_ended(&truth.keys().collect::<Vec<_>>()).await;
+        witness.look(first).await;
+    }
     // History ends at the newest time of the agents that report, which hides what a fast clock filed.
-    rig.set_network(Network::Cut);
-    rig.until_reporting(0).await;
+    rig.cut_off_sidecars();
+    let mut all = Vec::new();
+    for client in rig.clients() {
+        client.until_reporting(0).await;
+        all.push(check_runs(client, &truth, &witnesses).await);
+    }
+    for other in &all[1..] {
+        assert_near(Some(other.stored_cpu_seconds), all[0].stored_cpu_seconds, ROUNDING);
+        assert_near(Some(other.history_cpu_seconds), all[0].history_cpu_seconds, ROUNDING);
+    }
+    all.swap_remove(0)
+}
 
+async fn check_runs(client: &Client, truth: &BTreeMap<String, Truth>, witnesses: &[&mut Witness]) -> Totals {
+    let runs = client.runs().await;
+    assert!(runs.keys().eq(truth.keys()), "the store has runs that never were: {runs:#?}");
     let mut totals = Totals { runs: runs.len(), ..Totals::default() };
     for (run, truth) in runs.values().zip(truth.values()) {
         let id = &run.container_id;
-        let (output, history) = (rig.output(id).await, rig.history(&[("run", id)]).await);
+        let (output, history) = (client.output(id).await, client.history(&[("run", id)]).await);
         check_cpu(run, history, truth);
         check_output(id, &output, truth);
-        let heard = &witness.heard.lock().unwrap().outputs[id];
-        assert!(
-            (&heard.bytes, &heard.gaps) == (&output.bytes, &output.gaps),
-            "{id} reads otherwise than it did"
-        );
+        for witness in witnesses {
+            let heard = &witness.heard.lock().unwrap().outputs[id];
+            let is_same = (&heard.bytes, &heard.gaps) == (&output.bytes, &output.gaps);
+            assert!(is_same, "{id} reads otherwise than it did");
+        }
 
         totals.unmeasured_runs += usize::from(run.cpu_seconds.is_none());
         totals.printed_bytes += truth.printed.len();
@@ -65,7 +90,11 @@ pub(crate) async fn audit(rig: &Rig, witness: &mut Witness) -> Totals {
         totals.stored_cpu_seconds += run.cpu_seconds.unwrap_or(0.0);
         totals.history_cpu_seconds += history;
     }
-    assert_near(Some(rig.history(&[]).await), totals.history_cpu_seconds, ROUNDING);
+    assert_near(Some(client.history(&[]).await), totals.history_cpu_seconds, ROUNDING);
+    let summed =
+        client.usage().list_runs(ListRunsRequest::default()).await.unwrap().into_inner().totals.unwrap();
+    assert_eq!(summed.runs as usize, totals.runs);
+    assert_near(summed.cpu_seconds.or(Some(0.0)), totals.stored_cpu_seconds, ROUNDING);
     totals
 }
 
@@ -106,24 +135,24 @@ fn is_account_of(printed: &[u8], output: &Output, from: usize, gap: usize) -> bo
 }
 
 /// Lets the service idle until the store has all that it says it used, gives that, and ends it.
-pub(crate) async fn settle_service(rig: &Rig, container_id: &str) -> f64 {
-    let used = rig.workload.rest_service(container_id).await;
-    let stored = async || rig.runs().await.remove(container_id).and_then(|run| run.cpu_seconds);
+pub(crate) async fn settle_service(rig: &impl Audited, container_id: &str) -> f64 {
+    let used = rig.workload().rest_service(container_id).await;
+    let stored = async || rig.clients()[0].runs().await.remove(container_id).and_then(|run| run.cpu_seconds);
     // The shell and `/proc` round its four figures differently.
     until(stored, |stored| stored.is_some_and(|stored| stored >= used - 0.04)).await;
-    rig.workload.end_service();
+    rig.workload().end_service();
     used
 }
 
 /// Starts the service, and waits until history has some of its CPU time.
-pub(crate) async fn measured_service(rig: &Rig, agent: usize) -> String {
-    let id = rig.workload.service(agent).await;
-    until(async || rig.history(&[("run", &id)]).await, |seconds| *seconds > 0.0).await;
+pub(crate) async fn measured_service(rig: &impl Audited, agent: usize) -> String {
+    let id = rig.workload().service(agent).await;
+    until(async || rig.clients()[0].history(&[("run", &id)]).await, |seconds| *seconds > 0.0).await;
     id
 }
 
 /// Checks that history lacks none of an ended run's CPU time.
-pub(crate) async fn assert_all_in_history(rig: &Rig, container_id: &str) {
-    let history = rig.history(&[("run", container_id)]).await;
-    assert_near(rig.runs().await[container_id].cpu_seconds, history, ROUNDING);
+pub(crate) async fn assert_all_in_history(rig: &impl Audited, container_id: &str) {
+    let history = rig.clients()[0].history(&[("run", container_id)]).await;
+    assert_near(rig.clients()[0].runs().await[container_id].cpu_seconds, history, ROUNDING);
 }

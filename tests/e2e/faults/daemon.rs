@@ -24,6 +24,7 @@ pub(crate) fn faketime() -> Option<PathBuf> {
 pub(crate) struct Daemon {
     /// The program and its arguments.
     pub(crate) command: Vec<String>,
+    pub(crate) environment: &'static [(&'static str, &'static str)],
     /// Its data or state directory.
     pub(crate) dir: PathBuf,
     home: TempDir,
@@ -34,6 +35,14 @@ pub(crate) struct Daemon {
 impl Daemon {
     pub(crate) fn aggregator() -> Self {
         Self::new("aggregator --listen 127.0.0.1:0 --data-dir")
+    }
+
+    /// One of several, whose store these flags name. It has no directory.
+    pub(crate) fn sharing_aggregator(flags: &str) -> Self {
+        let mut daemon = Self::aggregator();
+        let at = daemon.command.iter().position(|word| word == "--data-dir").unwrap();
+        daemon.command.splice(at..at + 2, flags.split(' ').map(str::to_owned));
+        daemon
     }
 
     pub(crate) fn sidecar(agent: &str, aggregator: &str) -> Self {
@@ -47,7 +56,7 @@ impl Daemon {
         let dir = home.path().join("dir");
         let words = arguments.split(' ').chain([dir.to_str().unwrap(), "--log-format", "json"]);
         let command = [BINARY].into_iter().chain(words).map(str::to_owned).collect();
-        Self { command, dir, home, child: None, clock_ahead_seconds: None }
+        Self { command, environment: &[], dir, home, child: None, clock_ahead_seconds: None }
     }
 
     /// Another process with the same arguments, and so the same directory.
@@ -70,11 +79,12 @@ impl Daemon {
         assert!(!self.is_running());
         let mut command = Command::new("sh");
         command.args(["-c", IGNORING_SIGXFSZ, "sh"]).args(&self.command).process_group(0);
-        for (name, _) in
-            std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("SIDELIGHT_"))
-        {
+        let is_setting =
+            |name: &str| ["SIDELIGHT_", "AWS_", "PG"].iter().any(|start| name.starts_with(start));
+        for (name, _) in std::env::vars_os().filter(|(name, _)| is_setting(&name.to_string_lossy())) {
             command.env_remove(name);
         }
+        command.envs(self.environment.iter().copied());
         if self.clock_ahead_seconds.is_some() {
             command.env("LD_PRELOAD", faketime().unwrap()).env("FAKETIME_TIMESTAMP_FILE", self.path("clock"));
             for name in [
@@ -118,9 +128,13 @@ impl Daemon {
         }
     }
 
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).unwrap();
+    }
+
     /// SIGTERM, after which it must exit with 0.
     pub(crate) async fn terminate(&mut self) {
-        kill_process(self.pid(), Signal::TERM).unwrap();
+        self.signal(Signal::TERM);
         assert!(self.exit().await.success(), "{}", self.log());
     }
 

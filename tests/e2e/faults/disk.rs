@@ -12,8 +12,9 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use crate::audit::{assert_all_in_history, audit, measured_service, settle_service};
+use crate::client::channel;
 use crate::daemon::Daemon;
-use crate::rig::{PLAIN, Rig, channel};
+use crate::rig::{PLAIN, Rig};
 use crate::witness::Witness;
 
 /// Logs each write and sync of the database's log when it returns. Syncs are held up, so that an
@@ -110,10 +111,10 @@ async fn a_full_file_system_is_named_and_costs_nothing() {
     for daemon in rig.daemons() {
         until(async || daemon.log(), |log| log.contains("is full")).await;
     }
-    witness.look(&rig).await;
+    witness.look(&rig.client).await;
 
     fs::remove_file(filler).unwrap();
     settle_service(&rig, &service).await;
-    audit(&rig, &mut witness).await;
+    audit(&rig, [&mut witness]).await;
     assert_all_in_history(&rig, &service).await;
 }

@@ -19,7 +19,7 @@ use crate::witness::Witness;
 async fn archived_job(rig: &mut Rig, witness: &Witness) -> String {
     let id = rig.workload.finish_job(PLAIN, 3).await;
     witness.until_ended(&[&id]).await;
-    until(async || rig.runs().await, |runs| runs[&id].ended_at.is_some()).await;
+    until(async || rig.client.runs().await, |runs| runs[&id].ended_at.is_some()).await;
     id
 }
 
@@ -48,19 +48,23 @@ async fn a_lost_data_directory_is_refilled_with_runs_totals_and_output() {
     let early = archived_job(&mut rig, &witness).await;
     restart_sidecar(&mut rig).await;
     let late = archived_job(&mut rig, &witness).await;
-    let before = rig.runs().await;
+    let before = rig.client.runs().await;
 
     rig.kill_aggregator();
     rig.aggregator.lose_directory();
     rig.mend().await;
     assert_cursor_refused(&witness).await;
     settle_service(&rig, &service).await;
-    audit(&rig, &mut Witness::start(&rig)).await;
-    let after = rig.runs().await;
+    audit(&rig, [&mut Witness::start(&rig)]).await;
+    let after = rig.client.runs().await;
     for id in [&early, &late] {
         assert_eq!((after[id].cpu_seconds, &after[id].tasks), (before[id].cpu_seconds, &before[id].tasks));
     }
-    assert_eq!(rig.history(&[("run", &early)]).await, 0.0, "when it used its CPU time is no longer known");
+    assert_eq!(
+        rig.client.history(&[("run", &early)]).await,
+        0.0,
+        "when it used its CPU time is no longer known"
+    );
 }
 
 #[tokio::test]
@@ -71,8 +75,8 @@ async fn what_no_sidecar_still_has_shows_as_missing() {
     rig.kill_aggregator();
     rig.daemons().for_each(|daemon| daemon.lose_directory());
     rig.mend().await;
-    audit(&rig, &mut Witness::start(&rig)).await;
-    assert_eq!(rig.runs().await[&id].cpu_accuracy(), CpuAccuracy::Unmeasured);
+    audit(&rig, [&mut Witness::start(&rig)]).await;
+    assert_eq!(rig.client.runs().await[&id].cpu_accuracy(), CpuAccuracy::Unmeasured);
 
     rig.mend().await;
     let witness = Witness::start(&rig);
@@ -82,7 +86,7 @@ async fn what_no_sidecar_still_has_shows_as_missing() {
     rig.aggregator.lose_directory();
     rig.mend().await;
     Witness::start(&rig).until_ended(&[&id]).await;
-    let output = rig.output(&id).await;
+    let output = rig.client.output(&id).await;
     assert_eq!((output.gaps[0].1.reason(), output.end.unwrap().complete), (GapReason::Deleted, false));
 }
 
@@ -95,23 +99,23 @@ async fn a_restored_backup_is_brought_up_to_date_and_voids_cursors() {
     back_up(&rig.aggregator.dir, &backup).await;
 
     settle_service(&rig, &service).await;
-    until(async || rig.runs().await, |runs| runs[&service].ended_at.is_some()).await;
+    until(async || rig.client.runs().await, |runs| runs[&service].ended_at.is_some()).await;
     restart_sidecar(&mut rig).await;
     archived_job(&mut rig, &witness).await;
-    let before = rig.runs().await;
+    let before = rig.client.runs().await;
 
     rig.kill_aggregator();
     rig.set_network(Network::Cut);
     rig.aggregator.lose_directory();
     fs::rename(backup, &rig.aggregator.dir).unwrap();
     rig.start_aggregator().await;
-    let restored = rig.runs().await;
+    let restored = rig.client.runs().await;
     assert_eq!((restored.len(), restored[&service].ended_at), (2, None));
     assert_cursor_refused(&witness).await;
 
     rig.mend().await;
-    audit(&rig, &mut Witness::start(&rig)).await;
-    for (id, run) in rig.runs().await {
+    audit(&rig, [&mut Witness::start(&rig)]).await;
+    for (id, run) in rig.client.runs().await {
         assert_eq!((run.ended_at, run.cpu_seconds), (before[&id].ended_at, before[&id].cpu_seconds));
     }
     assert_all_in_history(&rig, &service).await;

@@ -1,12 +1,15 @@
 //! Faults, suffered by the real binary as real processes. `docs/guarantees.md` says what must hold.
 
 mod audit;
+mod client;
 mod daemon;
 mod disk;
 mod loss;
+mod plan;
 mod relay;
 mod rig;
 mod seeded;
+mod several;
 mod stopping;
 mod witness;
 mod workload;

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::audit::{assert_all_in_history, audit, measured_service, settle_service};
 use crate::daemon::{Daemon, faketime};
+use crate::plan;
 use crate::relay::{Network, Relay};
 use crate::rig::{PLAIN, ROTATING, Rig};
 use crate::witness::Witness;
@@ -52,30 +53,20 @@ const FAULTS: [Fault; 11] = [
 ];
 const CLOCK_FAULTS: [Fault; 3] = [Fault::HourOutage, Fault::StepClock, Fault::CorrectClocks];
 
-fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
-}
-
-/// Every kind once in a shuffled order, again and again.
-fn plan(rng: &mut Rng) -> Vec<Fault> {
+fn kinds() -> Vec<Fault> {
     let mut kinds = FAULTS.to_vec();
     match faketime() {
         Some(_) => kinds.extend(CLOCK_FAULTS),
         None => println!("skipped: clock steps and the hour's outage need Debian's libfaketime"),
     }
-    let count = setting("SIDELIGHT_FAULTS").map_or(kinds.len(), |count| count as usize);
-    let shuffled = || {
-        rng.shuffle(&mut kinds);
-        kinds.clone()
-    };
-    std::iter::repeat_with(shuffled).flatten().take(count).collect()
+    kinds
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
-    let seed = setting("SIDELIGHT_FAULT_SEED").unwrap_or(1);
+    let seed = plan::seed();
     let mut rng = Rng::with_seed(seed);
-    let (plan, mut rig) = (plan(&mut rng), Rig::start(2).await);
+    let (plan, mut rig) = (plan::shuffled(kinds(), &mut rng), Rig::start(2).await);
     let mut witness = Witness::start(&rig);
     let service = measured_service(&rig, PLAIN).await;
 
@@ -90,7 +81,7 @@ async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
     }
 
     let used = settle_service(&rig, &service).await;
-    let totals = audit(&rig, &mut witness).await;
+    let totals = audit(&rig, [&mut witness]).await;
     assert_all_in_history(&rig, &service).await;
     rig.daemons().for_each(Daemon::assert_alive);
     assert!(used > 0.0 && totals.stored_bytes > 0, "the workload did nothing");
@@ -151,7 +142,7 @@ async fn round(rig: &mut Rig, witness: &mut Witness, faults: &[Fault], agent: us
     if !rig.aggregator.is_running() {
         rig.start_aggregator().await;
     }
-    witness.look(rig).await;
+    witness.look(&rig.client).await;
     rig.mend().await;
 }
 

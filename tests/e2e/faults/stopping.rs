@@ -20,7 +20,7 @@ async fn a_second_process_on_a_directory_is_refused_and_the_first_goes_on() {
         daemon.assert_alive();
     }
     rig.workload.finish_job(PLAIN, 2).await;
-    assert_eq!(audit(&rig, &mut Witness::start(&rig)).await.runs, 1);
+    assert_eq!(audit(&rig, [&mut Witness::start(&rig)]).await.runs, 1);
 }
 
 #[tokio::test]
@@ -34,12 +34,12 @@ async fn a_sidecar_delivers_its_spool_on_sigterm() {
         String::from_utf8_lossy(&files.flatten().collect::<Vec<_>>()).contains("TASK_FINISHED")
     };
     until(spooled, |spooled| *spooled).await;
-    assert!(rig.runs().await.is_empty());
+    assert!(rig.client.runs().await.is_empty());
 
     // By now it waits for seconds between tries, so it is the signal that makes it dial.
     rig.set_network(Network::Open);
     rig.hosts[PLAIN].sidecar.terminate().await;
-    assert_eq!(rig.runs().await[&id].tasks[0].state, "TASK_FINISHED");
+    assert_eq!(rig.client.runs().await[&id].tasks[0].state, "TASK_FINISHED");
     assert_eq!(fs::read_dir(&spool).unwrap().count(), 0);
 }
 
@@ -47,7 +47,7 @@ async fn a_sidecar_delivers_its_spool_on_sigterm() {
 async fn an_aggregator_closes_its_store_on_sigterm_although_streams_are_open_and_stalled() {
     let mut rig = Rig::start(1).await;
     let (mut witness, service) = (Witness::start(&rig), measured_service(&rig, PLAIN).await);
-    witness.look(&rig).await;
+    witness.look(&rig.client).await;
     rig.set_network(Network::OneWay);
     rig.target.send_replace(None);
     rig.aggregator.terminate().await;
@@ -55,6 +55,6 @@ async fn an_aggregator_closes_its_store_on_sigterm_although_streams_are_open_and
 
     rig.mend().await;
     settle_service(&rig, &service).await;
-    audit(&rig, &mut witness).await;
+    audit(&rig, [&mut witness]).await;
     assert_all_in_history(&rig, &service).await;
 }

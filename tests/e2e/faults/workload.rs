@@ -78,6 +78,19 @@ impl Workload {
         self.fragile.launch_in(&self.cluster.agents()[agent], &executor, task);
     }
 
+    /// Launches a task that works and prints until `end_probe`, and gives its id.
+    pub(crate) fn probe(&mut self, agent: usize) -> String {
+        self.launches += 1;
+        let id = format!("probe-{}", self.launches);
+        let script = self.script(&format!("[ ! -e '{}' ]", self.path(&id).display()), 10);
+        self.durable.launch(&self.cluster.agents()[agent], Task::new(&id, &script));
+        id
+    }
+
+    pub(crate) fn end_probe(&self, id: &str) {
+        fs::write(self.path(id), "").unwrap();
+    }
+
     /// Launches the one task that works until `rest_service`, and gives its container's id.
     pub(crate) async fn service(&self, agent: usize) -> String {
         let [rest, end] = ["rest", "end"].map(|name| format!("[ ! -e '{}' ]", self.path(name).display()));

@@ -23,6 +23,9 @@ use crate::diagnosis::finding;
 use crate::store::{Result, StoreError};
 
 const EVERY: Duration = Duration::from_secs(60);
+/// Rounds come sooner if samples are kept for only a few minutes.
+const ROUNDS_PER_RETENTION: u32 = 20;
+const LEAST_PAUSE: Duration = Duration::from_secs(3);
 const SUMS_EVERY: Duration = Duration::from_secs(3);
 const MANY_SUMS: usize = 200;
 const ALL_TIME: Span = i64::MIN..i64::MAX;
@@ -41,8 +44,9 @@ async fn take_sums_between_rounds(shared: Arc<Shared>) {
 }
 
 async fn make_rounds(shared: Arc<Shared>) {
+    let every = (shared.config.history.keep_samples / ROUNDS_PER_RETENTION).clamp(LEAST_PAUSE, EVERY);
     // An aggregator that takes the duty over later on begins with a round.
-    let mut ticks = tokio::time::interval_at(shared.history.started + EVERY, EVERY);
+    let mut ticks = tokio::time::interval_at(shared.history.started + every, every);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     // A block that was written and never listed, or unlisted and never deleted, is left by a stop
     // or a failure.
