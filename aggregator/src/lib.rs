@@ -75,6 +75,7 @@ impl From<sidelight_proto::secret_file::FileError> for Error {
 pub(crate) struct Shared {
     pub(crate) config: Config,
     pub(crate) access: access::Access,
+    pub(crate) places: server::descriptors::Places,
     pub(crate) store: Store,
     pub(crate) fleet: Fleet,
     pub(crate) live: Live,
@@ -130,6 +131,7 @@ impl Aggregator {
         let shared = Arc::new(Shared {
             config,
             access,
+            places: server::descriptors::Places::of_this_process(),
             fleet: Fleet::new(store.is_shared()),
             committer: ingest::Committer::start(store.clone()),
             store,

@@ -12,14 +12,17 @@ use sidelight_proto::v1::{GetHistoryRequest, GetUsageRequest, ListRunsRequest, S
 use tokio::time::sleep;
 use tonic::transport::Channel;
 
-use crate::Settings;
 use crate::fleet::{Fleet, Stream};
 use crate::process::{self, Process};
 use crate::report::{Report, Row, quantile_ms};
 use crate::workload::{Agent, CONTAINERS_PER_AGENT, Ledger, framework_name};
+use crate::{Settings, inspect};
 
 /// The goals are for a cluster of this size, so a smaller load meets none.
 const GOAL_AGENTS: usize = 10_000;
+const GOAL_HOLD: Duration = Duration::from_secs(600);
+/// Batches wait 70 s and then for the next round, which leaves that round 50 s.
+const MOST_UNSEALED: Duration = Duration::from_secs(180);
 const RAMP: Duration = Duration::from_secs(30);
 const GIVE_UP: Duration = Duration::from_secs(240);
 /// A sidecar whose newest acknowledged batch is younger than this is up to date.
@@ -41,24 +44,31 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     let asker = std::thread::spawn(move || {
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(ask(address, hold))
     });
-    let is_full_size = settings.agents >= GOAL_AGENTS;
-    let mut lags = Vec::new();
+    let is_full_size = settings.agents >= GOAL_AGENTS && hold >= GOAL_HOLD;
+    let (mut lags, mut unsealed) = (Vec::new(), Vec::new());
     while !asker.is_finished() {
         sleep(Duration::from_secs(1)).await;
-        lags.push(fleet.lag());
+        lags.push(fleet.lag().as_secs_f64());
+        let oldest_ms = inspect::upkeep(dir.path())?.oldest_unsealed_ms;
+        unsealed.push(oldest_ms.map_or(0.0, |ms| (now_ms() - ms) as f64 / 1e3));
     }
     let cores = (aggregator.cpu_seconds()? - cpu_before) / began.elapsed().as_secs_f64();
     let gib = aggregator.peak_resident_mib()? / 1024.0;
     let (mut usage, mut history) = asker.join().ok().context("the asker panicked")??;
-    let half = lags.len() / 2;
-    let (early, late) = lags.split_at_mut(half);
-    let (early, late) = (quantile_ms(early, 1.0) / 1e3, quantile_ms(late, 1.0) / 1e3);
+    let inspect::Upkeep { sealed_blocks, rolled_blocks, .. } = inspect::upkeep(dir.path())?;
+    // The first third has the past day's batches in it, so the second is set against the last.
+    let ([early_lag, late_lag], [early_age, late_age]) = (worst_of_thirds(&lags), worst_of_thirds(&unsealed));
+    let keeps_up = late_lag < CAUGHT_UP.as_secs_f64() && late_age < MOST_UNSEALED.as_secs_f64();
     report.add(Row {
         what: format!("Aggregator: {} agents of {CONTAINERS_PER_AGENT} containers, for {hold:?}", settings.agents),
-        sidelight: format!("{cores:.2} cores, {gib:.2} GiB; worst lag {early:.1} s in the first half, {late:.1} s in the second"),
+        sidelight: format!(
+            "{cores:.2} cores, {gib:.2} GiB. In the middle and last thirds, acknowledgements lagged by at most \
+             {early_lag:.1} and {late_lag:.1} s, and sealing by {early_age:.0} and {late_age:.0} s. \
+             {sealed_blocks} blocks sealed, {rolled_blocks} rolled up"
+        ),
         beside: String::new(),
         goal: "1 core, 1.5 GiB, no growing backlog",
-        met: is_full_size && cores <= 1.0 && gib <= 1.5 && late < CAUGHT_UP.as_secs_f64(),
+        met: is_full_size && cores <= 1.0 && gib <= 1.5 && keeps_up && rolled_blocks > 0,
     });
     for (what, times, goal, most) in [
         ("usage of all frameworks", &mut usage, "10 ms", 10.0),
@@ -89,7 +99,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     });
 
     let ledger = fleet.finish().await?;
-    check(address, ledger.runs + past.runs, ledger.cpu_nanos + past.cpu_nanos).await?;
+    check(address, [ledger, past].into_iter().sum()).await?;
     eprintln!(
         "{} samples checked; the data directory holds {} MiB",
         ledger.samples,
@@ -98,13 +108,18 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     Ok(())
 }
 
+fn worst_of_thirds(figures: &[f64]) -> [f64; 2] {
+    let third = figures.len() / 3;
+    [&figures[third..2 * third], &figures[2 * third..]].map(|part| part.iter().copied().fold(0.0, f64::max))
+}
+
 async fn client(address: SocketAddr) -> Result<UsageServiceClient<Channel>> {
     Ok(UsageServiceClient::new(process::channel(address).await?))
 }
 
 /// Sends a day of samples, ten seconds apart, for runs that then end.
 async fn report_past_day(address: SocketAddr) -> Result<Ledger> {
-    let (now, mut sum) = (now_ms(), Ledger::default());
+    let (now, mut ledgers) = (now_ms(), Vec::new());
     for seed in 0..PAST_AGENTS {
         let mut agent = Agent::new(format!("past-{seed}"), u64::MAX - seed);
         let mut stream = Stream::open(address, agent.hello(10_000)).await?;
@@ -115,10 +130,9 @@ async fn report_past_day(address: SocketAddr) -> Result<Ledger> {
         let sequence = last.sequence;
         stream.send(last)?;
         while stream.committed().await? < sequence {}
-        sum.runs += agent.ledger.runs;
-        sum.cpu_nanos += agent.ledger.cpu_nanos;
+        ledgers.push(agent.ledger);
     }
-    Ok(sum)
+    Ok(ledgers.into_iter().sum())
 }
 
 fn all_frameworks() -> GetUsageRequest {
@@ -177,8 +191,14 @@ async fn ask(address: SocketAddr, hold: Duration) -> Result<(Vec<Duration>, Vec<
 }
 
 /// Every run and every CPU second must be there, both run by run and in history.
-pub(crate) async fn check(address: SocketAddr, runs: u64, cpu_nanos: u64) -> Result<()> {
+pub(crate) async fn check(address: SocketAddr, Ledger { runs, cpu_nanos, .. }: Ledger) -> Result<()> {
     let mut client = client(address).await?;
+    // History stops where the slowest reporting agent is, so the streams must be seen to have ended.
+    while client.get_usage(all_frameworks()).await?.into_inner().coverage.unwrap_or_default().agents_reporting
+        > 0
+    {
+        sleep(Duration::from_millis(500)).await;
+    }
     let totals = client.list_runs(ListRunsRequest::default()).await?.into_inner().totals.unwrap_or_default();
     ensure!(u64::from(totals.runs) == runs, "{} runs are stored and {runs} were sent", totals.runs);
     let request = GetHistoryRequest { since: Some(from_ms(now_ms() - 2 * DAY_MS)), ..Default::default() };

@@ -65,16 +65,9 @@ impl Fleet {
     }
 
     /// Stops making batches, waits until all are acknowledged, and gives the sum of the ledgers.
-    pub(crate) async fn finish(mut self) -> Result<Ledger> {
+    pub(crate) async fn finish(self) -> Result<Ledger> {
         self.stop.cancel();
-        let mut sum = Ledger::default();
-        while let Some(ledger) = self.sidecars.join_next().await {
-            let ledger = ledger??;
-            sum.runs += ledger.runs;
-            sum.samples += ledger.samples;
-            sum.cpu_nanos += ledger.cpu_nanos;
-        }
-        Ok(sum)
+        self.sidecars.join_all().await.into_iter().sum()
     }
 }
 

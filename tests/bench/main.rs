@@ -3,9 +3,12 @@
 mod agent_side;
 mod cluster_load;
 mod fleet;
+mod inspect;
 mod process;
 mod report;
+mod samples;
 mod stored_runs;
+mod victoria;
 mod workload;
 
 use std::path::PathBuf;
@@ -21,6 +24,8 @@ use crate::report::Report;
 enum Part {
     /// One aggregator under a large cluster's usage
     Cluster,
+    /// What storing a sample costs, beside VictoriaMetrics
+    Samples,
     /// Listing runs from a store of 10 million
     Runs,
     /// What a sidecar costs its host
@@ -40,10 +45,10 @@ struct Settings {
     #[arg(long)]
     quick: bool,
     /// Agents in the cluster load
-    #[arg(long, default_value_t = 1000)]
+    #[arg(long, default_value = "10000", default_value_if("quick", "true", "500"))]
     agents: usize,
     /// How long the cluster load is held
-    #[arg(long, value_parser = parse_duration, default_value = "10m")]
+    #[arg(long, value_parser = parse_duration, default_value = "10m", default_value_if("quick", "true", "30s"))]
     hold: Duration,
     /// The binary to measure. Default: a release build of this checkout
     #[arg(long)]
@@ -63,6 +68,7 @@ async fn main() -> Result<()> {
     for part in Part::value_variants().iter().filter(is_wanted) {
         match part {
             Part::Cluster => cluster_load::run(&binary, &settings, &mut report).await?,
+            Part::Samples => samples::run(&binary, &settings, &mut report).await?,
             Part::Runs => stored_runs::run(&binary, &settings, &mut report).await?,
             Part::Sidecar => agent_side::sidecar_cost::run(&binary, &settings, &mut report).await?,
             Part::Output => agent_side::output_flow::run(&binary, &settings, &mut report).await?,

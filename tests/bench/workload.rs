@@ -22,6 +22,16 @@ pub(crate) struct Ledger {
     pub(crate) cpu_nanos: u64,
 }
 
+impl std::iter::Sum for Ledger {
+    fn sum<I: Iterator<Item = Self>>(ledgers: I) -> Self {
+        ledgers.fold(Self::default(), |sum, more| Self {
+            runs: sum.runs + more.runs,
+            samples: sum.samples + more.samples,
+            cpu_nanos: sum.cpu_nanos + more.cpu_nanos,
+        })
+    }
+}
+
 pub(crate) struct Agent {
     name: String,
     random: Rng,

@@ -37,6 +37,7 @@ pub(super) fn to_publish(shared: &Shared) -> Vec<Finding> {
 fn own(shared: &Shared) -> Vec<Finding> {
     let Shared { fleet, store, .. } = shared;
     let mut findings = Vec::from_iter(of_database(shared));
+    findings.extend(shared.places.finding());
     findings.extend(store.blocks().failure().map(|error| {
         let problem = format!("S3 is out of reach, so older history and output cannot be read: {error}.");
         let remedy = "Check the bucket and the way to it. New data waits in PostgreSQL until then.";

@@ -2,6 +2,8 @@
 
 mod checks;
 mod committer;
+#[cfg(test)]
+mod large_tests;
 mod output;
 mod pace;
 mod usage;

@@ -2,14 +2,13 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -18,8 +17,7 @@ use tower::ServiceExt;
 use crate::Shared;
 use crate::access::gate::Peer;
 
-/// Further connections wait in the kernel's queue.
-const MAX_CONNECTIONS: usize = 100_000;
+const WARN_EVERY: Duration = Duration::from_secs(60);
 const MAX_STREAMS_PER_CONNECTION: u32 = 10_000;
 /// A peer that answers no ping for the sum of these is gone.
 const PING_AFTER: Duration = Duration::from_secs(20);
@@ -34,10 +32,16 @@ const DRAIN_TIME: Duration = Duration::from_secs(3);
 
 pub(crate) async fn serve(listener: TcpListener, routes: Router, shared: Arc<Shared>) {
     let shutdown = &shared.shutdown;
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut warned: Option<Instant> = None;
     let connections = TaskTracker::new();
-    let accept = || async { (places.clone().acquire_owned().await, listener.accept().await) };
+    let accept = || async { (shared.places.take().await, listener.accept().await) };
     while let Some((place, accepted)) = shutdown.run_until_cancelled(accept()).await {
+        if let Some(short) = shared.places.finding()
+            && warned.is_none_or(|at| at.elapsed() > WARN_EVERY)
+        {
+            tracing::warn!("{} {}", short.problem, short.remedy);
+            warned = Some(Instant::now());
+        }
         match accepted {
             Ok((socket, from)) => {
                 let connection = greet(socket, Peer(from.ip()), routes.clone(), shared.clone());

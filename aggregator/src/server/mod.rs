@@ -1,6 +1,7 @@
 //! The one port: gRPC and HTTP side by side.
 
 mod connections;
+pub(crate) mod descriptors;
 mod grpc;
 pub(crate) mod http;
 mod output;

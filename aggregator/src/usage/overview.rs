@@ -63,6 +63,11 @@ impl Overview {
         self.finished.lock().clone()
     }
 
+    #[cfg(test)]
+    pub(crate) fn is_ready(&self) -> bool {
+        self.finished.lock().is_some()
+    }
+
     /// Adds an agent to the round under way, unless it is in it.
     pub(crate) fn note(&self, agent: &Agent) {
         if let Some(round) = &mut *self.building.lock()
@@ -73,7 +78,7 @@ impl Overview {
     }
 
     /// Ends the round under way, if there is one, and begins the next if it is `wanted`.
-    pub(super) fn turn(&self, live: &Live, wanted: bool) {
+    fn turn(&self, live: &Live, wanted: bool) {
         if self.building.lock().is_some() {
             live.agents().iter().for_each(|agent| self.note(&agent.lock()));
         }
