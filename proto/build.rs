@@ -19,6 +19,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut config = tonic_prost_build::Config::new();
     config.enable_type_names();
     tonic_prost_build::configure()
+        .codec_path("crate::codec::Codec")
         .bytes(".")
         .btree_map(".")
         .compile_fds_with_config(compiler.file_descriptor_set(), config)?;

@@ -1,6 +1,7 @@
 //! Sidelight's gRPC API: the generated messages, clients and servers, and their JSON form.
 
 pub mod address;
+mod codec;
 pub mod dial;
 pub mod json;
 #[doc(hidden)]

@@ -23,7 +23,6 @@ const GOAL_AGENTS: usize = 10_000;
 const GOAL_HOLD: Duration = Duration::from_secs(600);
 /// Batches wait 70 s and then for the next round, which leaves that round 50 s.
 const MOST_UNSEALED: Duration = Duration::from_secs(180);
-const RAMP: Duration = Duration::from_secs(30);
 const GIVE_UP: Duration = Duration::from_secs(240);
 /// A sidecar whose newest acknowledged batch is younger than this is up to date.
 const CAUGHT_UP: Duration = Duration::from_secs(10);
@@ -35,7 +34,8 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     let (dir, address) = (tempfile::tempdir()?, process::free_address()?);
     let aggregator = Process::aggregator(binary, address, dir.path()).await?;
     let past = report_past_day(address).await?;
-    let fleet = Fleet::start(address, settings.agents, RAMP);
+    let fleet = Fleet::start(&[address], settings.agents, settings.ramp);
+    sleep(settings.ramp).await;
     until_whole(address, &fleet, settings.agents).await?;
 
     let (began, cpu_before) = (Instant::now(), aggregator.cpu_seconds()?);
@@ -140,7 +140,7 @@ fn all_frameworks() -> GetUsageRequest {
 }
 
 /// Waits until every sidecar is up to date and the aggregator says so too.
-async fn until_whole(address: SocketAddr, fleet: &Fleet, agents: usize) -> Result<()> {
+pub(crate) async fn until_whole(address: SocketAddr, fleet: &Fleet, agents: usize) -> Result<()> {
     let (began, mut client) = (Instant::now(), client(address).await?);
     let since_start = |lag| lag < CAUGHT_UP.min(began.elapsed());
     loop {

@@ -38,8 +38,8 @@ pub(crate) struct Fleet {
 }
 
 impl Fleet {
-    /// Starts the sidecars, spread evenly over `ramp`.
-    pub(crate) fn start(address: SocketAddr, agents: usize, ramp: Duration) -> Self {
+    /// Starts the sidecars, spread evenly over the addresses and over `ramp`.
+    pub(crate) fn start(addresses: &[SocketAddr], agents: usize, ramp: Duration) -> Self {
         let acknowledged_ms: Arc<[AtomicI64]> = (0..agents).map(|_| AtomicI64::new(0)).collect();
         let stop = CancellationToken::new();
         let mut sidecars = JoinSet::new();
@@ -53,7 +53,7 @@ impl Fleet {
                 index,
                 stop: stop.child_token(),
             };
-            sidecars.spawn(sidecar.run(address));
+            sidecars.spawn(sidecar.run(addresses[index % addresses.len()]));
         }
         Self { sidecars, acknowledged_ms, stop }
     }

@@ -7,6 +7,7 @@ mod inspect;
 mod process;
 mod report;
 mod samples;
+mod shared_load;
 mod stored_runs;
 mod victoria;
 mod workload;
@@ -26,6 +27,8 @@ enum Part {
     Cluster,
     /// What storing a sample costs, beside VictoriaMetrics
     Samples,
+    /// What three aggregators ask of PostgreSQL and S3
+    Shared,
     /// Listing runs from a store of 10 million
     Runs,
     /// What a sidecar costs its host
@@ -47,6 +50,12 @@ struct Settings {
     /// Agents in the cluster load
     #[arg(long, default_value = "10000", default_value_if("quick", "true", "500"))]
     agents: usize,
+    /// The time over which they first connect
+    #[arg(long, value_parser = parse_duration, default_value = "100s", default_value_if("quick", "true", "5s"))]
+    ramp: Duration,
+    /// Agents in the load on PostgreSQL and S3
+    #[arg(long, default_value_t = 1000)]
+    shared_agents: usize,
     /// How long the cluster load is held
     #[arg(long, value_parser = parse_duration, default_value = "10m", default_value_if("quick", "true", "30s"))]
     hold: Duration,
@@ -69,6 +78,7 @@ async fn main() -> Result<()> {
         match part {
             Part::Cluster => cluster_load::run(&binary, &settings, &mut report).await?,
             Part::Samples => samples::run(&binary, &settings, &mut report).await?,
+            Part::Shared => shared_load::run(&binary, &settings, &mut report).await?,
             Part::Runs => stored_runs::run(&binary, &settings, &mut report).await?,
             Part::Sidecar => agent_side::sidecar_cost::run(&binary, &settings, &mut report).await?,
             Part::Output => agent_side::output_flow::run(&binary, &settings, &mut report).await?,

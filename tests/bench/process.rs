@@ -1,5 +1,6 @@
 //! Child processes, and what the kernel says that they use.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
@@ -32,9 +33,19 @@ impl Process {
         dir: &Path,
         flags: &[&str],
     ) -> Result<Self> {
+        let flags = flags.iter().map(OsStr::new).chain(["--data-dir".as_ref(), dir.as_os_str()]);
+        Self::any_aggregator(binary, address, flags).await
+    }
+
+    /// The flags must name its store.
+    pub(crate) async fn any_aggregator(
+        binary: &Path,
+        address: SocketAddr,
+        flags: impl IntoIterator<Item: AsRef<OsStr>>,
+    ) -> Result<Self> {
         let mut command = Command::new(binary);
-        command.args(["aggregator", "--log-level", "warn", "--listen", &address.to_string()]).args(flags);
-        let mut process = Self::start(command.arg("--data-dir").arg(dir))?;
+        command.args(["aggregator", "--log-level", "warn", "--listen", &address.to_string()]);
+        let mut process = Self::start(command.args(flags))?;
         let began = Instant::now();
         let (client, url) = (http_client()?, format!("http://{address}/healthz"));
         while client.get(&url).send().await.is_err() {

@@ -33,7 +33,12 @@ impl Report {
 impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Row { what, sidelight, beside, goal, met } = self;
-        write!(f, "| {what} | {sidelight} | {beside} | {goal} | {} |", if *met { "yes" } else { "**no**" })
+        let verdict = match met {
+            _ if goal.is_empty() => "",
+            true => "yes",
+            false => "**no**",
+        };
+        write!(f, "| {what} | {sidelight} | {beside} | {goal} | {verdict} |")
     }
 }
 

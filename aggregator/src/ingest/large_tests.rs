@@ -50,8 +50,11 @@ async fn usage_that_is_added_up_in_advance_is_that_of_the_runs() {
     let of_b = Selector { framework: strings(&["b"]), ..Default::default() };
     for (selector, group_by) in [(Selector::default(), "framework"), (of_b, "role")] {
         let ask = async |selector: Selector| {
-            let request =
-                GetUsageRequest { selector: Some(selector), group_by: strings(&[group_by]), ..Default::default() };
+            let request = GetUsageRequest {
+                selector: Some(selector),
+                group_by: strings(&[group_by]),
+                ..Default::default()
+            };
             server.usage().await.get_usage(request).await.unwrap().into_inner()
         };
         eventually(async || {

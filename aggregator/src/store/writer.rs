@@ -17,6 +17,10 @@ use super::{Result, StoreError};
 const QUEUE: usize = 4096;
 /// A transaction takes no further write once it has been open this long.
 const GROUP_TIME: Duration = Duration::from_millis(20);
+/// With this many writes waiting, none is done soon anyway. A longer transaction then does more in
+/// a second, as it writes each page once however often it changes it.
+const BACKLOG: usize = 100;
+const BACKLOG_GROUP_TIME: Duration = Duration::from_millis(400);
 
 /// Does its work, and returns what tells the caller once the transaction's fate is known.
 type Job = Box<dyn FnOnce(&Connection) -> Done + Send>;
@@ -137,7 +141,8 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, standing:
                         outcome = outcome.and(Err(error.clone()));
                     }
                     group.push(done);
-                    if outcome.is_ok() && began.elapsed() < GROUP_TIME {
+                    let most = if commands.len() >= BACKLOG { BACKLOG_GROUP_TIME } else { GROUP_TIME };
+                    if outcome.is_ok() && began.elapsed() < most {
                         next = commands.try_recv().ok();
                     }
                 }
