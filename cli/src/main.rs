@@ -1,5 +1,6 @@
 //! The `sidelight` command: both daemons, the demo, and the commands that query an aggregator.
 
+mod allocator;
 mod args;
 mod client;
 mod commands;

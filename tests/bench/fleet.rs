@@ -27,6 +27,8 @@ const INTERVAL_MS: i64 = 1000;
 /// The sidecar's own first and longest waits.
 const FIRST_WAIT: Duration = Duration::from_millis(200);
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
+/// The batches that a sidecar sends unacknowledged.
+pub(crate) const WINDOW: u64 = 64;
 /// Batches that a made-up sidecar keeps. An aggregator that is further behind has failed the run.
 const MAX_UNACKNOWLEDGED: usize = 300;
 
@@ -77,6 +79,8 @@ pub(crate) struct Stream {
     up: mpsc::UnboundedSender<UsageUp>,
     down: Streaming<UsageDown>,
     pub(crate) welcome: UsageWelcome,
+    /// Until then the aggregator would rather get only news.
+    hold_until: Instant,
 }
 
 impl Stream {
@@ -86,7 +90,9 @@ impl Stream {
         up.send(UsageUp { message: Some(usage_up::Message::Hello(hello)) })?;
         let mut down = client.push_usage(UnboundedReceiverStream::new(outbound)).await?.into_inner();
         match down.message().await?.and_then(|reply| reply.message) {
-            Some(usage_down::Message::Welcome(welcome)) => Ok(Self { up, down, welcome }),
+            Some(usage_down::Message::Welcome(welcome)) => {
+                Ok(Self { up, down, welcome, hold_until: Instant::now() })
+            }
             _ => bail!("no welcome"),
         }
     }
@@ -100,10 +106,13 @@ impl Stream {
 
     /// Waits for the next acknowledgement.
     pub(crate) async fn committed(&mut self) -> Result<u64> {
-        match self.down.message().await?.and_then(|reply| reply.message) {
-            Some(usage_down::Message::Committed(sequence)) => Ok(sequence),
-            _ => bail!("the stream is closed"),
-        }
+        let Some(UsageDown { message: Some(usage_down::Message::Committed(sequence)), hold_ms }) =
+            self.down.message().await?
+        else {
+            bail!("the stream is closed")
+        };
+        self.hold_until = Instant::now() + Duration::from_millis(hold_ms.into());
+        Ok(sequence)
     }
 }
 
@@ -135,7 +144,7 @@ impl Sidecar {
     }
 
     async fn push(&mut self, stream: &mut Stream) -> Result<()> {
-        let mut sent = stream.welcome.committed;
+        let (mut sent, mut committed) = (stream.welcome.committed, stream.welcome.committed);
         self.acknowledge(sent);
         loop {
             self.make_due_batches();
@@ -145,14 +154,21 @@ impl Sidecar {
                 return Ok(());
             }
             let unsent = self.spool.iter().skip_while(move |batch| batch.sequence <= sent);
-            for batch in unsent {
-                stream.send(batch.clone())?;
-                sent = batch.sequence;
+            let is_held = !is_stopping
+                && Instant::now() < stream.hold_until
+                && unsent.clone().all(|batch| batch.runs.is_empty());
+            if !is_held {
+                for batch in unsent.take_while(|batch| batch.sequence <= committed + WINDOW) {
+                    stream.send(batch.clone())?;
+                    sent = batch.sequence;
+                }
             }
+            let wake = if is_held { self.next_batch.min(stream.hold_until) } else { self.next_batch };
             tokio::select! {
-                committed = stream.committed() => self.acknowledge(committed?),
-                () = sleep_until(self.next_batch), if !is_stopping => {}
+                sequence = stream.committed() => committed = sequence?,
+                () = sleep_until(wake), if !is_stopping => {}
             }
+            self.acknowledge(committed);
         }
     }
 

@@ -10,7 +10,7 @@ use sidelight_proto::time::now_ms;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use crate::fleet::Stream;
+use crate::fleet::{Stream, WINDOW};
 use crate::process::{self, Process};
 use crate::report::{Report, Row};
 use crate::victoria::{self, Cost, Protocol, VALUES};
@@ -18,8 +18,6 @@ use crate::workload::{Agent, Ledger};
 use crate::{Settings, cluster_load, inspect};
 
 const AGENTS: u64 = 40;
-/// The batches that a sidecar sends unacknowledged.
-const WINDOW: u64 = 64;
 /// The values of a sample that history keeps, beside the allocations.
 const KEPT_VALUES: usize = 4;
 /// The first round of upkeep seals, and the second gives the database's free space back.

@@ -26,7 +26,7 @@ struct Call(Streaming<UsageUp>, mpsc::UnboundedSender<Result<UsageDown, Status>>
 
 impl Call {
     fn send(&self, message: usage_down::Message) {
-        let _ = self.1.send(Ok(UsageDown { message: Some(message) }));
+        let _ = self.1.send(Ok(UsageDown { message: Some(message), hold_ms: 0 }));
     }
 
     /// The next batch's number, or `None` once the sidecar has hung up.

@@ -13,7 +13,7 @@ use crate::store::{Result, Store, StoreError};
 const QUEUE: usize = 4096;
 const MAX_GROUP: usize = 500;
 /// How long a commit that has waited for its turn waits for the rest of its cohort.
-const LINGER: Duration = Duration::from_millis(2);
+const LINGER: Duration = Duration::from_millis(4);
 
 struct Waiting {
     commit: Box<UsageCommit>,

@@ -1,8 +1,8 @@
 //! When an agent's samples are committed.
 //!
 //! A commit costs far more than a sample. So in a large cluster each agent commits every few seconds,
-//! together with the agents whose rows are next to its own in the database. Answers do not wait for
-//! that, and the sidecar keeps its batches until they are acknowledged.
+//! together with the agents whose rows are next to its own in the database. Each acknowledgement tells
+//! the sidecar when its next turn is, so that it can send that time's samples in one piece.
 
 use std::time::Duration;
 
@@ -20,7 +20,8 @@ const COHORT_MS: i64 = 20;
 pub(super) fn wait(agents: usize, row: i64, now_ms: i64) -> Option<Duration> {
     let period_ms = 1000 * (agents / AGENTS_PER_SECOND).clamp(1, MAX_PERIOD_SECONDS) as i64;
     let turn_ms = row / COHORT * COHORT_MS;
-    (agents >= LARGE_CLUSTER).then(|| Duration::from_millis((turn_ms - now_ms).rem_euclid(period_ms) as u64))
+    let wait_ms = period_ms - (now_ms - turn_ms).rem_euclid(period_ms);
+    (agents >= LARGE_CLUSTER).then(|| Duration::from_millis(wait_ms as u64))
 }
 
 #[cfg(test)]
@@ -33,7 +34,7 @@ mod tests {
         let turn = |row, now_ms: i64| now_ms + wait(10_000, row, now_ms).unwrap().as_millis() as i64;
         assert_eq!(turn(4000, 1_000_123), turn(4039, 1_001_900));
         let mut per_second = [0; 5];
-        (0..10_000).for_each(|row| per_second[turn(row, 0) as usize / 1000] += 1);
+        (0..10_000).for_each(|row| per_second[turn(row, -1) as usize / 1000] += 1);
         assert_eq!(per_second, [2000; 5]);
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt};
 use sidelight_proto::ingest::run_key;
@@ -24,9 +25,12 @@ use crate::store::agents::{Lease, UsageStart};
 
 /// Live runs' tallies are saved this often. A restart adds up the batches since.
 const TALLY_EVERY_MS: i64 = 30_000;
+/// After a run starts or ends, a scheduler may be waiting for the agent to report past that moment.
+/// So for this long its sidecar is not asked to hold batches.
+const PROMPT_AFTER_NEWS: Duration = Duration::from_secs(5);
 /// A backlog is committed without waiting for its turn, in pieces of about this size at most.
 const COMMIT_BYTES: usize = 64 << 10;
-const COMMIT_RUNS: usize = 1000;
+const COMMIT_RUNS: usize = 200;
 /// So many batches are a backlog. It is half of what a sidecar sends unacknowledged.
 const BACKLOG_BATCHES: usize = 32;
 const MAX_BATCHES: usize = 1024;
@@ -43,6 +47,8 @@ struct Session<'a> {
     /// The stored span of reports that the last commit extended.
     reported: Option<Span>,
     tallied_ms: i64,
+    /// When news of a run last came.
+    news_at: Instant,
     /// A commit has failed, so memory and the store may differ.
     has_failed: bool,
 }
@@ -59,8 +65,7 @@ pub(super) async fn receive(
     let acknowledged = session.committed;
     Box::pin(session.close()).await;
     if session.committed > acknowledged {
-        let _ = replies
-            .try_send(Ok(UsageDown { message: Some(usage_down::Message::Committed(session.committed)) }));
+        let _ = replies.try_send(Ok(session.acknowledgement()));
     }
     outcome
 }
@@ -121,8 +126,17 @@ impl<'a> Session<'a> {
         let pending = Pending::after(committed, identity.state_id);
         // Spread out, so that agents that connected together do not all save together.
         let tallied_ms = now - fastrand::i64(0..TALLY_EVERY_MS);
-        let mut session =
-            Self { shared, agent, lease, pending, committed, reported: None, tallied_ms, has_failed: false };
+        let mut session = Self {
+            shared,
+            agent,
+            lease,
+            pending,
+            committed,
+            reported: None,
+            tallied_ms,
+            news_at: Instant::now(),
+            has_failed: false,
+        };
         if let Err(error) = session.take_missing(runs).await {
             session.close().await;
             return Err(error.into());
@@ -158,13 +172,16 @@ impl<'a> Session<'a> {
         // A token of its own, as all who wait on one share a lock.
         let shutdown = self.shared.shutdown.child_token();
         let mut stopping = pin!(shutdown.cancelled());
-        let mut reply = usage_down::Message::Welcome(welcome);
+        let mut reply = UsageDown { message: Some(usage_down::Message::Welcome(welcome)), hold_ms: 0 };
         loop {
+            let wait = pace::wait(self.shared.live.count(), self.lease.agent, now_ms());
+            if self.news_at.elapsed() > PROMPT_AFTER_NEWS {
+                reply.hold_ms = wait.map_or(0, |wait| wait.as_millis() as u32);
+            }
+            let turn = wait.map(|wait| Instant::now() + wait);
             let exchange = async {
-                let Ok(()) = replies.send(Ok(UsageDown { message: Some(reply) })).await else {
-                    return Ok(None);
-                };
-                self.take_batches(inbound).await
+                let Ok(()) = replies.send(Ok(reply)).await else { return Ok(None) };
+                self.take_batches(inbound, turn).await
             };
             let is_paced = tokio::select! {
                 biased;
@@ -173,22 +190,30 @@ impl<'a> Session<'a> {
             };
             let Some(is_paced) = is_paced else { return Ok(()) };
             Box::pin(self.commit(is_paced)).await?;
-            reply = usage_down::Message::Committed(self.committed);
+            reply = self.acknowledgement();
             if shutdown.is_cancelled() {
-                let _ = replies.try_send(Ok(UsageDown { message: Some(reply) }));
+                let _ = replies.try_send(Ok(reply));
                 return Err(StoreError::Closed.into());
             }
         }
     }
 
+    fn acknowledgement(&self) -> UsageDown {
+        UsageDown { message: Some(usage_down::Message::Committed(self.committed)), hold_ms: 0 }
+    }
+
     /// Applies batches until it is time to commit, and says whether that is because the agent's turn
     /// has come. Nothing if the stream has ended.
-    async fn take_batches(&mut self, inbound: &mut Streaming<UsageUp>) -> Result<Option<bool>, Status> {
+    async fn take_batches(
+        &mut self,
+        inbound: &mut Streaming<UsageUp>,
+        turn: Option<Instant>,
+    ) -> Result<Option<bool>, Status> {
         let mut next = inbound.next().await;
-        let Some(wait) = pace::wait(self.shared.live.count(), self.lease.agent, now_ms()) else {
+        let Some(turn) = turn else {
             return self.take_waiting(next, inbound).await;
         };
-        let mut turn = pin!(sleep_until(Instant::now() + wait));
+        let mut turn = pin!(sleep_until(turn));
         while self.take(next).await? {
             if self.pending.has_news() || self.pending.batches >= BACKLOG_BATCHES || self.is_full() {
                 let Some(next) = inbound.next().now_or_never() else { return Ok(Some(false)) };
@@ -233,6 +258,7 @@ impl<'a> Session<'a> {
         };
         checks::check_batch(&mut batch);
         if !batch.runs.is_empty() {
+            self.news_at = Instant::now();
             Box::pin(self.recall(&batch.runs)).await?;
         }
         self.apply(batch)?;

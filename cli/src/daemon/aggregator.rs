@@ -81,6 +81,7 @@ impl Args {
 }
 
 pub(crate) fn run(args: Args) -> Result {
+    crate::allocator::use_mimalloc();
     super::run(&args.log, Builder::new_multi_thread(), async {
         let stop = super::stop_signal()?;
         let Some(started) = stop.run_until_cancelled(Aggregator::start(args.config())).await else {

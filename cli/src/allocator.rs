@@ -1,0 +1,58 @@
+//! The system's allocator, until an aggregator asks for mimalloc.
+//!
+//! A large cluster's aggregator spends a quarter of its time in glibc's allocator. A sidecar would
+//! gain nothing from mimalloc, and would keep several more megabytes resident.
+
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use mimalloc::MiMalloc;
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator;
+static IS_SWITCHED: AtomicBool = AtomicBool::new(false);
+
+/// To be called before any other thread is started.
+pub(crate) fn use_mimalloc() {
+    IS_SWITCHED.store(true, Ordering::Relaxed);
+}
+
+struct Allocator;
+
+fn is_switched() -> bool {
+    IS_SWITCHED.load(Ordering::Relaxed)
+}
+
+fn is_mimallocs(block: *mut u8) -> bool {
+    // SAFETY: it only looks the address up, and takes any.
+    is_switched() && unsafe { mimalloc::sys::mi_any_heap_contains(block.cast()) }
+}
+
+// SAFETY: each call goes on unchanged to a sound allocator, and a block always to the one that made it.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        unsafe { if is_switched() { MiMalloc.alloc(layout) } else { System.alloc(layout) } }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        unsafe { if is_switched() { MiMalloc.alloc_zeroed(layout) } else { System.alloc_zeroed(layout) } }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        unsafe {
+            if is_mimallocs(block) { MiMalloc.dealloc(block, layout) } else { System.dealloc(block, layout) }
+        }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        unsafe {
+            if is_mimallocs(block) {
+                MiMalloc.realloc(block, layout, size)
+            } else {
+                System.realloc(block, layout, size)
+            }
+        }
+    }
+}
