@@ -156,6 +156,7 @@ impl Aggregator {
         shared.tasks.spawn(usage::overview::keep_up(shared.clone()));
         output::start(&shared);
         fleet::spawn_duty(&shared, Duty::History, history::keep_up);
+        fleet::spawn_duty(&shared, Duty::Sums, history::take_sums_between_rounds);
         shared.tasks.spawn(exports::collect_regularly(shared.clone()));
         if let Some((to, address)) = graphite {
             let push = move |shared| exports::graphite::push_regularly(shared, to.clone(), address.clone());

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use sidelight_proto::time::{from_ms, now_ms};
 use sidelight_proto::v1::usage_service_client::UsageServiceClient;
-use sidelight_proto::v1::{GetHistoryRequest, GetUsageRequest, ListRunsRequest, Selector};
+use sidelight_proto::v1::{GetHistoryRequest, GetUsageRequest, Selector};
 use tokio::time::sleep;
 use tonic::transport::Channel;
 
@@ -16,7 +16,7 @@ use crate::fleet::{Fleet, Stream};
 use crate::process::{self, Process};
 use crate::report::{Report, Row, quantile_ms};
 use crate::workload::{Agent, CONTAINERS_PER_AGENT, Ledger, framework_name};
-use crate::{Settings, inspect};
+use crate::{Settings, audit, inspect};
 
 /// The goals are for a cluster of this size, so a smaller load meets none.
 const GOAL_AGENTS: usize = 10_000;
@@ -98,11 +98,11 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         met: is_full_size && seconds <= 60.0,
     });
 
-    let ledger = fleet.finish().await?;
-    check(address, [ledger, past].into_iter().sum()).await?;
+    let ledgers = fleet.finish().await?;
+    audit::check(address, &[&ledgers[..], &past].concat()).await?;
     eprintln!(
         "{} samples checked; the data directory holds {} MiB",
-        ledger.samples,
+        ledgers.iter().map(|ledger| ledger.samples).sum::<u64>(),
         process::folder_bytes(dir.path()) >> 20
     );
     Ok(())
@@ -118,7 +118,7 @@ async fn client(address: SocketAddr) -> Result<UsageServiceClient<Channel>> {
 }
 
 /// Sends a day of samples, ten seconds apart, for runs that then end.
-async fn report_past_day(address: SocketAddr) -> Result<Ledger> {
+async fn report_past_day(address: SocketAddr) -> Result<Vec<Ledger>> {
     let (now, mut ledgers) = (now_ms(), Vec::new());
     for seed in 0..PAST_AGENTS {
         let mut agent = Agent::new(format!("past-{seed}"), u64::MAX - seed);
@@ -132,7 +132,7 @@ async fn report_past_day(address: SocketAddr) -> Result<Ledger> {
         while stream.committed().await? < sequence {}
         ledgers.push(agent.ledger);
     }
-    Ok(ledgers.into_iter().sum())
+    Ok(ledgers)
 }
 
 fn all_frameworks() -> GetUsageRequest {
@@ -188,26 +188,4 @@ async fn ask(address: SocketAddr, hold: Duration) -> Result<(Vec<Duration>, Vec<
         }
     }
     Ok((usage, history))
-}
-
-/// Every run and every CPU second must be there, both run by run and in history.
-pub(crate) async fn check(address: SocketAddr, Ledger { runs, cpu_nanos, .. }: Ledger) -> Result<()> {
-    let mut client = client(address).await?;
-    // History stops where the slowest reporting agent is, so the streams must be seen to have ended.
-    while client.get_usage(all_frameworks()).await?.into_inner().coverage.unwrap_or_default().agents_reporting
-        > 0
-    {
-        sleep(Duration::from_millis(500)).await;
-    }
-    let totals = client.list_runs(ListRunsRequest::default()).await?.into_inner().totals.unwrap_or_default();
-    ensure!(u64::from(totals.runs) == runs, "{} runs are stored and {runs} were sent", totals.runs);
-    let request = GetHistoryRequest { since: Some(from_ms(now_ms() - 2 * DAY_MS)), ..Default::default() };
-    let series = client.get_history(request).await?.into_inner().series;
-    let in_history =
-        series.iter().flat_map(|series| &series.points).filter_map(|point| point.cpu_seconds).sum();
-    let sent = cpu_nanos as f64 / 1e9;
-    for (place, stored) in [("runs", totals.cpu_seconds.unwrap_or(0.0)), ("history", in_history)] {
-        ensure!((stored - sent).abs() < 1e-3, "{place} hold {stored} CPU seconds and {sent} were sent");
-    }
-    Ok(())
 }

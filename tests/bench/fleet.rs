@@ -66,10 +66,10 @@ impl Fleet {
         Duration::from_millis((now_ms() - oldest).max(0) as u64)
     }
 
-    /// Stops making batches, waits until all are acknowledged, and gives the sum of the ledgers.
-    pub(crate) async fn finish(self) -> Result<Ledger> {
+    /// Stops making batches, waits until all are acknowledged, and gives the ledgers.
+    pub(crate) async fn finish(self) -> Result<Vec<Ledger>> {
         self.stop.cancel();
-        self.sidecars.join_all().await.into_iter().sum()
+        self.sidecars.join_all().await.into_iter().collect()
     }
 }
 

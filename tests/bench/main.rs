@@ -1,6 +1,7 @@
 //! The benchmark. `docs/performance.md` says what each row measures.
 
 mod agent_side;
+mod audit;
 mod cluster_load;
 mod fleet;
 mod inspect;

@@ -15,7 +15,7 @@ use crate::process::{self, Process};
 use crate::report::{Report, Row};
 use crate::victoria::{self, Cost, Protocol, VALUES};
 use crate::workload::{Agent, Ledger};
-use crate::{Settings, cluster_load, inspect};
+use crate::{Settings, audit, inspect};
 
 const AGENTS: u64 = 40;
 /// The values of a sample that history keeps, beside the allocations.
@@ -53,7 +53,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     let aggregator = Process::aggregator(binary, address, dir.path()).await?;
     let sealed = Instant::now() + TWO_ROUNDS;
     let sidecars: JoinSet<_> = (0..AGENTS).map(|seed| send(address, work, Work::agent(seed))).collect();
-    let ledger: Ledger = sidecars.join_all().await.into_iter().sum::<Result<_>>()?;
+    let ledgers: Vec<_> = sidecars.join_all().await.into_iter().collect::<Result<_>>()?;
     // The aggregator is all but idle meanwhile, and only each process's own CPU time counts.
     let peer = match victoria::version() {
         Some(version) => {
@@ -73,10 +73,10 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     sleep_until(sealed).await;
     let cpu_seconds = aggregator.cpu_seconds()?;
     ensure!(inspect::upkeep(dir.path())?.oldest_unsealed_ms.is_none(), "some samples are not sealed");
-    cluster_load::check(address, ledger).await?;
+    audit::check(address, &ledgers).await?;
     aggregator.stop().await?;
     let own = Cost { cpu_seconds, bytes: process::folder_bytes(dir.path()) };
-    add_rows(&own, peer, ledger.samples as f64, settings, report);
+    add_rows(&own, peer, ledgers.iter().map(|ledger| ledger.samples as f64).sum(), settings, report);
     Ok(())
 }
 
@@ -99,13 +99,15 @@ fn add_rows(own: &Cost, peer: Option<[Cost; 4]>, samples: f64, settings: &Settin
     let rate = |cost: &Cost| samples / cost.cpu_seconds;
     let size = |cost: &Cost| cost.bytes as f64 / samples;
     let absent = || ("victoria-metrics is not installed".to_owned(), false);
-    let (beside, met) = peer.as_ref().map_or_else(absent, |[csv, live, backlog, _]| {
+    let (beside, met) = peer.as_ref().map_or_else(absent, |[csv, live, backlog, kept]| {
         let fastest = [csv, live, backlog].map(rate).into_iter().fold(0.0, f64::max);
         let text = format!(
-            "{:.0} by CSV; {:.0} by remote write; {:.0} by remote write with {WINDOW} s a request. Sidelight is {:.1} times the fastest",
+            "{:.0} by CSV; {:.0} by remote write; {:.0} by remote write with {WINDOW} s a request, \
+             or {:.0} for only the {KEPT_VALUES} values that Sidelight keeps. With 8 values, Sidelight is {:.1} times the fastest",
             rate(csv),
             rate(live),
             rate(backlog),
+            rate(kept),
             rate(own) / fastest
         );
         (text, rate(own) >= 4.0 * fastest)

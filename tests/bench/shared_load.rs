@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use crate::fleet::Fleet;
 use crate::process::{self, Process};
 use crate::report::{Report, Row};
-use crate::{Settings, cluster_load};
+use crate::{Settings, audit, cluster_load};
 
 const AGGREGATORS: usize = 3;
 const RAMP: Duration = Duration::from_secs(10);
@@ -119,9 +119,9 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         format!("{cores:.2} cores in all; {peak:.0} MiB in the largest; lag {:.1?}", fleet.lag()),
     );
 
-    let ledger = fleet.finish().await?;
+    let ledgers = fleet.finish().await?;
     for address in addresses {
-        cluster_load::check(address, ledger).await?;
+        audit::check(address, &ledgers).await?;
     }
     report.peer(format!("PostgreSQL {}", postgres.ask("SHOW server_version")?));
     Ok(())

@@ -15,21 +15,14 @@ const CHURN: f64 = 0.01 / 60.0;
 const PAGE: u64 = 4096;
 
 /// What an agent has made, for checking what was stored.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Ledger {
+    pub(crate) agent_id: String,
+    /// The time of its first batch.
+    pub(crate) first_ms: i64,
     pub(crate) runs: u64,
     pub(crate) samples: u64,
     pub(crate) cpu_nanos: u64,
-}
-
-impl std::iter::Sum for Ledger {
-    fn sum<I: Iterator<Item = Self>>(ledgers: I) -> Self {
-        ledgers.fold(Self::default(), |sum, more| Self {
-            runs: sum.runs + more.runs,
-            samples: sum.samples + more.samples,
-            cpu_nanos: sum.cpu_nanos + more.cpu_nanos,
-        })
-    }
 }
 
 pub(crate) struct Agent {
@@ -55,7 +48,9 @@ pub(crate) fn framework_name(index: usize) -> String {
 impl Agent {
     pub(crate) fn new(name: String, seed: u64) -> Self {
         let random = Rng::with_seed(seed);
-        Self { name, random, containers: Vec::new(), sequence: 0, time_ms: 0, ledger: Ledger::default() }
+        let ledger =
+            Ledger { agent_id: format!("5f0c1de2-77aa-4a0e-8d55-3c6f1b7e9a10-{name}"), ..Ledger::default() };
+        Self { name, random, containers: Vec::new(), sequence: 0, time_ms: 0, ledger }
     }
 
     pub(crate) fn hello(&self, interval_ms: u32) -> UsageHello {
@@ -71,6 +66,9 @@ impl Agent {
 
     /// Moves on to a moment, and gives the batch that a sidecar would send then.
     pub(crate) fn batch(&mut self, time_ms: i64) -> UsageBatch {
+        if self.sequence == 0 {
+            self.ledger.first_ms = time_ms;
+        }
         self.sequence += 1;
         let mut batch = UsageBatch {
             sequence: self.sequence,
@@ -120,7 +118,7 @@ impl Agent {
     }
 
     fn agent_id(&self) -> String {
-        format!("5f0c1de2-77aa-4a0e-8d55-3c6f1b7e9a10-{}", self.name)
+        self.ledger.agent_id.clone()
     }
 
     fn launch(&mut self, time_ms: i64) -> Container {

@@ -24,6 +24,10 @@ use crate::runs::{Event, Inbox};
 /// Batches that may be on their way unacknowledged.
 const WINDOW: usize = 64;
 
+/// The most that an aggregator may ask to be held back.
+const MAX_HOLD: Duration = Duration::from_secs(if cfg!(test) { 3600 } else { 10 });
+const MAX_HELD: usize = 16;
+
 /// Messages that may wait for the connection.
 const SEND_QUEUE: usize = 4;
 
@@ -127,12 +131,20 @@ impl Pusher {
 
         let (mut unsent, mut in_flight) = (VecDeque::<UsageBatch>::new(), VecDeque::new());
         let mut status_sent = None;
-        let (mut deadline, mut health_due) = (Instant::now(), Instant::now());
+        let [mut deadline, mut health_due, mut hold_until] = [Instant::now(); 3];
         loop {
             let is_over = self.appended.has_changed().is_err();
-            if unsent.is_empty() && *self.appended.borrow_and_update() > sent {
-                unsent = self.batches_after(sent).await.into();
+            let is_held = |unsent: &VecDeque<UsageBatch>| {
+                !is_over
+                    && Instant::now() < hold_until
+                    && unsent.len() < MAX_HELD
+                    && unsent.iter().all(|batch| batch.runs.is_empty())
+            };
+            let fetched = unsent.back().map_or(sent, |batch| batch.sequence);
+            if (unsent.is_empty() || is_held(&unsent)) && *self.appended.borrow_and_update() > fetched {
+                unsent.extend(self.batches_after(fetched).await);
             }
+            let is_held = is_held(&unsent) && status_sent.as_ref() == Some(&self.outlook.borrow().status);
             if let Some(next) = unsent.front_mut().filter(|_| Instant::now() >= health_due) {
                 next.health = self.with_spool(|spool| health(spool)).await;
                 health_due = Instant::now() + HEALTH_EVERY;
@@ -143,7 +155,7 @@ impl Pusher {
                 return Ok(());
             }
             tokio::select! {
-                Ok(permit) = up.reserve(), if !unsent.is_empty() && in_flight.len() < WINDOW => {
+                Ok(permit) = up.reserve(), if !unsent.is_empty() && !is_held && in_flight.len() < WINDOW => {
                     let Some(mut batch) = unsent.pop_front() else { continue };
                     let status = &self.outlook.borrow().status;
                     if status_sent.as_ref() != Some(status) {
@@ -153,13 +165,16 @@ impl Pusher {
                     if in_flight.is_empty() {
                         deadline = Instant::now() + ACKNOWLEDGE_TIMEOUT;
                     }
-                    sent = batch.sequence;
+                    // What was held goes out in one piece.
+                    (sent, hold_until) = (batch.sequence, Instant::now());
                     in_flight.push_back(sent);
                     permit.send(UsageUp { message: Some(usage_up::Message::Batch(batch)) });
                 }
                 message = down.message() => {
                     let message = message.map_err(|status| self.link.explain(&status))?;
-                    if let Some(usage_down::Message::Committed(committed)) = message.ok_or_else(|| self.link.closed())?.message {
+                    let UsageDown { message, hold_ms } = message.ok_or_else(|| self.link.closed())?;
+                    hold_until = Instant::now() + MAX_HOLD.min(Duration::from_millis(hold_ms.into()));
+                    if let Some(usage_down::Message::Committed(committed)) = message {
                         in_flight.retain(|sequence| *sequence > committed);
                         deadline = Instant::now() + ACKNOWLEDGE_TIMEOUT;
                         progress.note_commit(committed);
@@ -167,6 +182,7 @@ impl Pusher {
                     }
                 }
                 _ = self.appended.changed(), if !is_over => {}
+                () = sleep_until(hold_until), if is_held && !unsent.is_empty() => {}
                 () = sleep_until(deadline), if !in_flight.is_empty() => {
                     return Err(self.link.explain(&Status::deadline_exceeded("it has stopped acknowledging usage")));
                 }

@@ -136,6 +136,27 @@ async fn a_stream_that_stops_acknowledging_is_given_up_and_resumed_where_the_sto
 }
 
 #[tokio::test]
+async fn samples_are_held_when_the_aggregator_asks_until_news_comes() {
+    let mut play = Play::start("agent");
+    let mut call = play.welcome(0).await;
+    assert_eq!([call.batch().await, call.batch().await], [Some(1), Some(2)]);
+    let message = Some(usage_down::Message::Committed(2));
+    call.1.send(Ok(UsageDown { message, hold_ms: 3_600_000 })).unwrap();
+    // All shares this thread, so each pause lets the acknowledgement go a step further.
+    for _ in 0..20 {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    let append = |sequence, runs| {
+        play.spool.lock().append(UsageBatch { sequence, runs, ..UsageBatch::default() });
+        play.appended.as_ref().unwrap().send_replace(sequence);
+    };
+    append(3, Vec::new());
+    assert!(timeout(Duration::from_millis(300), call.batch()).await.is_err());
+    append(4, vec![Default::default()]);
+    assert_eq!([call.batch().await, call.batch().await], [Some(3), Some(4)]);
+}
+
+#[tokio::test]
 async fn a_fenced_sidecar_keeps_its_spool_and_does_not_take_the_stream_back_to_drain() {
     let mut play = Play::start("agent");
     let mut call = play.welcome(0).await;

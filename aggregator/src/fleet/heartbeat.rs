@@ -134,6 +134,7 @@ impl Heart {
     fn can_do(&self, duty: Duty) -> bool {
         match duty {
             Duty::History | Duty::Output => self.shared.store.blocks().failure().is_none(),
+            Duty::Sums => true,
             Duty::Endings => self.shared.cluster.is_connected(),
             Duty::Graphite => self.shared.config.graphite.is_some(),
         }

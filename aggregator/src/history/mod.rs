@@ -42,7 +42,7 @@ pub(crate) use self::answer::get;
 pub use self::config::HistoryConfig;
 pub(crate) use self::period::usage_between;
 pub(crate) use self::planning::{AppUsage, apps, trace};
-pub(crate) use self::upkeep::keep_up;
+pub(crate) use self::upkeep::{keep_up, take_sums_between_rounds};
 use crate::diagnosis::finding;
 
 /// Queries that run at once. Further ones wait, which leaves ingest some of the store's readers.
@@ -60,8 +60,6 @@ pub(crate) struct History {
     damage: Mutex<BTreeMap<String, String>>,
     /// Held for a round of upkeep.
     upkeep: tokio::sync::Mutex<()>,
-    /// Held while ingest's sums are moved to their series.
-    taking_sums: tokio::sync::Mutex<()>,
     /// What the last round of upkeep had to say.
     upkeep_findings: Mutex<Vec<Finding>>,
 }
@@ -74,7 +72,6 @@ impl Default for History {
             expiry: Arc::default(),
             damage: Mutex::default(),
             upkeep: Default::default(),
-            taking_sums: Default::default(),
             upkeep_findings: Mutex::default(),
         }
     }

@@ -28,6 +28,8 @@ const TALLY_EVERY_MS: i64 = 30_000;
 /// After a run starts or ends, a scheduler may be waiting for the agent to report past that moment.
 /// So for this long its sidecar is not asked to hold batches.
 const PROMPT_AFTER_NEWS: Duration = Duration::from_secs(5);
+/// Batches that were held together arrive within this time of one another.
+const REST_OF_PIECE: Duration = Duration::from_millis(5);
 /// A backlog is committed without waiting for its turn, in pieces of about this size at most.
 const COMMIT_BYTES: usize = 64 << 10;
 const COMMIT_RUNS: usize = 200;
@@ -213,7 +215,7 @@ impl<'a> Session<'a> {
         let Some(turn) = turn else {
             return self.take_waiting(next, inbound).await;
         };
-        let mut turn = pin!(sleep_until(turn));
+        let mut turn = pin!(sleep_until(turn.max(Instant::now() + REST_OF_PIECE)));
         while self.take(next).await? {
             if self.pending.has_news() || self.pending.batches >= BACKLOG_BATCHES || self.is_full() {
                 let Some(next) = inbound.next().now_or_never() else { return Ok(Some(false)) };

@@ -2,8 +2,11 @@
 
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{AgentStatus, RunRecord, Sample, SidecarHealth};
+use sidelight_proto::time::now_ms;
 
+use super::follow::Followed;
 use super::{Agent, Growth, LiveRun};
+use crate::interval::Interval;
 use crate::interval_log;
 use crate::run::Run;
 use crate::store::agents::Progress;
@@ -100,8 +103,31 @@ impl Change {
 }
 
 impl Agent {
-    /// Takes what the store does not hold, whether or not memory has the commit already.
-    pub(super) fn follow_connection(&mut self, change: &Change) {
+    /// Takes in another aggregator's commit, which memory may have been loaded with already.
+    pub(super) fn follow(&mut self, number: i64, change: &Change) {
+        let intervals = change.log.as_deref().and_then(interval_log::read).unwrap_or_default();
+        if let Some(Followed { loaded, .. }) = self.followed {
+            if number > loaded {
+                self.follow_commit(change, &intervals);
+            }
+            if change.epoch >= self.epoch {
+                self.follow_connection(change);
+            }
+            self.followed = Some(Followed { loaded, changed_ms: now_ms() });
+        }
+        // Loading adds nothing to the exported counters.
+        let ends = change.runs.iter().filter(|whole| whole.end_is_news);
+        let of_ends = ends.map(|whole| (run_key(&whole.record.container_id), Growth::of_end(&whole.record)));
+        for (key, growth) in intervals.iter().map(|it| (it.run_key, Growth::from(it))).chain(of_ends) {
+            self.runs.entry(key).and_modify(|live| live.growth += growth);
+        }
+        if !self.uncommitted {
+            self.let_go();
+        }
+    }
+
+    /// Takes what the store does not hold.
+    fn follow_connection(&mut self, change: &Change) {
         self.epoch = change.epoch;
         self.connection = change.is_connected.then_some(change.epoch);
         (self.health, self.skew_ms, self.contested_ms) = (change.health, change.skew_ms, change.contested_ms);
@@ -113,7 +139,7 @@ impl Agent {
     }
 
     /// Does what the commit did.
-    pub(super) fn follow_commit(&mut self, change: &Change) {
+    fn follow_commit(&mut self, change: &Change, intervals: &[Interval]) {
         self.hostname.clone_from(&change.hostname);
         self.progress.clone_from(&change.progress);
         self.described_until_ms = change.progress.described_until_ms;
@@ -126,11 +152,10 @@ impl Agent {
         for run in change.runs.iter().map(run_of) {
             self.runs.entry(run.key()).or_insert_with(|| LiveRun::new(run));
         }
-        for interval in change.log.as_deref().and_then(interval_log::read).into_iter().flatten() {
+        for interval in intervals {
             if let Some(live) = self.runs.get_mut(&interval.run_key) {
-                live.run.tally.add(&interval);
-                live.growth += Growth::from(&interval);
-                live.remember(&interval);
+                live.run.tally.add(interval);
+                live.remember(interval);
                 if interval.has_readings() || interval.cpu_baseline_nanos.is_some() {
                     live.heard_ms = Some(change.progress.heard_ms.min(interval.end_ms + change.skew_ms));
                 }
@@ -140,12 +165,8 @@ impl Agent {
             if let Some(live) = self.runs.get_mut(&run_key(&whole.record.container_id)) {
                 live.run = run_of(whole);
                 live.note_description();
-                if whole.end_is_news {
-                    live.growth += Growth::of_end(&whole.record);
-                }
             }
         }
         self.committed_until_ms = self.window_end_ms();
-        self.let_go();
     }
 }

@@ -7,9 +7,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sidelight_proto::ingest::run_key;
-use sidelight_proto::time::now_ms;
 
-use super::change::{Change, Changes};
+use super::change::Changes;
 use super::{Agent, MAX_WINDOW_MS};
 use crate::Shared;
 use crate::store::Result;
@@ -69,12 +68,24 @@ async fn catch_up(shared: &Shared, position: &mut i64) -> Result<()> {
     }
 }
 
-/// It can be tried again after a failure.
+/// All that can fail comes first, so that it can be tried again.
 async fn apply(shared: &Shared, number: i64, changes: Changes) -> Result<()> {
     let live = &shared.live;
     changes.dropped_agents.iter().for_each(|row| live.remove_unless_connected_here(*row));
+    for change in &changes.commits {
+        let is_usable = |agent: &Agent| agent.followed.is_some() || agent.epoch > change.epoch;
+        if !live.by_row(change.agent).is_some_and(|agent| is_usable(&agent.lock()))
+            && let Some(stored) = shared.store.load_agent(change.agent, MAX_WINDOW_MS).await?
+        {
+            live.insert_followed(stored);
+        }
+    }
     for change in changes.commits {
-        follow_agent(shared, number, &change).await?;
+        if let Some(agent) = live.by_row(change.agent) {
+            let mut agent = agent.lock();
+            agent.follow(number, &change);
+            shared.overview.note(&agent);
+        }
         change.news.into_iter().for_each(|record| live.announce(Arc::new(record)));
     }
     for record in changes.amendments {
@@ -85,28 +96,5 @@ async fn apply(shared: &Shared, number: i64, changes: Changes) -> Result<()> {
         }
         live.announce(Arc::new(record));
     }
-    Ok(())
-}
-
-async fn follow_agent(shared: &Shared, number: i64, change: &Change) -> Result<()> {
-    let is_usable = |agent: &Agent| agent.followed.is_some() || agent.epoch > change.epoch;
-    let known = shared.live.by_row(change.agent).filter(|agent| is_usable(&agent.lock()));
-    let agent = match known {
-        Some(agent) => agent,
-        None => match shared.store.load_agent(change.agent, MAX_WINDOW_MS).await? {
-            Some(stored) => shared.live.insert_followed(stored),
-            None => return Ok(()),
-        },
-    };
-    let mut agent = agent.lock();
-    let Some(Followed { loaded, .. }) = agent.followed else { return Ok(()) };
-    if number > loaded {
-        agent.follow_commit(change);
-    }
-    if change.epoch >= agent.epoch {
-        agent.follow_connection(change);
-    }
-    agent.followed = Some(Followed { loaded: loaded.max(number), changed_ms: now_ms() });
-    shared.overview.note(&agent);
     Ok(())
 }

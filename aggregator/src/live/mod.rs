@@ -7,6 +7,8 @@ mod growth;
 mod live_run;
 mod pending;
 mod readings;
+#[cfg(test)]
+mod tests;
 mod window;
 
 use std::sync::Arc;
@@ -89,29 +91,27 @@ impl Live {
     /// if a newer stream has come meanwhile.
     pub(crate) fn insert(&self, agent: Agent) -> Option<SharedAgent> {
         let epoch = agent.epoch;
-        self.insert_unless(agent, |known| known.epoch > epoch).ok()
+        self.insert_unless(agent, |known| known.epoch > epoch)
     }
 
     /// Adds an agent as it is stored, unless its newest stream is one of ours.
-    fn insert_followed(&self, stored: StoredAgent) -> SharedAgent {
+    fn insert_followed(&self, stored: StoredAgent) {
         let (epoch, followed) =
             (stored.epoch, Some(Followed { loaded: stored.change, changed_ms: now_ms() }));
         let is_ours = |known: &Agent| known.followed.is_none() && known.epoch >= epoch;
-        self.insert_unless(Agent { followed, ..Agent::restore(stored) }, is_ours)
-            .unwrap_or_else(|known| known)
+        self.insert_unless(Agent { followed, ..Agent::restore(stored) }, is_ours);
     }
 
-    /// The error is the agent that has kept its place.
     fn insert_unless(
         &self,
         mut agent: Agent,
         keeps_its_place: impl Fn(&Agent) -> bool,
-    ) -> Result<SharedAgent, SharedAgent> {
+    ) -> Option<SharedAgent> {
         let mut agents = self.agents.write();
         if let Some(known) = agents.by_row.get(&agent.row) {
             let mut before = known.lock();
             if keeps_its_place(&before) {
-                return Err(known.clone());
+                return None;
             }
             before.connection = None;
             for (key, live) in &mut before.runs {
@@ -127,7 +127,7 @@ impl Live {
         agents.rows_by_id.insert(agent.agent_id.clone(), row);
         let agent = Arc::new(Mutex::new(agent));
         agents.by_row.insert(row, agent.clone());
-        Ok(agent)
+        Some(agent)
     }
 
     pub(crate) fn remove(&self, row: i64) {

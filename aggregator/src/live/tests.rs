@@ -52,6 +52,12 @@ async fn every_aggregator_has_an_agents_figures_wherever_it_connects() {
     sidecar.send(start + 3000, vec![], vec![at("long", 3)]).await;
     assert_follows(&second, &first, 2.5).await;
     assert_follows(&late, &first, 2.5).await;
+
+    for server in [&first, &second] {
+        let metrics = server.get("/metrics").await.text().await.unwrap();
+        let counter = metrics.lines().find(|line| line.starts_with("sidelight_framework_cpu_seconds_total{"));
+        assert!(counter.unwrap().ends_with(" 2.5"), "{counter:?}");
+    }
 }
 
 #[tokio::test]

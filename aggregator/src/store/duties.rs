@@ -7,6 +7,8 @@ use super::{Result, Store, StoreError};
 pub(crate) enum Duty {
     /// Sealing, rolling up and expiring history.
     History,
+    /// Moving ingest's sums to their series, which needs no S3.
+    Sums,
     /// Sealing and expiring output.
     Output,
     /// Storing the master's news of tasks and agents.
@@ -15,11 +17,13 @@ pub(crate) enum Duty {
 }
 
 impl Duty {
-    pub(crate) const ALL: [Self; 4] = [Self::History, Self::Output, Self::Endings, Self::Graphite];
+    pub(crate) const ALL: [Self; 5] =
+        [Self::History, Self::Sums, Self::Output, Self::Endings, Self::Graphite];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::History => "history",
+            Self::Sums => "sums",
             Self::Output => "output",
             Self::Endings => "endings",
             Self::Graphite => "graphite",

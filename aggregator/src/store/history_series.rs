@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::history::Snapshot;
 use super::sql::Connection;
-use super::{Result, Store, StoreError};
+use super::{Result, Store};
 use crate::history::series::{Key, Kind, Series};
 use crate::history::time::Span;
 
@@ -47,17 +47,20 @@ impl RecentSums {
 
 impl Store {
     /// Replaces the oldest `count` of the recent sums with the additions that were made of them.
+    /// False, with nothing changed, if some have been taken meanwhile.
     pub(crate) async fn take_sums(
         &self,
         last_id: i64,
         count: usize,
         additions: Vec<NewAdditions>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         self.write(move |db| {
-            if db.execute("DELETE FROM recent_sums WHERE id <= ?", [last_id])? != count {
-                return Err(StoreError::Failed("recent sums changed while they were being added up".into()));
+            let mut left = db.prepare_cached("SELECT count(*) FROM recent_sums WHERE id <= ?")?;
+            if left.query_row([last_id], |row| row.get::<i64>(0))? != count as i64 {
+                return Ok(false);
             }
-            add(db, &additions)
+            db.execute("DELETE FROM recent_sums WHERE id <= ?", [last_id])?;
+            add(db, &additions).map(|()| true)
         })
         .await
     }

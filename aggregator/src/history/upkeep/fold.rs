@@ -19,7 +19,6 @@ const SLOTS_AT_ONCE: usize = 400_000;
 impl Upkeep {
     /// Moves ingest's sums to their series, if there are at least `least` records of them.
     pub(super) async fn take_sums(&self, least: usize) -> Result<()> {
-        let _only_one = self.shared.history.taking_sums.lock().await;
         loop {
             let upkeep = self.clone();
             let prepare = self.shared.store.snapshot(move |db| -> Result<_> {
@@ -42,8 +41,8 @@ impl Upkeep {
             });
             let (ids, additions, has_more) = prepare.await?;
             let Some(last_id) = ids.last() else { return Ok(()) };
-            self.shared.store.take_sums(*last_id, ids.len(), additions).await?;
-            if !has_more {
+            let is_ours = self.shared.store.take_sums(*last_id, ids.len(), additions).await?;
+            if is_ours && !has_more {
                 return Ok(());
             }
         }

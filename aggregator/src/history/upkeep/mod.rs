@@ -30,12 +30,8 @@ const SUMS_EVERY: Duration = Duration::from_secs(3);
 const MANY_SUMS: usize = 200;
 const ALL_TIME: Span = i64::MIN..i64::MAX;
 
-pub(crate) async fn keep_up(shared: Arc<Shared>) {
-    tokio::join!(make_rounds(shared.clone()), take_sums_between_rounds(shared));
-}
-
 /// Queries read all of ingest's sums, and a large cluster makes too many of them in a round.
-async fn take_sums_between_rounds(shared: Arc<Shared>) {
+pub(crate) async fn take_sums_between_rounds(shared: Arc<Shared>) {
     while shared.shutdown.run_until_cancelled(tokio::time::sleep(SUMS_EVERY)).await.is_some() {
         let upkeep = Upkeep { shared: shared.clone(), now_ms: now_ms() };
         // A failure that lasts is reported by the next round.
@@ -43,7 +39,7 @@ async fn take_sums_between_rounds(shared: Arc<Shared>) {
     }
 }
 
-async fn make_rounds(shared: Arc<Shared>) {
+pub(crate) async fn keep_up(shared: Arc<Shared>) {
     let every = (shared.config.history.keep_samples / ROUNDS_PER_RETENTION).clamp(LEAST_PAUSE, EVERY);
     // An aggregator that takes the duty over later on begins with a round.
     let mut ticks = tokio::time::interval_at(shared.history.started + every, every);
