@@ -23,7 +23,7 @@ const GOAL_AGENTS: usize = 10_000;
 const GOAL_HOLD: Duration = Duration::from_secs(600);
 /// Batches wait 70 s and then for the next round, which leaves that round 50 s.
 const MOST_UNSEALED: Duration = Duration::from_secs(180);
-const GIVE_UP: Duration = Duration::from_secs(240);
+const GIVE_UP: Duration = Duration::from_secs(480);
 /// A sidecar whose newest acknowledged batch is younger than this is up to date.
 const CAUGHT_UP: Duration = Duration::from_secs(10);
 const DAY_MS: i64 = 86_400_000;
@@ -34,9 +34,9 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     let (dir, address) = (tempfile::tempdir()?, process::free_address()?);
     let aggregator = Process::aggregator(binary, address, dir.path()).await?;
     let past = report_past_day(address).await?;
-    let fleet = Fleet::start(&[address], settings.agents, settings.ramp);
-    sleep(settings.ramp).await;
+    let (rollout, fleet) = (Instant::now(), Fleet::start(&[address], settings.agents));
     until_whole(address, &fleet, settings.agents).await?;
+    eprintln!("all agents report after {:.0?}", rollout.elapsed());
 
     let (began, cpu_before) = (Instant::now(), aggregator.cpu_seconds()?);
     let hold = settings.hold;

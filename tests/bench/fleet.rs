@@ -13,7 +13,7 @@ use sidelight_proto::ingest::v1::{
     UsageBatch, UsageDown, UsageHello, UsageUp, UsageWelcome, usage_down, usage_up,
 };
 use sidelight_proto::time::now_ms;
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -27,6 +27,8 @@ const INTERVAL_MS: i64 = 1000;
 /// The sidecar's own first and longest waits.
 const FIRST_WAIT: Duration = Duration::from_millis(200);
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
+/// Sidecars whose first runs are on their way, as in a rollout.
+const STARTING_AT_ONCE: usize = 120;
 /// The batches that a sidecar sends unacknowledged.
 pub(crate) const WINDOW: u64 = 64;
 /// Batches that a made-up sidecar keeps. An aggregator that is further behind has failed the run.
@@ -40,22 +42,22 @@ pub(crate) struct Fleet {
 }
 
 impl Fleet {
-    /// Starts the sidecars, spread evenly over the addresses and over `ramp`.
-    pub(crate) fn start(addresses: &[SocketAddr], agents: usize, ramp: Duration) -> Self {
+    /// Starts the sidecars, spread evenly over the addresses, as fast as their first runs are stored.
+    pub(crate) fn start(addresses: &[SocketAddr], agents: usize) -> Self {
         let acknowledged_ms: Arc<[AtomicI64]> = (0..agents).map(|_| AtomicI64::new(0)).collect();
         let stop = CancellationToken::new();
-        let mut sidecars = JoinSet::new();
+        let (mut sidecars, places) = (JoinSet::new(), Arc::new(Semaphore::new(STARTING_AT_ONCE)));
         for index in 0..agents {
-            let first = Instant::now() + ramp.mul_f64(index as f64 / agents as f64);
             let sidecar = Sidecar {
                 agent: Agent::new(format!("agent-{index}"), index as u64),
-                next_batch: first,
+                next_batch: Instant::now(),
+                place: None,
                 spool: VecDeque::new(),
                 acknowledged_ms: acknowledged_ms.clone(),
                 index,
                 stop: stop.child_token(),
             };
-            sidecars.spawn(sidecar.run(addresses[index % addresses.len()]));
+            sidecars.spawn(sidecar.run(addresses[index % addresses.len()], places.clone()));
         }
         Self { sidecars, acknowledged_ms, stop }
     }
@@ -119,6 +121,8 @@ impl Stream {
 struct Sidecar {
     agent: Agent,
     next_batch: Instant,
+    /// Held until its first batch is acknowledged.
+    place: Option<OwnedSemaphorePermit>,
     spool: VecDeque<UsageBatch>,
     acknowledged_ms: Arc<[AtomicI64]>,
     index: usize,
@@ -126,8 +130,9 @@ struct Sidecar {
 }
 
 impl Sidecar {
-    async fn run(mut self, address: SocketAddr) -> Result<Ledger> {
-        sleep_until(self.next_batch).await;
+    async fn run(mut self, address: SocketAddr, places: Arc<Semaphore>) -> Result<Ledger> {
+        self.place = Some(places.acquire_owned().await?);
+        self.next_batch = Instant::now();
         let mut wait = FIRST_WAIT;
         loop {
             if let Ok(mut stream) = Stream::open(address, self.agent.hello(INTERVAL_MS as u32)).await {
@@ -183,6 +188,10 @@ impl Sidecar {
     fn acknowledge(&mut self, sequence: u64) {
         while let Some(batch) = self.spool.pop_front_if(|batch| batch.sequence <= sequence) {
             self.acknowledged_ms[self.index].store(batch.time_ms, Ordering::Relaxed);
+            if self.place.take().is_some() {
+                // Those that were acknowledged together must not sample together ever after.
+                self.next_batch += Duration::from_millis(self.index as u64 * 617 % INTERVAL_MS as u64);
+            }
         }
     }
 }

@@ -51,9 +51,6 @@ struct Settings {
     /// Agents in the cluster load
     #[arg(long, default_value = "10000", default_value_if("quick", "true", "500"))]
     agents: usize,
-    /// The time over which they first connect
-    #[arg(long, value_parser = parse_duration, default_value = "150s", default_value_if("quick", "true", "5s"))]
-    ramp: Duration,
     /// Agents in the load on PostgreSQL and S3
     #[arg(long, default_value_t = 1000)]
     shared_agents: usize,

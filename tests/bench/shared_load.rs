@@ -20,7 +20,6 @@ use crate::report::{Report, Row};
 use crate::{Settings, audit, cluster_load};
 
 const AGGREGATORS: usize = 3;
-const RAMP: Duration = Duration::from_secs(10);
 /// Until batches are old enough for each round to seal a whole minute of them.
 const WARM_UP: Duration = Duration::from_secs(130);
 /// Two rounds of sealing.
@@ -62,7 +61,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         addresses.push(process::free_address()?);
         aggregators.push(Process::any_aggregator(binary, addresses[index], flags).await?);
     }
-    let fleet = Fleet::start(&addresses, settings.shared_agents, RAMP);
+    let fleet = Fleet::start(&addresses, settings.shared_agents);
     for address in &addresses {
         cluster_load::until_whole(*address, &fleet, settings.shared_agents).await?;
     }
