@@ -86,7 +86,7 @@ fn connect_and_migrate(database: &Path) -> Result<(sql::Connection, String)> {
     // FULL syncs the log at every commit, which is what an acknowledgement promises.
     connection.execute_batch(
         "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
-         PRAGMA journal_size_limit = 67108864; PRAGMA cache_size = -32768; PRAGMA temp_store = MEMORY;
+         PRAGMA journal_size_limit = 67108864; PRAGMA cache_size = -32768;
          PRAGMA wal_autocheckpoint = 12000;",
     )?;
     for (step, scripts) in (1u32..).zip(MIGRATIONS).skip(version) {

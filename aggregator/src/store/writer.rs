@@ -22,8 +22,9 @@ const GROUP_TIME: Duration = Duration::from_millis(20);
 const BACKLOG: usize = 100;
 const BACKLOG_GROUP_TIME: Duration = Duration::from_millis(400);
 
-/// Does its work, and returns what tells the caller once the transaction's fate is known.
-type Job = Box<dyn FnOnce(&Connection) -> Done + Send>;
+/// Does its work, and returns what tells the caller once the transaction's fate is known. It is
+/// told whether it is the transaction's first.
+type Job = Box<dyn FnOnce(&Connection, bool) -> Done + Send>;
 
 struct Done {
     error: Option<StoreError>,
@@ -107,8 +108,8 @@ fn wrap<T: Send + 'static>(
     job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
 ) -> (Job, oneshot::Receiver<Result<T>>) {
     let (reply, outcome) = oneshot::channel();
-    let job: Job = Box::new(move |connection| {
-        let result = in_savepoint(connection, job);
+    let job: Job = Box::new(move |connection, is_first| {
+        let result = in_savepoint(connection, is_first, job);
         let error = result.as_ref().err().cloned();
         Done { error, reply: Box::new(move |commit| drop(reply.send(commit.and(result)))) }
     });
@@ -135,7 +136,7 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, standing:
             match command {
                 Command::Stop(done) => stop = Some(done),
                 Command::Write(job) => {
-                    let done = job(&connection);
+                    let done = job(&connection, group.is_empty());
                     // Some errors, such as a full disk, make SQLite undo the whole transaction.
                     if let Some(error) = done.error.as_ref().filter(|_| !connection.is_in_transaction()) {
                         outcome = outcome.and(Err(error.clone()));
@@ -168,8 +169,12 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, standing:
     }
 }
 
-fn in_savepoint<T>(connection: &Connection, job: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-    connection.in_savepoint(|connection| {
+fn in_savepoint<T>(
+    connection: &Connection,
+    is_first: bool,
+    job: impl FnOnce(&Connection) -> Result<T>,
+) -> Result<T> {
+    connection.in_savepoint(is_first, |connection| {
         catch_unwind(AssertUnwindSafe(|| job(connection))).unwrap_or_else(|_| {
             Err(StoreError::Failed("a write failed on a bug in Sidelight; see its log".into()))
         })

@@ -40,11 +40,17 @@ impl Connection {
     }
 
     /// Undoes the changes of `job` alone if it fails. Some failures end the whole transaction.
-    pub(in crate::store) fn in_savepoint<T>(&self, job: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+    pub(in crate::store) fn in_savepoint<T>(
+        &self,
+        is_first: bool,
+        job: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
         if !self.is_in_transaction() {
             return Err(StoreError::Failed("the database could not begin a transaction".into()));
         }
         match self {
+            // A savepoint copies each page before it is changed, and the first job needs none.
+            Self::Sqlite(_) if is_first => return self.as_first_job(job),
             Self::Sqlite(_) => self.command("SAVEPOINT job")?,
             Self::Postgres(session) => session.begin_job(),
         }
@@ -60,6 +66,15 @@ impl Connection {
                 self.command("RELEASE job")?;
             }
             Self::Postgres(session) => session.end_job(result.is_ok())?,
+        }
+        result
+    }
+
+    fn as_first_job<T>(&self, job: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        let result = job(self);
+        if result.is_err() && self.is_in_transaction() {
+            self.command("ROLLBACK")?;
+            self.begin_write()?;
         }
         result
     }
