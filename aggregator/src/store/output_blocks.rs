@@ -3,7 +3,7 @@
 use super::output::{ROW_BYTES, unsigned};
 use super::runs::message;
 use super::sql::{Connection, params};
-use super::{Result, Store};
+use super::{Result, Store, StoreError};
 use crate::output::block::Segment;
 use crate::output::entry::Entry;
 
@@ -40,6 +40,7 @@ pub(crate) struct Unsealed {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct SealedRange {
+    first_sequence: Option<i64>,
     last_sequence: i64,
     newest_ms: i64,
     recent_bytes: u64,
@@ -63,6 +64,7 @@ impl Store {
                 && let Some(row) = rows.next()?
             {
                 let entry: Entry = message(row, 1)?;
+                range.first_sequence.get_or_insert(entry.sequence);
                 range.last_sequence = entry.sequence;
                 range.newest_ms = range.newest_ms.max(entry.archived_ms);
                 range.recent_bytes += unsigned(row, 2)? + ROW_BYTES;
@@ -82,6 +84,9 @@ impl Store {
         segments: Vec<Segment>,
     ) -> Result<()> {
         self.write(move |db| {
+            if !db.prepare_cached("SELECT 1 FROM output_chunks WHERE sequence = ?")?.exists([range.first_sequence])? {
+                return Err(StoreError::Failed("some output was sealed while it was being sealed again".into()));
+            }
             let bytes = (bytes + ROW_BYTES * segments.len() as u64) as i64;
             db.prepare_cached("INSERT INTO output_blocks VALUES (?, ?, ?, ?)")?
                 .execute(params![range.last_sequence, name, bytes, range.newest_ms])?;
