@@ -55,6 +55,7 @@ async fn a_password_may_be_in_a_file_and_a_wrong_one_is_not_repeated() {
         SharedStore::new(config.store.replace(&format!("sidelight:{password}"), "scram"), &config.blocks);
     from_file.password_file = Some(file.path().into());
     fs::write(&file, format!("{password}\r\n")).unwrap();
+    open(&config).await;
     open(&from_file).await;
     let wrong = |url: &str| url.replace(password, "hunter22");
     for (store, blocks, hint) in [
