@@ -90,7 +90,10 @@ pub(crate) async fn store(
     until_idle(&server).await?;
     let counted = get("/api/v1/query?nocache=1&query=sum(count_over_time({__name__!=\"\"}[1d]))").await?;
     let stored = counted.json::<serde_json::Value>().await?["data"]["result"][0]["value"][1].clone();
-    ensure!(stored == points.to_string(), "{PROGRAM} holds {stored} values and {points} were sent");
+    ensure!(
+        stored.as_str().and_then(|text| text.parse().ok()) == Some(points),
+        "{PROGRAM} holds {stored} values and {points} were sent"
+    );
     server.stop().await?;
     let bytes = ["data", "indexdb"].map(|part| process::folder_bytes(&dir.path().join(part)));
     Ok(Cost { cpu_seconds, bytes: bytes.iter().sum() })

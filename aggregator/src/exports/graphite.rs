@@ -101,7 +101,10 @@ pub(crate) async fn push_regularly(shared: Arc<Shared>, config: GraphiteConfig, 
 /// The counters as they stood when this aggregator took the duty. Each aggregator counts from its own
 /// start, so a takeover would show as a leap. Counted from here, it shows as a restart.
 #[derive(Default)]
-struct Baseline(Option<HashMap<(&'static str, &'static str, Arc<Labels>), f64>>);
+struct Baseline(Option<HashMap<SeriesId, f64>>);
+
+/// A scope, a name and labels.
+type SeriesId = (&'static str, &'static str, Arc<Labels>);
 
 impl Baseline {
     fn subtract(&mut self, families: &mut [Family]) {

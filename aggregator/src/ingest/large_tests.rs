@@ -76,6 +76,6 @@ fn figures(answer: &GetUsageResponse) -> (Vec<String>, [u32; 3]) {
         let (cpu, memory) = (row.cpu.unwrap(), row.memory.unwrap());
         format!("{} {:?} {} {:.4?} {memory:.4?}", row.name, row.key, row.containers, cpu)
     });
-    let coverage = answer.coverage.clone().unwrap();
+    let coverage = answer.coverage.unwrap();
     (rows.collect(), [coverage.agents_expected, coverage.containers_running, coverage.containers_measured])
 }
