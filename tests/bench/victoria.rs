@@ -131,7 +131,8 @@ fn note(batch: UsageBatch, runs: &mut Runs) {
         let (key, app) = (run_key(&run.container_id), run.tasks.remove(0).app);
         runs.entry(key).or_insert(([host, app, run.container_id, run.framework_name], Vec::new()));
     }
-    for sample in batch.samples {
+    // A run's first sample has no value but CPU time, and a CSV line cannot leave any out.
+    for sample in batch.samples.into_iter().filter(|sample| sample.rss_bytes.is_some()) {
         let timed = Sample { time_offset_ms: batch.time_ms + sample.time_offset_ms, ..sample };
         runs.entry(sample.run_key).and_modify(|(_, samples)| samples.push(timed));
     }
