@@ -152,7 +152,13 @@ impl Postgres {
 
     /// Of the server's first process and all its children, past and present.
     fn cpu_seconds(&self) -> Result<f64> {
-        let first = self.ask("SELECT split_part(pg_read_file('postmaster.pid'), E'\\n', 1)")?;
+        let session = self.ask(
+            "SELECT min(pid) FROM pg_stat_activity WHERE usename = current_user AND pid <> pg_backend_pid()",
+        )?;
+        let status = fs::read_to_string(format!("/proc/{session}/status"))
+            .context("PostgreSQL must be on this host")?;
+        let first =
+            status.lines().find_map(|line| line.strip_prefix("PPid:")).context("no PPid")?.trim().to_owned();
         let mut ticks = 0;
         for entry in fs::read_dir("/proc")?.flatten() {
             let stat = fs::read_to_string(entry.path().join("stat")).unwrap_or_default();
