@@ -28,7 +28,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(20);
 
 /// The same for the usage stream and for connecting, when there are other aggregators to turn to.
 /// Acknowledgements count as signs of life, so a stream that gets them this often sends no pings.
-const SHORT_PATIENCE: Duration = Duration::from_secs(3);
+const SHORT_PATIENCE: Duration = Duration::from_secs(2);
 
 /// For this long after a failure, an aggregator comes after the others.
 const SHUN_FOR: Duration = Duration::from_secs(30);

@@ -253,6 +253,9 @@ pub(super) fn not_kept_at_all(reader: &Reader, since_ms: i64) -> Option<String> 
 pub(super) fn too_much(refusal: Refusal, with_remedy: bool) -> Result<String, Status> {
     let problem = match refusal {
         Refusal::Store(error) => return Err(error.into()),
+        Refusal::Overtaken => {
+            return Err(Status::unavailable("history expired while it was read; try again"));
+        }
         Refusal::Groups(count) => format!("{count} groups are too many"),
         Refusal::Runs => format!("that covers more runs than the limit of {MAX_RUNS}"),
         Refusal::Rows => format!("that would read more stored figures than the limit of about {MAX_ROWS}"),

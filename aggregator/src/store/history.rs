@@ -206,6 +206,10 @@ impl Snapshot<'_> {
             .collect()
     }
 
+    pub(crate) fn is_listed(self, block: &str) -> Result<bool> {
+        self.0.prepare_cached("SELECT 1 FROM history_blocks WHERE name = ?")?.exists([block])
+    }
+
     pub(crate) fn directory(self, block: &Listing) -> Result<Vec<u8>> {
         let mut statement = self.0.prepare_cached("SELECT directory FROM history_blocks WHERE name = ?")?;
         statement.query_row([&block.name], |row| row.get(0))

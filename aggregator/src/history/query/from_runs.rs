@@ -94,8 +94,11 @@ impl Scan {
         for Read { block, chunks, span } in std::mem::take(&mut self.reads) {
             for chunks in block::side_by_side(&chunks) {
                 let Some(packed) = block.fetch(chunks, &work.reader.shared.store)? else {
-                    let kept = work.reader.check_kept(vec![(block.tier, block.span.start)]);
-                    tokio::runtime::Handle::current().block_on(kept)?;
+                    let name = block.name.clone();
+                    let listed = work.reader.shared.store.snapshot(move |db| db.is_listed(&name));
+                    if !tokio::runtime::Handle::current().block_on(listed)? {
+                        return Err(Refusal::Overtaken);
+                    }
                     work.note_damage(&block.title(), &block.span);
                     continue;
                 };

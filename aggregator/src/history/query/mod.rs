@@ -27,6 +27,7 @@ use crate::store::{StoreError, blocking};
 
 /// An answer names at most this many things that it lacks.
 const MAX_WARNINGS: usize = 20;
+const MAX_TRIES: usize = 4;
 
 #[derive(Clone)]
 pub(super) struct Query {
@@ -57,6 +58,8 @@ pub(super) enum Refusal {
     Groups(usize),
     Runs,
     Rows,
+    /// Another aggregator has rolled up and deleted a block that was to be read.
+    Overtaken,
     Store(StoreError),
 }
 
@@ -116,7 +119,17 @@ impl Reader {
         Ok(())
     }
 
-    pub(super) async fn run(self: &Arc<Self>, mut query: Query) -> Result<Answer, Refusal> {
+    pub(super) async fn run(self: &Arc<Self>, query: Query) -> Result<Answer, Refusal> {
+        for _ in 1..MAX_TRIES {
+            match self.try_run(query.clone()).await {
+                Err(Refusal::Overtaken) => {}
+                outcome => return outcome,
+            }
+        }
+        self.try_run(query).await
+    }
+
+    async fn try_run(self: &Arc<Self>, mut query: Query) -> Result<Answer, Refusal> {
         // A slot that the horizon cuts is made from batches, of which a large cluster has too many.
         let in_whole_slots = self.horizon_ms < i64::MAX
             && self.shared.live.is_large()
