@@ -83,8 +83,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         })
     };
     let (began, before) = (Instant::now(), count()?);
-    let watched = postgres.clone();
-    let lock_share = tokio::task::spawn_blocking(move || watched.share_locked(MEASURED / shrink)).await??;
+    sleep(MEASURED / shrink).await;
     let (seconds, after) = (began.elapsed().as_secs_f64(), count()?);
     let rate = |figure: fn(Counts) -> f64| (figure(after) - figure(before)) / seconds;
     let size = postgres.number(&format!(
@@ -94,11 +93,10 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     add(
         "PostgreSQL",
         format!(
-            "{:.3} cores; {:.0} transactions a second; {:.2} MB of log a second; the write lock held {:.1}% of the time; {:.0} MB of tables",
+            "{:.3} cores; {:.0} transactions a second; {:.2} MB of log a second; {:.0} MB of tables",
             rate(|it| it.postgres_cpu_seconds),
             rate(|it| it.writes),
             rate(|it| it.log_bytes) / MB,
-            100.0 * lock_share,
             size / MB
         ),
     );
@@ -126,7 +124,6 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     Ok(())
 }
 
-#[derive(Clone)]
 struct Postgres {
     url: String,
     schema: String,
@@ -168,17 +165,6 @@ impl Postgres {
             }
         }
         Ok(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
-    }
-
-    /// Looks at random moments for so long, in transactions too short to hold up vacuuming.
-    fn share_locked(&self, length: Duration) -> Result<f64> {
-        let looks = "(SELECT avg((SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND granted AND slept IS NOT NULL))
-             FROM (SELECT pg_sleep(random() / 10)::text AS slept FROM generate_series(1, 100)) moments)";
-        let (until, mut shares) = (Instant::now() + length, Vec::new());
-        while Instant::now() < until {
-            shares.push(self.number(looks)?);
-        }
-        Ok(shares.iter().sum::<f64>() / shares.len() as f64)
     }
 }
 
