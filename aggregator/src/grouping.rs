@@ -159,7 +159,7 @@ impl Grouping {
                 (Dimension::Task, None) => ids.extend([&record.framework_id, "", &record.executor_id]),
                 (Dimension::App, _) => ids.push(task.map_or("", |task| &task.app)),
                 (Dimension::Label(key), _) => {
-                    ids.push(task.and_then(|task| task.labels.get(key)).map_or("", String::as_str));
+                    ids.push(task.and_then(|task| task.label(key)).unwrap_or(""));
                 }
             }
         }
@@ -194,7 +194,7 @@ impl Grouping {
                 (Dimension::App, _) => set(&mut key.app, task.map_or("", |task| &task.app)),
                 (Dimension::Label(label), _) => set(
                     key.labels.entry(label.clone()).or_default(),
-                    task.and_then(|task| task.labels.get(label)).map_or("", String::as_str),
+                    task.and_then(|task| task.label(label)).unwrap_or(""),
                 ),
             });
         }

@@ -49,7 +49,16 @@ pub(crate) struct IntervalLog {
 }
 
 impl IntervalLog {
-    pub(crate) fn push(&mut self, interval: &Interval) {
+    /// With room for a few intervals of so many runs.
+    pub(crate) fn for_runs(runs: usize) -> Self {
+        let mut log = Self { bytes: Vec::with_capacity(64 * runs), ..Self::default() };
+        log.positions.reserve(runs);
+        log.bases.of_runs.reserve_exact(runs);
+        log
+    }
+
+    /// Gives the position of its run among those in the log.
+    pub(crate) fn push(&mut self, interval: &Interval) -> usize {
         let count = self.bases.of_runs.len();
         let position = *self.positions.entry(interval.run_key).or_insert(count as u32) as usize;
         varint::put(position as u64, &mut self.bytes);
@@ -67,6 +76,7 @@ impl IntervalLog {
         self.bases.advance(position, columns, interval);
         let span = self.span.get_or_insert(interval.span());
         *span = span.start.min(interval.start_ms())..span.end.max(interval.end_ms);
+        position
     }
 
     pub(crate) fn byte_count(&self) -> usize {
@@ -82,7 +92,7 @@ impl IntervalLog {
 
 impl Extend<Interval> for IntervalLog {
     fn extend<T: IntoIterator<Item = Interval>>(&mut self, intervals: T) {
-        intervals.into_iter().for_each(|interval| self.push(&interval));
+        intervals.into_iter().for_each(|interval| _ = self.push(&interval));
     }
 }
 

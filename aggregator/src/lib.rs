@@ -1,6 +1,7 @@
 //! Ingests what the sidecars push, stores it, and answers questions about usage and output.
 
 mod access;
+mod background;
 mod cluster;
 mod config;
 mod diagnosis;

@@ -210,7 +210,7 @@ pub(crate) fn task_to_api(task: &TaskRecord) -> v1::Task {
         exit_code: task.exit_code,
         name: task.name.clone(),
         app: task.app.clone(),
-        labels: task.labels.clone(),
+        labels: task.labels.iter().map(|label| (label.key.clone(), label.value.clone())).collect(),
         started_at: known_time(task.started_at_ms),
         ended_at: known_time(task.ended_at_ms),
     }

@@ -105,8 +105,8 @@ impl Selection {
 
     pub(crate) fn matches_task(&self, task: &TaskRecord) -> bool {
         let has_label = |label: &String| match label.split_once('=') {
-            Some((key, value)) => task.labels.get(key).is_some_and(|found| found == value),
-            None => task.labels.contains_key(label),
+            Some((key, value)) => task.label(key) == Some(value),
+            None => task.label(label).is_some(),
         };
         allows(&self.selector.task, &task.task_id)
             && allows(&self.selector.app, &task.app)

@@ -14,8 +14,13 @@ use mimalloc::MiMalloc;
 static ALLOCATOR: Allocator = Allocator;
 static IS_SWITCHED: AtomicBool = AtomicBool::new(false);
 
-/// To be called before any other thread is started.
+/// How soon mimalloc gives free pages back. Its own second lets a busy aggregator's pile up.
+const PURGE_DELAY_MS: std::ffi::c_long = 25;
+
 pub(crate) fn use_mimalloc() {
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MS);
+    // Huge pages would make the unused parts of each connection's buffers resident.
+    let _ = rustix::thread::disable_transparent_huge_pages(true);
     IS_SWITCHED.store(true, Ordering::Relaxed);
 }
 
@@ -54,5 +59,21 @@ unsafe impl GlobalAlloc for Allocator {
                 System.realloc(block, layout, size)
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_stays_with_the_allocator_that_made_it() {
+        let mut early = vec![1u8; 100];
+        use_mimalloc();
+        let mut late = vec![2u8; 100];
+        early.resize(1 << 20, 1);
+        late.resize(1 << 20, 2);
+        assert_eq!([early.as_mut_ptr(), late.as_mut_ptr()].map(is_mimallocs), [false, true]);
+        assert_eq!((early[99], late[99]), (1, 2));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use prost::Message;
 use tonic::Status;
 use tonic::codec::{BufferSettings, DecodeBuf};
@@ -12,14 +12,20 @@ use tonic_prost::ProstEncoder;
 /// numbers. A larger one is mostly bytes, which the slower way does not copy.
 const SMALL_BYTES: usize = 64 << 10;
 
-/// Each stream has two buffers, which start at this size and grow as they need to.
+/// Each stream has two buffers, which start small and grow as they need to. Waiting messages share
+/// a frame only up to 1 KiB, as larger frames make the receiver's connection double its buffer for good.
 fn buffers() -> BufferSettings {
-    BufferSettings::new(2 << 10, 32 << 10)
+    BufferSettings::new(256, 1 << 10)
 }
 
 pub(crate) struct Codec<Sent, Received>(PhantomData<(Sent, Received)>);
 
-pub(crate) struct Decoder<Received>(PhantomData<Received>);
+pub(crate) struct Decoder<Received> {
+    /// While this is held, a stream that has filled its buffer takes a new one of just the size that it
+    /// needs. Otherwise it would keep the largest that it has ever had.
+    last_message: Bytes,
+    received: PhantomData<Received>,
+}
 
 impl<Sent, Received> Default for Codec<Sent, Received> {
     fn default() -> Self {
@@ -42,7 +48,7 @@ where
     }
 
     fn decoder(&mut self) -> Self::Decoder {
-        Decoder(PhantomData)
+        Decoder { last_message: Bytes::new(), received: PhantomData }
     }
 }
 
@@ -52,9 +58,11 @@ impl<Received: Message + Default> tonic::codec::Decoder for Decoder<Received> {
 
     fn decode(&mut self, buffer: &mut DecodeBuf) -> Result<Option<Received>, Status> {
         let length = buffer.remaining();
-        let message = if length <= SMALL_BYTES && buffer.chunk().len() == length {
-            Received::decode(buffer.chunk()).inspect(|_| buffer.advance(length))
+        let message = if length <= SMALL_BYTES {
+            self.last_message = buffer.copy_to_bytes(length);
+            Received::decode(&self.last_message[..])
         } else {
+            self.last_message = Bytes::new();
             Received::decode(buffer)
         };
         message.map(Some).map_err(|error| Status::internal(error.to_string()))

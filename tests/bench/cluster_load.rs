@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use sidelight_proto::time::{from_ms, now_ms};
 use sidelight_proto::v1::usage_service_client::UsageServiceClient;
 use sidelight_proto::v1::{GetHistoryRequest, GetUsageRequest, Selector};
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tonic::transport::Channel;
 
@@ -49,7 +50,8 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     while !asker.is_finished() {
         sleep(Duration::from_secs(1)).await;
         lags.push(fleet.lag().as_secs_f64());
-        let oldest_ms = inspect::upkeep(dir.path())?.oldest_unsealed_ms;
+        let data_dir = dir.path().to_owned();
+        let oldest_ms = spawn_blocking(move || inspect::upkeep(&data_dir)).await??.oldest_unsealed_ms;
         unsealed.push(oldest_ms.map_or(0.0, |ms| (now_ms() - ms) as f64 / 1e3));
     }
     let cores = (aggregator.cpu_seconds()? - cpu_before) / began.elapsed().as_secs_f64();

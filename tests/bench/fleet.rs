@@ -27,6 +27,8 @@ const INTERVAL_MS: i64 = 1000;
 /// The sidecar's own first and longest waits.
 const FIRST_WAIT: Duration = Duration::from_millis(200);
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
+/// How long a sidecar that was asked to hold batches does so while it awaits an acknowledgement.
+const LONGEST_HOLD: Duration = Duration::from_secs(10);
 /// Sidecars whose first runs are on their way, as in a rollout.
 const STARTING_AT_ONCE: usize = 120;
 /// The batches that a sidecar sends unacknowledged.
@@ -83,6 +85,7 @@ pub(crate) struct Stream {
     pub(crate) welcome: UsageWelcome,
     /// Until then the aggregator would rather get only news.
     hold_until: Instant,
+    is_asked_to_hold: bool,
 }
 
 impl Stream {
@@ -93,7 +96,7 @@ impl Stream {
         let mut down = client.push_usage(UnboundedReceiverStream::new(outbound)).await?.into_inner();
         match down.message().await?.and_then(|reply| reply.message) {
             Some(usage_down::Message::Welcome(welcome)) => {
-                Ok(Self { up, down, welcome, hold_until: Instant::now() })
+                Ok(Self { up, down, welcome, hold_until: Instant::now(), is_asked_to_hold: false })
             }
             _ => bail!("no welcome"),
         }
@@ -114,6 +117,7 @@ impl Stream {
             bail!("the stream is closed")
         };
         self.hold_until = Instant::now() + Duration::from_millis(hold_ms.into());
+        self.is_asked_to_hold = hold_ms > 0;
         Ok(sequence)
     }
 }
@@ -166,9 +170,15 @@ impl Sidecar {
                 for batch in unsent.take_while(|batch| batch.sequence <= committed + WINDOW) {
                     stream.send(batch.clone())?;
                     sent = batch.sequence;
+                    if stream.is_asked_to_hold {
+                        stream.hold_until = Instant::now() + LONGEST_HOLD;
+                    }
                 }
             }
-            let wake = if is_held { self.next_batch.min(stream.hold_until) } else { self.next_batch };
+            // Held batches are made when they are to be sent, which leaves the aggregator more of the machine.
+            let to_news = Duration::from_millis((self.agent.replacement_ms - now_ms()).max(0) as u64);
+            let news = self.next_batch.max(Instant::now() + to_news);
+            let wake = if is_held { news.min(stream.hold_until) } else { self.next_batch };
             tokio::select! {
                 sequence = stream.committed() => committed = sequence?,
                 () = sleep_until(wake), if !is_stopping => {}

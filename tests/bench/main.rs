@@ -22,6 +22,10 @@ use sidelight_proto::time::parse_duration;
 
 use crate::report::Report;
 
+/// The less that the generator takes, the less it disturbs what it measures.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     /// One aggregator under a large cluster's usage

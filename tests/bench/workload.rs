@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{
-    Allocation, Identity, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch, UsageHello,
+    Allocation, Identity, Label, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch, UsageHello,
 };
 use sidelight_proto::time::now_ms;
 
@@ -31,6 +31,8 @@ pub(crate) struct Agent {
     containers: Vec<Container>,
     sequence: u64,
     time_ms: i64,
+    /// The first batch from this time on replaces a container.
+    pub(crate) replacement_ms: i64,
     pub(crate) ledger: Ledger,
 }
 
@@ -50,7 +52,7 @@ impl Agent {
         let random = Rng::with_seed(seed);
         let ledger =
             Ledger { agent_id: format!("5f0c1de2-77aa-4a0e-8d55-3c6f1b7e9a10-{name}"), ..Ledger::default() };
-        Self { name, random, containers: Vec::new(), sequence: 0, time_ms: 0, ledger }
+        Self { name, random, containers: Vec::new(), sequence: 0, time_ms: 0, replacement_ms: 0, ledger }
     }
 
     pub(crate) fn hello(&self, interval_ms: u32) -> UsageHello {
@@ -74,6 +76,7 @@ impl Agent {
             sequence: self.sequence,
             time_ms,
             described_until_ms: time_ms,
+            samples: Vec::with_capacity(CONTAINERS_PER_AGENT),
             ..Default::default()
         };
         let seconds = (time_ms - std::mem::replace(&mut self.time_ms, time_ms)) as f64 / 1e3;
@@ -87,8 +90,12 @@ impl Agent {
             });
         }
         self.ledger.samples += count as u64;
-        if count > 0 && self.random.f64() < CHURN * seconds * count as f64 {
-            batch.runs.push(self.containers.remove(self.random.usize(..count)).end(time_ms));
+        if time_ms >= self.replacement_ms {
+            let wait_seconds = -(1.0 - self.random.f64()).ln() / (CHURN * CONTAINERS_PER_AGENT as f64);
+            self.replacement_ms = time_ms + (wait_seconds * 1e3) as i64;
+            if count > 0 {
+                batch.runs.push(self.containers.remove(self.random.usize(..count)).end(time_ms));
+            }
         }
         while self.containers.len() < CONTAINERS_PER_AGENT {
             let container = self.launch(time_ms);
@@ -132,7 +139,7 @@ impl Agent {
             task_id: task_id.clone(),
             name: format!("app-{app}.team"),
             app: format!("/team/app-{app}"),
-            labels: [("team".into(), format!("team-{}", app % 40))].into(),
+            labels: vec![Label::new("team", format!("team-{}", app % 40))],
             state: "TASK_RUNNING".into(),
             started_at_ms: time_ms,
             ..Default::default()

@@ -130,7 +130,7 @@ impl Pusher {
         self.acknowledge(sent).await;
 
         let (mut unsent, mut in_flight) = (VecDeque::<UsageBatch>::new(), VecDeque::new());
-        let mut status_sent = None;
+        let (mut status_sent, mut is_asked_to_hold) = (None, false);
         let [mut deadline, mut health_due, mut hold_until] = [Instant::now(); 3];
         loop {
             let is_over = self.appended.has_changed().is_err();
@@ -165,8 +165,9 @@ impl Pusher {
                     if in_flight.is_empty() {
                         deadline = Instant::now() + ACKNOWLEDGE_TIMEOUT;
                     }
-                    // What was held goes out in one piece.
-                    (sent, hold_until) = (batch.sequence, Instant::now());
+                    // What was held goes out in one piece, and what follows waits for the answer to that.
+                    let hold = if is_asked_to_hold && unsent.is_empty() { MAX_HOLD } else { Duration::ZERO };
+                    (sent, hold_until) = (batch.sequence, Instant::now() + hold);
                     in_flight.push_back(sent);
                     permit.send(UsageUp { message: Some(usage_up::Message::Batch(batch)) });
                 }
@@ -174,6 +175,7 @@ impl Pusher {
                     let message = message.map_err(|status| self.link.explain(&status))?;
                     let UsageDown { message, hold_ms } = message.ok_or_else(|| self.link.closed())?;
                     hold_until = Instant::now() + MAX_HOLD.min(Duration::from_millis(hold_ms.into()));
+                    is_asked_to_hold = hold_ms > 0;
                     if let Some(usage_down::Message::Committed(committed)) = message {
                         in_flight.retain(|sequence| *sequence > committed);
                         deadline = Instant::now() + ACKNOWLEDGE_TIMEOUT;

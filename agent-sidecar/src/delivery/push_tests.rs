@@ -154,6 +154,11 @@ async fn samples_are_held_when_the_aggregator_asks_until_news_comes() {
     assert!(timeout(Duration::from_millis(300), call.batch()).await.is_err());
     append(4, vec![Default::default()]);
     assert_eq!([call.batch().await, call.batch().await], [Some(3), Some(4)]);
+
+    append(5, Vec::new());
+    assert!(timeout(Duration::from_millis(300), call.batch()).await.is_err());
+    call.1.send(Ok(UsageDown { message: Some(usage_down::Message::Committed(4)), hold_ms: 0 })).unwrap();
+    assert_eq!(call.batch().await, Some(5));
 }
 
 #[tokio::test]

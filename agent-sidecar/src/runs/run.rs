@@ -7,7 +7,7 @@ use std::time::Instant;
 use sidelight_mesos::agent::{ExecutorKind, Framework};
 use sidelight_mesos::task::Task;
 use sidelight_proto::ingest::run_key;
-use sidelight_proto::ingest::v1::{Allocation, RunEnd, RunKind, RunRecord, Sample, TaskRecord};
+use sidelight_proto::ingest::v1::{Allocation, Label, RunEnd, RunKind, RunRecord, Sample, TaskRecord};
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::SampleSource;
 
@@ -379,7 +379,12 @@ fn task_record(task: &Task) -> TaskRecord {
         task_id: task.id.clone(),
         name: text(&task.name),
         app: text(&task.app()),
-        labels: task.labels.iter().take(MAX_LABELS).map(|(key, value)| (text(key), text(value))).collect(),
+        labels: task
+            .labels
+            .iter()
+            .take(MAX_LABELS)
+            .map(|(key, value)| Label::new(text(key), text(value)))
+            .collect(),
         state: text(&task.state),
         reason: status.map(|status| text(&status.reason)).unwrap_or_default(),
         message: status.map(|status| text(&status.message)).unwrap_or_default(),

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use sidelight_mesos::master::Changes;
 use sidelight_mesos::task::{Task, is_terminal};
-use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{RunEnd, RunRecord, TaskRecord};
 use sidelight_proto::time::now_ms;
 
@@ -217,14 +216,7 @@ async fn store(shared: &Shared, news: &[Arc<News>]) -> Result<(), StoreError> {
     };
     let records: Vec<RunRecord> = news.iter().zip(found).filter_map(amend).collect();
     shared.store.amend_runs(records.clone()).await?;
-    for record in records {
-        if let Some(agent) = shared.live.by_id(&record.agent_id)
-            && let Some(live) = agent.lock().runs.get_mut(&run_key(&record.container_id))
-        {
-            live.run.merge(&record);
-        }
-        shared.live.announce(Arc::new(record));
-    }
+    records.into_iter().for_each(|record| shared.live.amend(record));
     Ok(())
 }
 

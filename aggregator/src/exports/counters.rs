@@ -1,6 +1,5 @@
 //! Counters by framework, app and agent, which keep what ended runs added to them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,13 +8,17 @@ use tonic::Status;
 
 use super::families::Scope;
 use super::{Family, Labels, MAX_SERIES};
-use crate::Shared;
 use crate::grouping::{self, GroupId};
+use crate::hash::HashMap;
 use crate::live::{Agent, Growth};
+use crate::run::Run;
 use crate::selection::Selection;
+use crate::{Shared, background};
 
 /// Memory holds an ended run until it is collected, so this goes on with no scrapes too.
 const COLLECT_EVERY: Duration = Duration::from_secs(30);
+/// In a large cluster, only one of this many rounds takes in the agents whose runs can all wait.
+const ROUNDS_PER_WHOLE: u64 = 20;
 /// A series that has had no run for this long is dropped. If it returns, it starts from zero.
 const IDLE_LIFE: Duration = Duration::from_secs(3600);
 
@@ -41,13 +44,15 @@ struct Series {
 }
 
 pub(crate) async fn collect_regularly(shared: Arc<Shared>) {
+    let mut rounds = 0u64;
     while shared.shutdown.run_until_cancelled(tokio::time::sleep(COLLECT_EVERY)).await.is_some() {
-        let _ = collect(&shared).await;
+        rounds += 1;
+        let _ = collect(&shared, rounds.is_multiple_of(ROUNDS_PER_WHOLE) || !shared.live.is_large()).await;
     }
 }
 
 pub(super) async fn families(shared: &Arc<Shared>) -> Result<Vec<Family>, Status> {
-    collect(shared).await?;
+    collect(shared, true).await?;
     let tables = shared.counters.0.lock();
     let of_scope = |(scope, table): (Scope, &HashMap<_, Series>)| {
         COUNTERS.map(|(name, help, figure)| {
@@ -58,18 +63,27 @@ pub(super) async fn families(shared: &Arc<Shared>) -> Result<Vec<Family>, Status
     Ok(Scope::ALWAYS.into_iter().zip(tables.iter()).flat_map(of_scope).collect())
 }
 
-async fn collect(shared: &Arc<Shared>) -> Result<(), Status> {
+async fn collect(shared: &Arc<Shared>, is_whole: bool) -> Result<(), Status> {
     let shared = shared.clone();
     let work = move || {
         let now = Instant::now();
         for agent in shared.live.agents() {
-            shared.counters.take_from(&mut agent.lock(), now);
+            let mut agent = agent.lock();
+            if is_whole || !agent.runs.values().all(|live| can_wait(&live.run)) {
+                shared.counters.take_from(&mut agent, now);
+            }
         }
         for table in shared.counters.0.lock().iter_mut() {
             table.retain(|_, series| now.saturating_duration_since(series.seen) < IDLE_LIFE);
         }
+        Ok(())
     };
-    tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))
+    Ok(background::run(work).await?)
+}
+
+/// Whether a run stays in memory, and in the same series, for now.
+fn can_wait(run: &Run) -> bool {
+    run.is_live() && !run.hosts_many_tasks()
 }
 
 impl Counters {

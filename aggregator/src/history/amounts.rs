@@ -28,6 +28,7 @@ impl Amounts {
     pub(super) const COLUMNS: usize = 9;
 
     /// An interval's share of a piece of its time.
+    #[inline]
     fn of(interval: &Interval, piece: &Span) -> Self {
         let (whole, length_ms) = (interval.span(), (piece.end - piece.start) as u64);
         // Each edge is rounded by itself, so the shares add up to the count however it is cut.
@@ -151,6 +152,7 @@ impl RunUse {
         pieces.map(|(index, piece)| (index, piece.clone(), Self::of(interval, &piece))).chain(first_reading)
     }
 
+    #[inline]
     fn of(interval: &Interval, piece: &Span) -> Self {
         let amounts = Amounts::of(interval, piece);
         let rate = interval.cpu_nanos.filter(|_| interval.length_ms >= MIN_RATE_MS);

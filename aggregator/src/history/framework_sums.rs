@@ -3,7 +3,9 @@
 //! The sums are stored in the transaction that stores their intervals. So the history of a framework,
 //! or of the cluster, is whole without reading any batch.
 
-use super::amounts::StepSums;
+use std::ops::Range;
+
+use super::amounts::{Amounts, RunUse, StepSums};
 use super::packing::{self, Damaged, Table};
 use super::series::{Additions, Key, Kind, Slots};
 use super::time::{MINUTE_MS, SLOT_MS, Span};
@@ -15,6 +17,27 @@ use crate::store::StoreError;
 /// A longer interval is kept as it is, and cut into slots only when it is read. After a sidecar's
 /// absence, each run has one that can last for days.
 const MAX_CUT_MS: i64 = 2 * MINUTE_MS;
+
+const USUAL_ID_BYTES: usize = 41;
+
+/// What the intervals of one agent's next commit add to each run.
+#[derive(Default)]
+pub(crate) struct RunSums {
+    /// Each run's newest slot.
+    open: Vec<StepSums>,
+    slots: Vec<(usize, i64, Amounts)>,
+    long: Vec<(usize, Interval)>,
+}
+
+/// Those sums with each run's framework. It has few allocations, as another thread frees them.
+#[derive(Default)]
+pub(crate) struct CommitSums {
+    /// Frameworks' ids, end to end.
+    ids: String,
+    id_of_run: Vec<Option<Range<usize>>>,
+    slots: Vec<(usize, i64, Amounts)>,
+    long: Vec<(usize, Interval)>,
+}
 
 #[derive(Default)]
 pub(crate) struct FrameworkSums(HashMap<String, Sum>);
@@ -53,22 +76,52 @@ pub(super) fn unpack(record: &[u8]) -> Result<Vec<Share>, Damaged> {
     packing::unpack::<Packed>(record).map(|packed| packed.shares)
 }
 
-impl FrameworkSums {
-    /// Adds intervals of one top-level run.
-    pub(crate) fn add_run<'a>(&mut self, framework_id: &str, intervals: impl Iterator<Item = &'a Interval>) {
-        let Sum { slots, long } = self.of(framework_id);
-        let short = intervals.map(|interval| interval.within_reach()).filter(|interval| {
-            long.extend((interval.length_ms > MAX_CUT_MS).then_some(*interval));
-            interval.length_ms <= MAX_CUT_MS
-        });
-        cut(short, &(0..i64::MAX), slots);
+impl RunSums {
+    pub(crate) fn for_runs(runs: usize) -> Self {
+        Self { open: Vec::with_capacity(runs), ..Self::default() }
     }
 
-    pub(crate) fn merge(&mut self, other: Self) {
-        for (framework_id, Sum { slots, long }) in other.0 {
-            let sum = self.0.entry(framework_id).or_default();
-            sum.slots.merge(slots);
-            sum.long.extend(long);
+    /// Runs are numbered from 0, in the order that they first come in.
+    pub(crate) fn add(&mut self, run: usize, interval: &Interval) {
+        if run == self.open.len() {
+            self.open.push(StepSums::new(SLOT_MS));
+        }
+        if interval.length_ms > MAX_CUT_MS {
+            self.long.push((run, *interval));
+        } else {
+            self.open[run].add(interval, &(0..i64::MAX), |ms, used| self.slots.push((run, ms, used.amounts)));
+        }
+    }
+
+    /// Takes each run's framework, unless its figures are to be left out.
+    pub(crate) fn finish<'a>(self, frameworks: impl Iterator<Item = Option<&'a str>>) -> CommitSums {
+        let Self { open, mut slots, long } = self;
+        let mut ids = String::with_capacity(USUAL_ID_BYTES * open.len());
+        let add_id = |id: &str, ids: &mut String| {
+            ids.push_str(id);
+            ids.len() - id.len()..ids.len()
+        };
+        let id_of_run = frameworks.map(|id| Some(add_id(id?, &mut ids))).collect();
+        slots.reserve_exact(open.len());
+        for (run, mut sums) in open.into_iter().enumerate() {
+            sums.flush(|ms, used| slots.push((run, ms, used.amounts)));
+        }
+        CommitSums { ids, id_of_run, slots, long }
+    }
+}
+
+impl FrameworkSums {
+    pub(crate) fn add_commit(&mut self, commit: &CommitSums) {
+        let id_of = |run: &usize| commit.id_of_run[*run].clone().map(|place| &commit.ids[place]);
+        for (run, start_ms, amounts) in &commit.slots {
+            if let Some(id) = id_of(run).filter(|_| amounts.present_ms > 0) {
+                self.of(id).slots.add(*start_ms, *amounts);
+            }
+        }
+        for (run, interval) in &commit.long {
+            if let Some(id) = id_of(run) {
+                self.of(id).long.push(*interval);
+            }
         }
     }
 
@@ -110,12 +163,15 @@ impl FrameworkSums {
     }
 
     fn of(&mut self, framework_id: &str) -> &mut Sum {
-        self.0.entry(framework_id.to_owned()).or_default()
+        if !self.0.contains_key(framework_id) {
+            self.0.insert(framework_id.to_owned(), Sum::default());
+        }
+        self.0.get_mut(framework_id).expect("it has just been added")
     }
 }
 
 fn cut(intervals: impl Iterator<Item = Interval>, within: &Span, slots: &mut Slots) {
-    let mut take = |start_ms, used: super::amounts::RunUse| {
+    let mut take = |start_ms, used: RunUse| {
         if used.amounts.present_ms > 0 {
             slots.add(start_ms, used.amounts);
         }

@@ -36,12 +36,12 @@ pub(crate) fn check_record(record: &mut RunRecord) -> bool {
     record.allocation.iter_mut().for_each(drop_impossible);
     record.tasks.retain(|task| (1..=MAX_ID_BYTES).contains(&task.task_id.len()));
     for task in &mut record.tasks {
-        task.labels.retain(|key, _| key.len() <= MAX_ID_BYTES);
-        while task.labels.len() > MAX_LABELS {
-            task.labels.pop_last();
-        }
+        task.labels.retain(|label| label.key.len() <= MAX_ID_BYTES);
+        task.labels.sort_by(|a, b| a.key.cmp(&b.key));
+        task.labels.dedup_by(|a, b| a.key == b.key);
+        task.labels.truncate(MAX_LABELS);
         let texts = [&mut task.name, &mut task.state, &mut task.reason, &mut task.message];
-        texts.into_iter().chain(task.labels.values_mut()).for_each(trim);
+        texts.into_iter().chain(task.labels.iter_mut().map(|label| &mut label.value)).for_each(trim);
         cut(&mut task.app, MAX_ID_BYTES);
         task.started_at_ms = task.started_at_ms.clamp(0, MAX_TIME_MS);
         task.ended_at_ms = task.ended_at_ms.clamp(0, MAX_TIME_MS);

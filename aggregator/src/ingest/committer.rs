@@ -11,7 +11,7 @@ use crate::store::{Result, Store, StoreError};
 
 /// Commits that may wait. Further streams wait for a place.
 const QUEUE: usize = 4096;
-const MAX_GROUP: usize = 500;
+const MAX_GROUP: usize = 1500;
 /// How long a commit that has waited for its turn waits for the rest of its cohort.
 const LINGER: Duration = Duration::from_millis(4);
 

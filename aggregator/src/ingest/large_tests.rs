@@ -57,16 +57,16 @@ async fn usage_that_is_added_up_in_advance_is_that_of_the_runs() {
             };
             server.usage().await.get_usage(request).await.unwrap().into_inner()
         };
-        eventually(async || {
-            ask(selector.clone()).await;
-            server.shared().overview.is_ready().then_some(())
-        })
-        .await;
-        let in_advance = ask(selector.clone()).await;
         // Naming the agents selects the same runs, and makes it visit each.
         let agent = (0..LARGE_CLUSTER).map(|index| format!("s{index}")).collect();
-        let visited = ask(Selector { agent, ..selector }).await;
-        assert_eq!(figures(&in_advance), figures(&visited));
+        let every_run = Selector { agent, ..selector.clone() };
+        // The first round may have begun before the last samples came.
+        let in_advance = eventually(async || {
+            let is_ready = server.shared().overview.is_ready();
+            let (in_advance, visited) = (ask(selector.clone()).await, ask(every_run.clone()).await);
+            (is_ready && figures(&in_advance) == figures(&visited)).then_some(in_advance)
+        })
+        .await;
         assert!(in_advance.total.unwrap().cpu.unwrap().used > Some(60.0));
     }
 }

@@ -5,7 +5,7 @@ mod committer;
 #[cfg(test)]
 mod large_tests;
 mod output;
-mod pace;
+pub(crate) mod pace;
 mod usage;
 #[cfg(test)]
 mod usage_tests;
@@ -13,8 +13,8 @@ mod usage_tests;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
 use sidelight_proto::ingest::v1::ingest_service_server::IngestService;
 use sidelight_proto::ingest::v1::{
     Identity, OutputDown, OutputUp, TroubleReceipt, TroubleReport, UsageDown, UsageUp,
@@ -68,7 +68,7 @@ impl IngestService for Ingest {
                 let _ = replies.try_send(Err(status));
             }
         });
-        Ok(Response::new(tether.hold(ReceiverStream::new(outbound))))
+        Ok(Response::new(tether.hold(ReceiverStream::new(outbound).map_ok(|reply| *reply))))
     }
 
     async fn push_output(

@@ -38,6 +38,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const MAX_STREAMS_PER_OPEN: usize = 1000;
 /// Streams that one connection may have open at once.
 const MAX_OPEN_STREAMS: usize = 200_000;
+/// It must fit an entry of PostgreSQL's index.
+const MAX_ARCHIVED_PATH_BYTES: usize = 2048;
 const MAX_CHECKPOINT_BYTES: usize = 4096;
 const MAX_BATCH_CHUNKS: usize = 50_000;
 /// What one batch may unpack to.
@@ -215,7 +217,8 @@ impl Session<'_> {
         }
         let (mut usable, mut refused) = (Vec::new(), Vec::new());
         for mut request in requests {
-            if request.run.as_mut().is_some_and(check_record) && check_path(&request.file).is_ok() {
+            let fits = request.file.len() <= MAX_ARCHIVED_PATH_BYTES && check_path(&request.file).is_ok();
+            if fits && request.run.as_mut().is_some_and(check_record) {
                 usable.push(request);
             } else {
                 let container_id = request.run.unwrap_or_default().container_id;

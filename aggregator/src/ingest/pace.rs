@@ -16,9 +16,14 @@ const MAX_PERIOD_SECONDS: usize = 5;
 const COHORT: i64 = 40;
 const COHORT_MS: i64 = 20;
 
+/// The time from an agent's turn to its next.
+pub(crate) fn period(agents: usize) -> Duration {
+    Duration::from_secs((agents / AGENTS_PER_SECOND).clamp(1, MAX_PERIOD_SECONDS) as u64)
+}
+
 /// How long the agent of this row waits from `now_ms` for its turn. In a small cluster, not at all.
 pub(super) fn wait(agents: usize, row: i64, now_ms: i64) -> Option<Duration> {
-    let period_ms = 1000 * (agents / AGENTS_PER_SECOND).clamp(1, MAX_PERIOD_SECONDS) as i64;
+    let period_ms = period(agents).as_millis() as i64;
     let turn_ms = row / COHORT * COHORT_MS;
     let wait_ms = period_ms - (now_ms - turn_ms).rem_euclid(period_ms);
     (agents >= LARGE_CLUSTER).then(|| Duration::from_millis(wait_ms as u64))

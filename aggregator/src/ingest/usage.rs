@@ -30,6 +30,8 @@ const TALLY_EVERY_MS: i64 = 30_000;
 const PROMPT_AFTER_NEWS: Duration = Duration::from_secs(5);
 /// Batches that were held together arrive within this time of one another.
 const REST_OF_PIECE: Duration = Duration::from_millis(5);
+/// An agent that was asked to hold batches gets this long past its turn to send them.
+const LATE_PIECE: Duration = Duration::from_millis(500);
 /// A backlog is committed without waiting for its turn, in pieces of about this size at most.
 const COMMIT_BYTES: usize = 64 << 10;
 const COMMIT_RUNS: usize = 200;
@@ -38,7 +40,8 @@ const BACKLOG_BATCHES: usize = 32;
 const MAX_BATCHES: usize = 1024;
 const MAX_PREVIOUS_IDS: usize = 100;
 
-type Replies = mpsc::Sender<Result<UsageDown, Status>>;
+/// Boxed, as a channel keeps room for up to a hundred of its items.
+type Replies = mpsc::Sender<Result<Box<UsageDown>, Status>>;
 
 struct Session<'a> {
     shared: &'a Shared,
@@ -67,7 +70,7 @@ pub(super) async fn receive(
     let acknowledged = session.committed;
     Box::pin(session.close()).await;
     if session.committed > acknowledged {
-        let _ = replies.try_send(Ok(session.acknowledgement()));
+        let _ = replies.try_send(Ok(session.acknowledgement().into()));
     }
     outcome
 }
@@ -180,10 +183,10 @@ impl<'a> Session<'a> {
             if self.news_at.elapsed() > PROMPT_AFTER_NEWS {
                 reply.hold_ms = wait.map_or(0, |wait| wait.as_millis() as u32);
             }
-            let turn = wait.map(|wait| Instant::now() + wait);
+            let (turn, is_held) = (wait.map(|wait| Instant::now() + wait), reply.hold_ms > 0);
             let exchange = async {
-                let Ok(()) = replies.send(Ok(reply)).await else { return Ok(None) };
-                self.take_batches(inbound, turn).await
+                let Ok(()) = replies.send(Ok(reply.into())).await else { return Ok(None) };
+                self.take_batches(inbound, turn, is_held).await
             };
             let is_paced = tokio::select! {
                 biased;
@@ -194,7 +197,7 @@ impl<'a> Session<'a> {
             Box::pin(self.commit(is_paced)).await?;
             reply = self.acknowledgement();
             if shutdown.is_cancelled() {
-                let _ = replies.try_send(Ok(reply));
+                let _ = replies.try_send(Ok(reply.into()));
                 return Err(StoreError::Closed.into());
             }
         }
@@ -210,13 +213,21 @@ impl<'a> Session<'a> {
         &mut self,
         inbound: &mut Streaming<UsageUp>,
         turn: Option<Instant>,
+        is_held: bool,
     ) -> Result<Option<bool>, Status> {
         let mut next = inbound.next().await;
         let Some(turn) = turn else {
             return self.take_waiting(next, inbound).await;
         };
-        let mut turn = pin!(sleep_until(turn.max(Instant::now() + REST_OF_PIECE)));
+        // A batch can cross the request to hold. If it were committed without the held ones, they would
+        // cross the next request, and the agent would stay a whole period behind.
+        let mut due = pin!(sleep_until(if is_held { turn + LATE_PIECE } else { turn }));
+        let mut has_turn = false;
         while self.take(next).await? {
+            if !has_turn && Instant::now() >= turn {
+                has_turn = true;
+                due.as_mut().reset(Instant::now() + REST_OF_PIECE);
+            }
             if self.pending.has_news() || self.pending.batches >= BACKLOG_BATCHES || self.is_full() {
                 let Some(next) = inbound.next().now_or_never() else { return Ok(Some(false)) };
                 return self.take_waiting(next, inbound).await;
@@ -224,7 +235,7 @@ impl<'a> Session<'a> {
             next = tokio::select! {
                 biased;
                 next = inbound.next() => next,
-                () = &mut turn => return Ok(Some(true)),
+                () = &mut due => return Ok(Some(true)),
             };
         }
         Ok(None)
@@ -277,7 +288,6 @@ impl<'a> Session<'a> {
             self.pending.sequence = batch.sequence;
             agent.uncommitted = true;
             agent.apply(batch, now_ms(), &mut self.pending);
-            self.shared.overview.note(&agent);
         }
         Ok(())
     }
@@ -308,6 +318,7 @@ impl<'a> Session<'a> {
             if agent.connection.is_none() || !(0..TALLY_EVERY_MS).contains(&(now - self.tallied_ms)) {
                 (commit.tallies, self.tallied_ms) = (Some(agent.tallies()), now);
             }
+            self.shared.overview.note(&agent);
             commit.reports.stored.clone_from(&self.reported);
             (Box::new(commit), receipt)
         };

@@ -190,6 +190,7 @@ impl Agent {
         let accepted: Vec<bool> = records.iter().map(|record| self.describe(record)).collect();
 
         let pace = self.pace();
+        pending.intervals.expect_runs(samples.len().min(self.runs.len()));
         let is_replay = self.progress.state_id != pending.state_id;
         for sample in samples {
             let Some(live) = self.runs.get_mut(&sample.run_key).filter(|live| live.run.is_live()) else {
@@ -201,7 +202,7 @@ impl Agent {
                 && live.run.tally.cpu_nanos.is_some()
                 && time_ms <= live.run.tally.until_ms;
             if !repeats && (1..MAX_TIME_MS).contains(&time_ms) {
-                pending.intervals.extend(live.sample(sample, time_ms, pace));
+                pending.intervals.add(live.sample(sample, time_ms, pace));
                 live.heard_ms = Some(heard_ms);
             }
         }
@@ -290,15 +291,11 @@ impl Agent {
             // The sample that held the final counter may have been thinned out of the spool.
             if end.cpu_nanos > live.run.tally.cpu_nanos {
                 let last = Sample { cpu_nanos: end.cpu_nanos, ..Default::default() };
-                pending.intervals.extend(live.sample(&last, end.at_ms.max(until_ms), pace));
+                pending.intervals.add(live.sample(&last, end.at_ms.max(until_ms), pace));
             }
             // After the last sample, a moment is not worth calling unmeasured.
             if until_ms == 0 || end.at_ms - live.run.tally.until_ms > pace.patience_ms() {
-                pending.intervals.extend(live.unmeasured_until(
-                    end.at_ms,
-                    live.run.record.started_at_ms,
-                    pace,
-                ));
+                pending.intervals.add(live.unmeasured_until(end.at_ms, live.run.record.started_at_ms, pace));
             }
         }
         live.run.merge(&RunRecord { end: Some(end), ..RunRecord::default() });
@@ -313,11 +310,7 @@ impl Agent {
             let Run { tally, record, .. } = &live.run;
             let since_ms = if tally.until_ms == 0 { record.started_at_ms } else { tally.until_ms };
             if tally.cpu_nanos.is_none() && since_ms > 0 && time_ms - since_ms >= step_ms {
-                pending.intervals.extend(live.unmeasured_until(
-                    time_ms,
-                    since_ms.max(time_ms - step_ms),
-                    pace,
-                ));
+                pending.intervals.add(live.unmeasured_until(time_ms, since_ms.max(time_ms - step_ms), pace));
             }
         }
     }

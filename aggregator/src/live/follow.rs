@@ -6,8 +6,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sidelight_proto::ingest::run_key;
-
 use super::change::Changes;
 use super::{Agent, MAX_WINDOW_MS};
 use crate::Shared;
@@ -88,13 +86,6 @@ async fn apply(shared: &Shared, number: i64, changes: Changes) -> Result<()> {
         }
         change.news.into_iter().for_each(|record| live.announce(Arc::new(record)));
     }
-    for record in changes.amendments {
-        if let Some(agent) = live.by_id(&record.agent_id)
-            && let Some(known) = agent.lock().runs.get_mut(&run_key(&record.container_id))
-        {
-            known.run.merge(&record);
-        }
-        live.announce(Arc::new(record));
-    }
+    changes.amendments.into_iter().for_each(|record| live.amend(record));
     Ok(())
 }

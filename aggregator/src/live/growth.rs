@@ -1,6 +1,5 @@
 //! What a run's commits have added since the exported counters last took from it.
 
-use std::iter::Sum;
 use std::ops::AddAssign;
 
 use sidelight_proto::ingest::v1::RunRecord;
@@ -12,21 +11,13 @@ pub(crate) struct Growth {
     pub(crate) cpu_nanos: u64,
     pub(crate) cpu_periods: u64,
     pub(crate) cpu_throttled_periods: u64,
-    pub(crate) ends: u64,
-    pub(crate) oom_kills: u64,
+    pub(crate) ends: u32,
+    pub(crate) oom_kills: u32,
 }
 
 impl Growth {
     pub(super) fn of_end(record: &RunRecord) -> Self {
         Self { ends: 1, oom_kills: record.oom_killed.into(), ..Self::default() }
-    }
-}
-
-impl Sum for Growth {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        let mut sum = Self::default();
-        parts.for_each(|part| sum += part);
-        sum
     }
 }
 
@@ -42,7 +33,7 @@ impl AddAssign for Growth {
         self.cpu_nanos = self.cpu_nanos.saturating_add(more.cpu_nanos);
         self.cpu_periods = self.cpu_periods.saturating_add(more.cpu_periods);
         self.cpu_throttled_periods = self.cpu_throttled_periods.saturating_add(more.cpu_throttled_periods);
-        self.ends += more.ends;
-        self.oom_kills += more.oom_kills;
+        self.ends = self.ends.saturating_add(more.ends);
+        self.oom_kills = self.oom_kills.saturating_add(more.oom_kills);
     }
 }

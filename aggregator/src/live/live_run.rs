@@ -31,7 +31,6 @@ pub(crate) struct LiveRun {
     pub(crate) heard_ms: Option<i64>,
     pub(crate) growth: Growth,
     pub(crate) readings: Readings,
-    pub(crate) rss_bytes: Option<u64>,
     /// The same for all runs of one framework, with its name and principal, and one role.
     pub(crate) owner: u64,
     key: u64,
@@ -39,6 +38,9 @@ pub(crate) struct LiveRun {
     /// When the newest RSS was read.
     rss_ms: i64,
 }
+
+// One byte more would take the allocator's next size, which is 128 bytes more for every run.
+const _: () = assert!(size_of::<LiveRun>() <= 896);
 
 impl LiveRun {
     /// Boxed, as a table of them is up to half empty.
@@ -49,7 +51,6 @@ impl LiveRun {
             heard_ms: None,
             growth: Growth::default(),
             readings: Readings::default(),
-            rss_bytes: None,
             owner: 0,
             cpu: CpuWindow::default(),
             rss_ms: 0,
@@ -132,7 +133,8 @@ impl LiveRun {
             self.cpu = CpuWindow::default();
         }
         if interval.rss_bytes.is_some() || is_stale(self.rss_ms) {
-            (self.rss_bytes, self.rss_ms) = (interval.rss_bytes, interval.end_ms);
+            self.readings.set_rss(interval.rss_bytes);
+            self.rss_ms = interval.end_ms;
         }
     }
 

@@ -7,6 +7,7 @@ mod growth;
 mod live_run;
 mod pending;
 mod readings;
+mod taken;
 #[cfg(test)]
 mod tests;
 mod window;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use parking_lot::{Mutex, RwLock};
+use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::RunRecord;
 use sidelight_proto::time::now_ms;
 use tokio::sync::broadcast;
@@ -198,6 +200,16 @@ impl Live {
 
     pub(crate) fn announce(&self, record: Arc<RunRecord>) {
         let _ = self.news.send(record);
+    }
+
+    /// Takes in the master's news of a run, once that is committed.
+    pub(crate) fn amend(&self, record: RunRecord) {
+        if let Some(agent) = self.by_id(&record.agent_id)
+            && let Some(live) = agent.lock().runs.get_mut(&run_key(&record.container_id))
+        {
+            live.run.merge(&record);
+        }
+        self.announce(Arc::new(record));
     }
 
     fn announce_runs(&self, agent: &Agent) {

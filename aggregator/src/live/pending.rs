@@ -3,12 +3,9 @@
 use sidelight_proto::ingest::v1::{AgentStatus, RunRecord};
 
 use super::change::Change;
+use super::taken::Taken;
 use super::{Agent, Growth};
-use crate::hash::HashMap;
-use crate::history::framework_sums::FrameworkSums;
-use crate::history::time::{Span, union};
-use crate::interval::Interval;
-use crate::interval_log::{self, IntervalLog};
+use crate::history::time::union;
 use crate::store::agents::Lease;
 use crate::store::usage_commit::{Reports, UsageCommit};
 use crate::tally::Tally;
@@ -22,7 +19,7 @@ pub(crate) struct Pending {
     pub(super) status: Option<AgentStatus>,
     /// News of runs, with the final tally of those that end.
     pub(super) runs: Vec<(RunRecord, Option<Tally>)>,
-    pub(super) intervals: IntervalLog,
+    pub(super) intervals: Taken,
     /// When the sidecar had a view of its agent.
     pub(super) reports_ms: Vec<i64>,
     /// What ends add to the exported counters, by run.
@@ -44,7 +41,7 @@ impl Pending {
     }
 
     pub(crate) fn byte_count(&self) -> usize {
-        self.intervals.byte_count()
+        self.intervals.log.byte_count()
     }
 }
 
@@ -63,40 +60,34 @@ impl Agent {
         lease: Lease,
         is_followed: bool,
     ) -> (UsageCommit, Receipt) {
-        let Pending { sequence, state_id, status, runs, intervals, reports_ms, mut growth, .. } = pending;
-        let batch = intervals.finish();
-        let intervals = batch.as_ref().and_then(|(_, log)| interval_log::read(log)).unwrap_or_default();
-        let ends = growth.len();
-
-        let mut by_run: HashMap<u64, Vec<&Interval>> = HashMap::default();
-        intervals
-            .iter()
-            .for_each(|it| by_run.entry(it.run_key).or_insert_with(|| Vec::with_capacity(8)).push(it));
-        let mut sums = FrameworkSums::default();
-        for (key, of_run) in &by_run {
-            growth.push((*key, of_run.iter().map(|interval| Growth::from(*interval)).sum()));
-            // A parent's figures include those of the runs nested in it.
-            if let Some(live) = self.runs.get(key).filter(|live| !live.run.is_nested()) {
-                sums.add_run(&live.run.record.framework_id, of_run.iter().copied());
-            }
-        }
+        let Pending { sequence, state_id, status, runs, intervals, reports_ms, growth, .. } = pending;
+        let Taken { log, growth: mut of_samples, sums, measured, listed } = intervals;
+        let batch = log.finish();
+        let keys = || of_samples.iter().map(|(key, _)| key);
+        // A parent's figures include those of the runs nested in it.
+        let framework_of = |key| {
+            let live = self.runs.get(key).filter(|live| !live.run.is_nested())?;
+            Some(live.run.record.framework_id.as_str())
+        };
+        let sums = sums.finish(keys().map(framework_of));
         let change = is_followed.then(|| {
             let log = batch.as_ref().map(|(_, log)| log.clone());
-            Change { status: status.clone(), log, ..Change::of(self, &runs, by_run.keys(), &growth[..ends]) }
+            Change { status: status.clone(), log, ..Change::of(self, &runs, keys(), &growth) }
         });
+        of_samples.extend(growth);
         let patience_ms = self.patience_ms();
         let reports = Reports {
             reported: union(reports_ms.into_iter().map(|ms| ms..ms), patience_ms),
             patience_ms,
-            measured: covered(intervals.iter().filter(|interval| interval.has_readings())),
-            listed: covered(intervals.iter().filter(|interval| !interval.has_readings())),
+            measured: union(measured, 0),
+            listed: union(listed, 0),
             stored: None,
         };
         let progress = self.progress.clone();
         let receipt = Receipt {
             described_until_ms: progress.described_until_ms,
             until_ms: self.window_end_ms(),
-            growth,
+            growth: of_samples,
         };
         let tallies = None;
         let commit = UsageCommit {
@@ -124,15 +115,4 @@ impl Agent {
         }
         self.let_go();
     }
-}
-
-fn covered<'a>(intervals: impl Iterator<Item = &'a Interval>) -> Vec<Span> {
-    let mut spans: Vec<Span> = Vec::new();
-    for span in intervals.map(|interval| interval.within_reach().span()).filter(|span| !span.is_empty()) {
-        match spans.last_mut() {
-            Some(last) if (last.start..=last.end).contains(&span.start) => last.end = last.end.max(span.end),
-            _ => spans.push(span),
-        }
-    }
-    union(spans, 0)
 }

@@ -12,6 +12,7 @@ pub(crate) enum Size {
     Cache,
     Total,
     Disk,
+    Rss,
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +48,7 @@ struct Counters {
 
 #[derive(Debug, Default)]
 pub(crate) struct Readings {
-    sizes: [Value; 3],
+    sizes: [Value; 4],
     newest: Counters,
     /// Two earlier readings, the older first, that rates are taken from.
     marks: [Counters; 2],
@@ -95,6 +96,12 @@ impl Readings {
             network_tx_bytes: self.count(Counter::NetworkTx),
             ..Sample::default()
         }
+    }
+
+    /// It comes from intervals, which outlive a restart, and not from samples.
+    pub(super) fn set_rss(&mut self, bytes: Option<u64>) {
+        self.sizes[Size::Rss as usize] = Value::default();
+        self.sizes[Size::Rss as usize].update(bytes);
     }
 
     /// Of the newest sample.

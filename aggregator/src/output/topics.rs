@@ -2,7 +2,7 @@
 //! wake-up is harmless.
 
 use sidelight_proto::ingest::run_key;
-use sidelight_proto::ingest::v1::RunRecord;
+use sidelight_proto::ingest::v1::{Label, RunRecord};
 use sidelight_proto::v1::Selector;
 
 /// The id that every run has. No selector can hold it.
@@ -36,8 +36,10 @@ pub(super) fn of_run(record: &RunRecord) -> impl Iterator<Item = u64> {
         [container_id, parent_container_id, executor_id, framework_id, framework_name, agent_id, role];
     let of_tasks = tasks.iter().flat_map(|task| [&task.task_id, &task.app]);
     let ids = of_run.into_iter().chain(of_tasks).map(String::as_str).filter(|id| !id.is_empty());
-    let labels =
-        tasks.iter().flat_map(|task| &task.labels).flat_map(|(key, value)| [run_key(key), pair(key, value)]);
+    let labels = tasks
+        .iter()
+        .flat_map(|task| &task.labels)
+        .flat_map(|Label { key, value }| [run_key(key), pair(key, value)]);
     ids.chain([EVERYTHING]).map(run_key).chain(labels)
 }
 

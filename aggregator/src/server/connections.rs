@@ -44,9 +44,9 @@ pub(crate) async fn serve(listener: TcpListener, routes: Router, shared: Arc<Sha
         }
         match accepted {
             Ok((socket, from)) => {
-                let connection = greet(socket, Peer(from.ip()), routes.clone(), shared.clone());
+                let (routes, shared) = (routes.clone(), shared.clone());
                 connections.spawn(async move {
-                    connection.await;
+                    greet(socket, Peer(from.ip()), routes, shared).await;
                     drop(place);
                 });
             }
@@ -73,8 +73,9 @@ async fn greet(socket: TcpStream, peer: Peer, routes: Router, shared: Arc<Shared
         None => converse(socket, peer, routes, &shared.shutdown).await,
         Some(_) if first[0] != TLS_HANDSHAKE => drop(timeout(DRAIN_TIME, refuse_plain(socket)).await),
         Some(tls) => {
-            match shared.shutdown.run_until_cancelled(timeout(HEADER_TIMEOUT, tls.accept(socket))).await {
-                // Boxed, so that a plain connection does not carry the size of an encrypted one.
+            // Boxed, so that a plain connection does not carry the size of an encrypted one.
+            let handshake = Box::pin(timeout(HEADER_TIMEOUT, tls.accept(socket)));
+            match shared.shutdown.run_until_cancelled(handshake).await {
                 Some(Ok(Ok(socket))) => Box::pin(converse(socket, peer, routes, &shared.shutdown)).await,
                 Some(Ok(Err(error))) => tracing::debug!(%error, peer = %peer.0, "the TLS handshake failed"),
                 _ => {}

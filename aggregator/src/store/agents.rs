@@ -175,6 +175,13 @@ fn fold_into(db: &Connection, agent: i64, previous_id: &str, hostname: &str) -> 
         "DELETE FROM agent_ids WHERE agent = ? AND agent_id IN (SELECT agent_id FROM agent_ids WHERE agent = ?)",
         [previous, agent],
     )?;
+    for row in [previous, agent] {
+        db.execute(
+            "DELETE FROM usage_batches WHERE agent = ?1 AND id <= (SELECT sealed_batch FROM agents a WHERE a.id = ?1)",
+            [row],
+        )?;
+    }
+    db.execute("UPDATE agents SET sealed_batch = 0 WHERE id = ?", [agent])?;
     for table in ["runs", "agent_ids", "usage_batches", "positions"] {
         db.execute(&format!("UPDATE {table} SET agent = ? WHERE agent = ?"), [agent, previous])?;
     }

@@ -1,18 +1,20 @@
 //! What history reads and writes: batches, blocks, and the spans in which agents reported.
 
-use std::collections::HashMap;
-
 use super::agents::Progress;
 use super::history_series::{self, NewAdditions};
 use super::run_search::{self, RunSearch};
 use super::runs::{self, SELECT_RUNS, message};
-use super::sql::{Connection, Params, Row, params};
+use super::sql::{Connection, List, Params, Row, params};
 use super::{Result, Store, StoreError};
+use crate::background;
 use crate::history::block::Listing;
 use crate::history::time::{Span, Tier};
 use crate::interval::Interval;
 use crate::interval_log;
 use crate::run::Run;
+
+/// Sealed batches that one write deletes.
+const DELETED_AT_ONCE: i64 = 1000;
 
 /// One state of the database, for work that reads many things which must agree.
 #[derive(Clone, Copy)]
@@ -31,9 +33,12 @@ pub(crate) enum Knowledge {
 /// What is known of an agent, and when.
 #[derive(Default)]
 pub(crate) struct AgentSpans {
+    pub(crate) row: i64,
+    /// Empty unless names were asked for, as is the next.
     pub(crate) agent_id: String,
     pub(crate) hostname: String,
-    /// Absent once the agent has taken another id.
+    /// Read only if its reports stop short of the time that was asked for. Absent too once the agent has
+    /// taken another id.
     pub(crate) progress: Option<Progress>,
     pub(crate) spans: Vec<(Knowledge, Span)>,
 }
@@ -53,14 +58,14 @@ impl Batch {
     }
 }
 
-/// The oldest of an agent's batches.
+/// The oldest of an agent's unsealed batches.
 pub(crate) struct SealedBatches {
     pub(crate) agent: i64,
     pub(crate) last_id: i64,
     pub(crate) count: usize,
 }
 
-/// An agent that has batches.
+/// An agent that has unsealed batches.
 pub(crate) struct Sender {
     pub(crate) row: i64,
     pub(crate) agent_id: String,
@@ -80,7 +85,15 @@ impl Store {
         self.read(|db| Ok(job(Snapshot(db)))).await?
     }
 
-    /// Replaces batches with the block and the additions that were made of them.
+    /// For long work that no caller is waiting for.
+    pub(crate) async fn background_snapshot<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(Snapshot) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        background::run(self.reading(|db| job(Snapshot(db))).await?).await
+    }
+
+    /// Marks batches as sealed, and lists the block and the additions that were made of them.
     pub(crate) async fn seal(
         &self,
         batches: Vec<SealedBatches>,
@@ -88,12 +101,13 @@ impl Store {
         additions: Vec<NewAdditions>,
     ) -> Result<()> {
         self.write(move |db| {
-            let deleted = db.execute_each(
-                "DELETE FROM usage_batches WHERE agent = ? AND id <= ?",
-                batches.iter().map(|batches| [batches.agent, batches.last_id]),
+            let marked = db.execute_each(
+                "UPDATE agents SET sealed_batch = ?2 WHERE id = ?1 AND ?3 =
+                     (SELECT count(*) FROM usage_batches b WHERE b.agent = ?1 AND b.id > agents.sealed_batch AND b.id <= ?2)",
+                batches.iter().map(|batches| [batches.agent, batches.last_id, batches.count as i64]),
             )?;
             // They move to another row when an agent takes a new id.
-            if !deleted.into_iter().eq(batches.iter().map(|batches| batches.count)) {
+            if marked.contains(&0) {
                 return Err(StoreError::Failed(
                     "an agent's batches changed while they were being sealed".into(),
                 ));
@@ -102,6 +116,32 @@ impl Store {
             block.map_or(Ok(()), |block| list_block(db, block))
         })
         .await
+    }
+
+    /// Goes in the order that batches were stored in, which frees whole pages. Deleting an agent's as
+    /// they are sealed would write each page many times, and hold up commits for seconds.
+    pub(crate) async fn delete_sealed_batches(&self) -> Result<()> {
+        let newest = |db: &Connection| {
+            db.prepare_cached("SELECT coalesce(max(sealed_batch), 0) FROM agents")?
+                .query_row([], |row| row.get(0))
+        };
+        let (mut after_id, newest_id): (i64, i64) = (0, self.read(newest).await?);
+        while after_id < newest_id {
+            let delete = move |db: &Connection| {
+                let last_id = db
+                    .prepare_cached("SELECT id FROM usage_batches WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?")?
+                    .query_optional([after_id, DELETED_AT_ONCE], |row| row.get(0))?
+                    .unwrap_or(newest_id);
+                db.execute(
+                    "DELETE FROM usage_batches WHERE id > ? AND id <= ?
+                         AND id <= (SELECT sealed_batch FROM agents a WHERE a.id = usage_batches.agent)",
+                    [after_id, last_id],
+                )?;
+                Ok(last_id)
+            };
+            after_id = self.write(delete).await?;
+        }
+        Ok(())
     }
 
     /// Lists a block of a coarser tier that holds the data of the `sources`.
@@ -149,7 +189,7 @@ impl Snapshot<'_> {
         self.0
             .prepare_cached(
                 "SELECT id, agent_id, hostname, tallied_batch FROM agents a
-                 WHERE EXISTS (SELECT 1 FROM usage_batches WHERE agent = a.id) ORDER BY id",
+                 WHERE EXISTS (SELECT 1 FROM usage_batches b WHERE b.agent = a.id AND b.id > a.sealed_batch) ORDER BY id",
             )?
             .query_map([], |row| {
                 let (row, agent_id, hostname, tallied_batch) = row.try_into()?;
@@ -162,7 +202,8 @@ impl Snapshot<'_> {
         self.0.prepare_cached("SELECT min(start_ms) FROM usage_batches")?.query_row([], |row| row.get(0))
     }
 
-    /// Gives `take` an agent's batches after one that touch a span, oldest first, until it returns false.
+    /// Gives `take` an agent's unsealed batches after one that touch a span, oldest first, until it
+    /// returns false.
     pub(crate) fn batches(
         self,
         agent: i64,
@@ -172,7 +213,8 @@ impl Snapshot<'_> {
     ) -> Result<()> {
         let mut statement = self.0.prepare_cached(
             "SELECT id, start_ms, end_ms, intervals FROM usage_batches
-             WHERE agent = ? AND id > ? AND end_ms >= ? AND +start_ms < ? ORDER BY id",
+             WHERE agent = ?1 AND id > max(?2, coalesce((SELECT sealed_batch FROM agents a WHERE a.id = ?1), 0))
+                 AND end_ms >= ?3 AND +start_ms < ?4 ORDER BY id",
         )?;
         let mut rows = statement.stream([agent, after_id, during.start, during.end])?;
         while let Some(row) = rows.next()? {
@@ -222,29 +264,55 @@ impl Snapshot<'_> {
         Ok([floor(Tier::Samples)?, floor(Tier::Minutes)?, floor(Tier::Hours)?])
     }
 
-    /// The spans that touch a span, by the agent's row.
-    pub(crate) fn agent_spans(self, during: &Span) -> Result<HashMap<i64, AgentSpans>> {
-        let mut statement = self.0.prepare_cached(
-            "SELECT s.agent, kind, start_ms, end_ms, s.agent_id, s.hostname, a.progress
-             FROM reporting_spans s LEFT JOIN agents a ON a.id = s.agent WHERE end_ms >= ? AND start_ms < ?
-             ORDER BY s.agent, kind, start_ms",
-        )?;
+    /// The spans that touch a span, by agent.
+    pub(crate) fn agent_spans(self, during: &Span, with_names: bool) -> Result<Vec<AgentSpans>> {
+        let names = if with_names { ", agent_id, hostname" } else { "" };
+        let mut statement = self.0.prepare_cached(&format!(
+            "SELECT agent, kind, start_ms, end_ms{names} FROM reporting_spans WHERE end_ms >= ? AND start_ms < ?
+             ORDER BY agent, kind, start_ms"
+        ))?;
         let mut rows = statement.query([during.start, during.end])?;
-        let mut agents: HashMap<i64, AgentSpans> = HashMap::new();
+        let mut agents: Vec<AgentSpans> = Vec::new();
         while let Some(row) = rows.next()? {
-            let agent = agents.entry(row.get(0)?).or_default();
-            if agent.spans.is_empty() {
-                (agent.agent_id, agent.hostname) = (row.get(4)?, row.get(5)?);
-                agent.progress = message(row, 6).ok();
-            }
+            let number = row.get(0)?;
+            let mut agent = match agents.pop_if(|agent| agent.row == number) {
+                Some(agent) => agent,
+                None if with_names => AgentSpans {
+                    row: number,
+                    agent_id: row.get(4)?,
+                    hostname: row.get(5)?,
+                    ..Default::default()
+                },
+                None => AgentSpans { row: number, ..Default::default() },
+            };
             let knowledge = match row.get::<i64>(1)? {
                 0 => Knowledge::Reported,
                 1 => Knowledge::Measured,
                 _ => Knowledge::Listed,
             };
             agent.spans.push((knowledge, row.get(2)?..row.get(3)?));
+            agents.push(agent);
         }
+        self.add_progress(&mut agents, during.end)?;
         Ok(agents)
+    }
+
+    /// For those agents, in order of their rows, whose reports stop short of a time.
+    fn add_progress(self, agents: &mut [AgentSpans], until_ms: i64) -> Result<()> {
+        let reaches =
+            |(knowledge, span): &(_, Span)| *knowledge == Knowledge::Reported && span.end >= until_ms;
+        let short = agents.iter().filter(|agent| !agent.spans.iter().any(reaches));
+        let short: Vec<i64> = short.map(|agent| agent.row).collect();
+        let mut statement = self
+            .0
+            .prepare_cached("SELECT id, progress FROM agents WHERE id IN (SELECT value FROM json_each(?))")?;
+        let mut rows = statement.query([List(short)])?;
+        while let Some(row) = rows.next()? {
+            if let Ok(position) = agents.binary_search_by_key(&row.get(0)?, |agent| agent.row) {
+                agents[position].progress = message(row, 1).ok();
+            }
+        }
+        Ok(())
     }
 }
 

@@ -89,6 +89,11 @@ impl Store {
 }
 
 impl Snapshot<'_> {
+    pub(crate) fn count_recent_sums(self) -> Result<usize> {
+        let mut statement = self.0.prepare_cached("SELECT count(*) FROM recent_sums")?;
+        statement.query_row([], |row| Ok(row.get::<i64>(0)? as usize))
+    }
+
     /// The oldest that touch a span.
     pub(crate) fn recent_sums(self, during: &Span, limit: usize) -> Result<Vec<RecentSums>> {
         let mut statement = self.0.prepare_cached(

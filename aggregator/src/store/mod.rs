@@ -190,10 +190,18 @@ impl Store {
         &self,
         job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        blocking(self.reading(job).await?).await
+    }
+
+    /// Waits for a turn, and gives the blocking work that [`Self::read`] does in it.
+    async fn reading<T, F>(&self, job: F) -> Result<impl FnOnce() -> Result<T> + use<T, F>>
+    where
+        F: FnOnce(&Connection) -> Result<T>,
+    {
         self.0.writer.settle().await?;
         let turn = self.0.reader_turns.clone().acquire_owned().await.map_err(|_| StoreError::Closed)?;
         let inner = self.0.clone();
-        blocking(move || {
+        Ok(move || {
             let idle = inner.idle_readers.lock().pop();
             let connection = idle.map_or_else(|| inner.database.reader(), Ok)?;
             let result = connection.in_snapshot(job);
@@ -201,7 +209,6 @@ impl Store {
             drop(turn);
             result
         })
-        .await
     }
 }
 

@@ -2,7 +2,7 @@
 
 use prost::Message;
 use sidelight_proto::ingest::run_key;
-use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
+use sidelight_proto::ingest::v1::{Label, RunRecord, TaskRecord};
 
 use super::run_sums::{self, Shares, class};
 use super::sql::{Connection, Params, Row, params};
@@ -230,8 +230,8 @@ fn write_task(db: &Connection, run: i64, news: &TaskRecord) -> Result<Option<i64
     if stored.as_ref() == Some(&record) {
         return Ok(None);
     }
-    let labels: String = (task.labels.iter().filter(|(key, _)| !key.contains('=')))
-        .flat_map(|(key, value)| [label_term(key), label_term(&format!("{key}={value}"))])
+    let labels: String = (task.labels.iter().filter(|label| !label.key.contains('=')))
+        .flat_map(|Label { key, value }| [label_term(key), label_term(&format!("{key}={value}"))])
         .collect();
     let id = db
         .prepare_cached(

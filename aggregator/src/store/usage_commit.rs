@@ -7,7 +7,7 @@ use super::agents::{Lease, Progress};
 use super::history::Knowledge;
 use super::sql::Connection;
 use super::{Result, Store, StoreError, changes, runs, tallies};
-use crate::history::framework_sums::FrameworkSums;
+use crate::history::framework_sums::{CommitSums, FrameworkSums};
 use crate::history::time::{Span, hull};
 use crate::live::change::{Change, Changes};
 use crate::tally::Tally;
@@ -24,7 +24,7 @@ pub(crate) struct UsageCommit {
     /// An interval log, with the time that it spans.
     pub(crate) batch: Option<(Span, Vec<u8>)>,
     pub(crate) reports: Reports,
-    pub(crate) sums: FrameworkSums,
+    pub(crate) sums: CommitSums,
     /// Now and then, the tally of every live run, up to and including `batch`.
     pub(crate) tallies: Option<Vec<(u64, Tally)>>,
     /// For the other aggregators, if there can be any.
@@ -59,7 +59,8 @@ impl Store {
     /// For each commit, gives the span of reports that it has extended, or says that it is fenced.
     pub(crate) async fn commit_usage(&self, commits: Vec<UsageCommit>) -> Result<Vec<Result<Option<Span>>>> {
         let origin = self.origin();
-        self.write(move |db| {
+        let has_news = commits.iter().any(|commit| !commit.runs.is_empty());
+        let job = move |db: &Connection| {
             let progress = commits.iter().map(|commit| {
                 let status = commit.status.as_ref().map(Message::encode_to_vec);
                 (commit.progress.encode_to_vec(), status, commit.lease.agent, commit.lease.epoch)
@@ -70,10 +71,16 @@ impl Store {
             )?;
             let holders = commits.into_iter().zip(&changed).filter(|(_, count)| **count > 0);
             let mut spans = store(db, origin, holders.map(|(commit, _)| commit).collect())?.into_iter();
-            let outcome = |count: &usize| if *count > 0 { spans.next() } else { None }.ok_or(StoreError::Fenced);
+            let outcome =
+                |count: &usize| if *count > 0 { spans.next() } else { None }.ok_or(StoreError::Fenced);
             Ok(changed.iter().map(outcome).collect())
-        })
-        .await
+        };
+        // New runs are slow to store. Behind a storm of them, the whole cluster's samples would pile up.
+        if !has_news && self.0.writer.is_behind() {
+            self.0.writer.run_first(job).await
+        } else {
+            self.write(job).await
+        }
     }
 }
 
@@ -100,7 +107,7 @@ fn store(db: &Connection, origin: i64, commits: Vec<UsageCommit>) -> Result<Vec<
 
     let (mut sums, mut told) = (FrameworkSums::default(), Changes::default());
     for commit in commits {
-        sums.merge(commit.sums);
+        sums.add_commit(&commit.sums);
         told.commits.extend(commit.change);
     }
     if let Some(span) = span {

@@ -1,11 +1,10 @@
 //! A large cluster's current usage by framework and role, added up in advance.
 //!
-//! It is made in rounds. An agent is added when its next batch comes, while its runs are in the
-//! processor's cache, and those that send none are added at the round's end. No round is made while
-//! nobody asks.
+//! It is made in rounds. An agent is added when it next commits, while its runs are in the
+//! processor's cache, and those that do not are added at the round's end.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use sidelight_proto::ingest::v1::RunRecord;
@@ -16,22 +15,18 @@ use super::sums::{Figures, Total};
 use crate::Shared;
 use crate::grouping::{Dimension, Grouping};
 use crate::hash::{HashMap, HashSet};
+use crate::ingest::pace;
 use crate::live::{Agent, Live};
 use crate::run::Run;
 use crate::selection::Selection;
 
-/// A little over the usual time between batches.
-const SHORTEST_ROUND: Duration = Duration::from_millis(1200);
-const LONGEST_ROUND: Duration = Duration::from_secs(5);
-/// A round lasts this many times as long as the end of the one before took.
-const REST_FACTOR: u32 = 20;
-const IDLE_AFTER: Duration = Duration::from_secs(600);
+/// A round lasts this much longer than the time between an agent's commits.
+const MARGIN: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(crate) struct Overview {
     building: Mutex<Option<Round>>,
     finished: Mutex<Option<Arc<Round>>>,
-    asked: Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
@@ -56,11 +51,7 @@ impl Overview {
         let is_enough = window_ms == DEFAULT_WINDOW_MS
             && selection.value_count() == selector.framework.len() + selector.role.len()
             && grouping.dimensions.iter().all(|by| matches!(by, Framework | FrameworkName | Role));
-        if !is_enough {
-            return None;
-        }
-        *self.asked.lock() = Some(Instant::now());
-        self.finished.lock().clone()
+        self.finished.lock().clone().filter(|_| is_enough)
     }
 
     #[cfg(test)]
@@ -77,8 +68,9 @@ impl Overview {
         }
     }
 
-    /// Ends the round under way, if there is one, and begins the next if it is `wanted`.
-    fn turn(&self, live: &Live, wanted: bool) {
+    /// Ends the round under way, if there is one, and begins the next if the cluster is large.
+    fn turn(&self, live: &Live) {
+        let wanted = live.is_large();
         if self.building.lock().is_some() {
             live.agents().iter().for_each(|agent| self.note(&agent.lock()));
         }
@@ -108,12 +100,10 @@ fn stand_in(run: &Run) -> Run {
 }
 
 pub(crate) async fn keep_up(shared: Arc<Shared>) {
-    let mut length = SHORTEST_ROUND;
-    while shared.shutdown.run_until_cancelled(tokio::time::sleep(length)).await.is_some() {
-        let is_asked = shared.overview.asked.lock().is_some_and(|at| at.elapsed() < IDLE_AFTER);
-        let (began, shared) = (Instant::now(), shared.clone());
-        let turn = move || shared.overview.turn(&shared.live, is_asked && shared.live.is_large());
+    let length = || pace::period(shared.live.count()) + MARGIN;
+    while shared.shutdown.run_until_cancelled(tokio::time::sleep(length())).await.is_some() {
+        let shared = shared.clone();
+        let turn = move || shared.overview.turn(&shared.live);
         let _ = tokio::task::spawn_blocking(turn).await;
-        length = (REST_FACTOR * began.elapsed()).clamp(SHORTEST_ROUND, LONGEST_ROUND);
     }
 }

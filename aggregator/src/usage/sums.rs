@@ -115,8 +115,8 @@ impl Sums {
             return;
         }
         let size = |size| live.readings.size(size).map(|bytes| bytes as f64);
-        if let Some(bytes) = live.rss_bytes {
-            self.memory.add_use(bytes as f64, allocation.memory_bytes, allocation.memory_limit_bytes);
+        if let Some(bytes) = size(Size::Rss) {
+            self.memory.add_use(bytes, allocation.memory_bytes, allocation.memory_limit_bytes);
         }
         if let Some(bytes) = size(Size::Disk) {
             self.disk.add_use(bytes, allocation.disk_bytes, allocation.disk_limit_bytes);

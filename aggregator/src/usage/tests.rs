@@ -1,4 +1,4 @@
-use sidelight_proto::ingest::v1::{Allocation, RunKind, RunRecord, Sample, UsageBatch};
+use sidelight_proto::ingest::v1::{Allocation, Label, RunKind, RunRecord, Sample, UsageBatch};
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{GetUsageRequest, GetUsageResponse, Selector, UsageRow, WatchUsageRequest};
 use tonic::Code;
@@ -244,7 +244,7 @@ async fn tasks_in_one_container_are_marked_shared_and_count_once() {
 async fn every_selector_and_grouping_works() {
     let server = TestServer::start().await;
     let mut first = command_run("s0", "web", "shop.1", "c1", long_ago());
-    first.tasks[0].labels.insert("team".into(), "a=b".into());
+    first.tasks[0].labels.push(Label::new("team", "a=b"));
     let (mut s0, mut s1) = (server.sidecar("s0").await, server.sidecar("s1").await);
     send_steady(&mut s0, vec![first], &[("c1", 0.1)]).await;
     // This framework has named itself after the other's id.

@@ -31,7 +31,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     let speed = |time: Duration| bytes as f64 / MIB / time.as_secs_f64();
 
     let began = Instant::now();
-    let sidecar = site.start_sidecars(None)?.remove(0);
+    let sidecar = site.start_sidecars(None).await?.remove(0);
     timeout(GIVE_UP, until_committed(&site, bytes)).await.context("the file was not stored")??;
     let ours = speed(began.elapsed());
     let peaks = [sidecar.peak_resident_mib()?, site.aggregator()?.peak_resident_mib()?];

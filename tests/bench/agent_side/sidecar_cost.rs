@@ -90,7 +90,7 @@ async fn measure(binary: &Path, containers: usize, finished: usize, seconds: u32
     sandboxes.extend(site.tasks.iter().map(|task| task.sandbox.clone()));
     let files = site.tasks.iter().map(|task| cgroups.add(task)).collect::<Result<Vec<_>>>()?;
 
-    let sidecar = site.start_sidecars(Some(cgroups.mount()))?.remove(0);
+    let sidecar = site.start_sidecars(Some(cgroups.mount())).await?.remove(0);
     site.until_runs_stored(containers + finished).await?;
     let mut threads = Threads::of(&sidecar);
     until_settled(&mut threads).await?;

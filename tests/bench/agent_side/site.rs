@@ -103,17 +103,22 @@ impl Site {
         Ok(())
     }
 
-    /// A sidecar with default settings for each agent.
-    pub(super) fn start_sidecars(&self, cgroup_mount: Option<&Path>) -> Result<Vec<Process>> {
-        let start = |agent: &Agent| {
+    /// A sidecar with default settings for each agent. They start in turn over a second, as sidecars
+    /// that sample in step would hold each other up here, which those of a real cluster cannot.
+    pub(super) async fn start_sidecars(&self, cgroup_mount: Option<&Path>) -> Result<Vec<Process>> {
+        let (agents, mut sidecars) = (self.cluster.agents(), Vec::new());
+        for agent in agents.iter() {
+            if !sidecars.is_empty() {
+                sleep(Duration::from_secs(1) / agents.len() as u32).await;
+            }
             let mut command = Command::new(&self.binary);
             command.args(["sidecar", "--log-level", "error", "--agent", agent.url()]);
             command.args(["--aggregator", &self.address.to_string()]);
             command.arg("--state-dir").arg(self.dir.path().join(agent.hostname()));
             command.args(cgroup_mount.iter().flat_map(|mount| [Path::new("--cgroup-root"), mount]));
-            Process::start(&mut command)
-        };
-        self.cluster.agents().iter().map(start).collect()
+            sidecars.push(Process::start(&mut command)?);
+        }
+        Ok(sidecars)
     }
 
     pub(super) async fn until_runs_stored(&self, runs: usize) -> Result<()> {

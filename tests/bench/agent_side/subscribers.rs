@@ -89,7 +89,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         (&frameworks[group], id, task)
     };
     site.launch(&(0..size.tasks).map(task).collect::<Vec<_>>()).await?;
-    let _sidecars = site.start_sidecars(None)?;
+    let _sidecars = site.start_sidecars(None).await?;
     site.until_runs_stored(size.tasks).await?;
     sleep(OPENING_TIME).await;
 

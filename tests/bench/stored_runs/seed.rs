@@ -6,7 +6,7 @@ use anyhow::Result;
 use fastrand::Rng;
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{
-    Allocation, Identity, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch, UsageHello,
+    Allocation, Identity, Label, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch, UsageHello,
 };
 use sidelight_proto::time::now_ms;
 
@@ -130,7 +130,7 @@ impl SeedRun {
             task_id: self.task_id(days_back),
             name: format!("app-{}.team", self.app),
             app: self.app_name(),
-            labels: [("team".into(), format!("team-{}", self.app % 40))].into(),
+            labels: vec![Label::new("team", format!("team-{}", self.app % 40))],
             state: state.into(),
             started_at_ms,
             ended_at_ms: ended_ms.unwrap_or(0),

@@ -58,7 +58,7 @@ pub(super) enum Refusal {
     Groups(usize),
     Runs,
     Rows,
-    /// Another aggregator has rolled up and deleted a block that was to be read.
+    /// Another aggregator has expired something that was to be read.
     Overtaken,
     Store(StoreError),
 }
@@ -104,21 +104,6 @@ impl Reader {
         Tier::ALL.into_iter().find(|tier| self.floor_ms(*tier) <= ms).unwrap_or(Tier::Hours)
     }
 
-    /// Another aggregator's expiry does not wait for this turn. It fails if that has cut into what is
-    /// being read, which is given as tiers and the times from which they are read.
-    async fn check_kept(&self, starts: Vec<(Tier, i64)>) -> Result<(), StoreError> {
-        if !self.shared.store.is_shared() {
-            return Ok(());
-        }
-        let floors = self.shared.store.snapshot(|db| db.floors()).await?;
-        if starts.into_iter().any(|(tier, ms)| floors[tier as usize] > ms.max(self.floor_ms(tier))) {
-            return Err(StoreError::Failed(
-                "the oldest of this history expired while it was read; try again".into(),
-            ));
-        }
-        Ok(())
-    }
-
     pub(super) async fn run(self: &Arc<Self>, query: Query) -> Result<Answer, Refusal> {
         for _ in 1..MAX_TRIES {
             match self.try_run(query.clone()).await {
@@ -142,7 +127,14 @@ impl Reader {
         let span = span.unwrap_or(query.steps.start_ms..query.steps.start_ms);
         let reader = self.clone();
         let from_database = self.shared.store.snapshot(move |db| {
-            let presence = Presence::load(db, &reader.shared, &query.selection, &span)?;
+            // Another aggregator's expiry does not wait for this turn.
+            let floors = db.floors()?;
+            let is_cut =
+                |(tier, span): &(Tier, Span)| floors[*tier as usize] > span.start.max(reader.floor_ms(*tier));
+            if query.parts.iter().any(is_cut) {
+                return Err(Refusal::Overtaken);
+            }
+            let presence = Presence::load(db, &reader.shared, &query, &span)?;
             let (groups, warnings) = (Groups::default(), BTreeSet::new());
             let mut work = Work { reader, query, horizon_ms, span, presence, groups, warnings };
             let scan = match work.query.series {
@@ -154,7 +146,6 @@ impl Reader {
         });
         // Blocks are read after the snapshot has ended, as a long one holds up the database's log.
         let (mut work, scan) = from_database.await?;
-        self.check_kept(work.query.parts.iter().map(|(tier, span)| (*tier, span.start)).collect()).await?;
         let finish = move || scan.map_or(Ok(()), |scan| scan.finish(&mut work)).map(|()| work.finish());
         blocking(move || Ok(finish())).await?
     }

@@ -2,8 +2,9 @@
 
 use sidelight_proto::time::now_ms;
 
-use super::Group;
+use super::{Group, Query};
 use crate::Shared;
+use crate::grouping::Dimension;
 use crate::history::time::{Span, Steps, length_ms, overlap, union};
 use crate::live::{Live, Pace};
 use crate::selection::Selection;
@@ -38,7 +39,7 @@ pub(in crate::history) struct Known {
 
 /// The selected agents in the time of a query.
 pub(in crate::history) struct Presence {
-    agents: Vec<(i64, AgentSpans)>,
+    agents: Vec<AgentSpans>,
     /// Times for which some stored figures could not be read.
     pub(super) damaged: Vec<Span>,
     span: Span,
@@ -50,18 +51,21 @@ impl Presence {
     pub(super) fn load(
         db: Snapshot,
         shared: &Shared,
-        selection: &Selection,
+        query: &Query,
         span: &Span,
     ) -> Result<Self, StoreError> {
+        let Query { selection, grouping, .. } = query;
+        let with_names =
+            !selection.selector.agent.is_empty() || grouping.dimensions.contains(&Dimension::Agent);
         let forget_ms = length_ms(shared.config.forget_agents_after);
-        let mut agents: Vec<_> = db.agent_spans(&(span.start - forget_ms..span.end))?.into_iter().collect();
-        agents.retain(|(_, agent)| selection.matches_agent(&agent.agent_id, &agent.hostname));
+        let mut agents = db.agent_spans(&(span.start - forget_ms..span.end), with_names)?;
+        agents.retain(|agent| selection.matches_agent(&agent.agent_id, &agent.hostname));
         Ok(Self { agents, damaged: Vec::new(), span: span.clone(), forget_ms, now_ms: now_ms() })
     }
 
     /// The rows of agents that have fallen silent, each with the time since in which it is expected.
     pub(super) fn silences(&self) -> impl Iterator<Item = (i64, Span)> {
-        self.agents.iter().filter_map(|(row, agent)| {
+        self.agents.iter().filter_map(|agent| {
             let progress = agent.progress.as_ref()?;
             let patience_ms = Pace { interval_ms: progress.interval_ms.into() }.patience_ms();
             let start = agent.spans.iter().map(|(_, span)| span.end).max()?;
@@ -69,13 +73,13 @@ impl Presence {
             let is_silent =
                 self.now_ms - progress.heard_ms > patience_ms && progress.time_ms <= start + patience_ms;
             let silence = overlap(&(start..self.now_ms.min(start + self.forget_ms)), &self.span);
-            (is_silent && !silence.is_empty()).then_some((*row, silence))
+            (is_silent && !silence.is_empty()).then_some((agent.row, silence))
         })
     }
 
     /// What is known in each step of all the agents, or of a group's own one.
     pub(in crate::history) fn by_step(&self, steps: Steps, count: usize, of: Option<&Group>) -> Vec<Known> {
-        let mut agents: Vec<_> = self.agents.iter().map(|(_, agent)| agent).collect();
+        let mut agents: Vec<_> = self.agents.iter().collect();
         if let Some(group) = of {
             agents.retain(|agent| agent.agent_id == group.key.agent_id || agent.hostname == group.hostname);
             if agents.iter().any(|agent| agent.agent_id == group.key.agent_id) {

@@ -226,3 +226,25 @@ async fn too_many_runs_or_series_are_refused_before_the_runs_are_loaded() {
         assert!(refusal.message().contains(words), "{refusal}");
     }
 }
+
+#[tokio::test]
+async fn batches_that_a_crash_leaves_sealed_and_undeleted_count_once() {
+    let server = TestServer::start().await;
+    let span = hours_ago(1)..hours_ago(1) + MINUTE_MS;
+    let life = Life(command_run("a", "web", "shop.1", "c1", span.start), vec![(1.0, 10); 6]);
+    report(&server, "a", span.clone(), 10 * SECOND_MS, &[life]).await;
+    let server = server.restart().await;
+    let upkeep = Upkeep { shared: server.shared().clone(), now_ms: now_ms() + HOUR_MS };
+    assert!(upkeep.seal().await.unwrap() > 0);
+    drop(upkeep);
+
+    let mut server = server.crash().await;
+    for are_left in [true, false] {
+        let oldest_ms = server.shared().store.snapshot(|db| db.oldest_batch_ms()).await.unwrap();
+        assert_eq!(oldest_ms.is_some(), are_left);
+        for select in ["run=c1", "app=shop"] {
+            assert_eq!(total_nanos(&points(&server, select, &span, 10 * SECOND_MS).await), 60_000_000_000);
+        }
+        server = sealed(server).await;
+    }
+}

@@ -28,6 +28,6 @@ async fn a_query_that_expiry_elsewhere_overtakes_fails_and_leaves_no_finding() {
     assert!(reader.run(query.clone()).await.is_ok());
     keep_up(&holder, holder.shared().config.history.keep_ms(Tier::Samples)).await;
     let outcome = reader.run(query).await;
-    assert!(matches!(outcome, Err(Refusal::Store(error)) if error.to_string().contains("try again")));
+    assert!(matches!(outcome, Err(Refusal::Overtaken)));
     assert!(!finding_codes(&other).await.contains(&"history-damaged".into()));
 }

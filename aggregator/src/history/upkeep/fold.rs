@@ -21,10 +21,11 @@ impl Upkeep {
     pub(super) async fn take_sums(&self, least: usize) -> Result<()> {
         loop {
             let upkeep = self.clone();
-            let prepare = self.shared.store.snapshot(move |db| -> Result<_> {
-                let stored = db.recent_sums(&ALL_TIME, RECORDS_AT_ONCE)?;
+            let prepare = self.shared.store.background_snapshot(move |db| {
+                let is_due = db.count_recent_sums()? >= least;
+                let stored = db.recent_sums(&ALL_TIME, if is_due { RECORDS_AT_ONCE } else { 0 })?;
                 let (mut sums, mut ids) = (FrameworkSums::default(), Vec::new());
-                for record in stored.iter().take_while(|_| stored.len() >= least) {
+                for record in &stored {
                     let added = framework_sums::unpack(&record.packed).and_then(|shares| {
                         shares.iter().try_for_each(|it| sums.add_share(it, &(0..i64::MAX)))
                     });
@@ -55,7 +56,7 @@ impl Upkeep {
             let upkeep = self.clone();
             let fold_all =
                 move |db: Snapshot| hours.into_iter().map(|hour| upkeep.fold_hour(db, hour)).collect();
-            store.fold(store.snapshot(fold_all).await?).await?;
+            store.fold(store.background_snapshot(fold_all).await?).await?;
         }
         Ok(())
     }

@@ -68,7 +68,9 @@ impl Upkeep {
         let mut sealed_bytes = 0;
         let sealed = async {
             self.take_sums(1).await?;
-            sealed_bytes = self.seal().await?;
+            let sealing = self.seal().await;
+            self.shared.store.delete_sealed_batches().await?;
+            sealed_bytes = sealing?;
             self.fold().await?;
             self.roll(Tier::Samples, 0).await?;
             self.roll(Tier::Minutes, 0).await

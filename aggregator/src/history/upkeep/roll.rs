@@ -1,10 +1,11 @@
 //! Rolls blocks of samples up into minutes, and blocks of minutes into hours.
 
 use super::Upkeep;
+use crate::background;
 use crate::history::amounts::{RunUse, StepSums};
 use crate::history::block::{self, Draft, Listing, Row, RunId, StepDrafter};
 use crate::history::time::{HOUR_MS, MINUTE_MS, Tier, round_down};
-use crate::store::{Result, blocking};
+use crate::store::Result;
 
 /// How long blocks of samples, and of minutes, gather before they are rolled up together.
 const GATHER_MS: [i64; 2] = [30 * MINUTE_MS, 12 * HOUR_MS];
@@ -40,11 +41,11 @@ impl Upkeep {
             let add =
                 move || upkeep.add_block(&source, &directory, coarser, &mut rows).map(|whole| (rows, whole));
             let is_whole;
-            (rows, is_whole) = blocking(add).await?;
+            (rows, is_whole) = background::run(add).await?;
             names.extend(is_whole.then_some(name));
             if rows.len() >= ROWS_AT_ONCE || position + 1 == count {
                 let full = std::mem::take(&mut rows);
-                let block = self.write(blocking(move || draft(coarser, &full)).await?).await?;
+                let block = self.write(background::run(move || draft(coarser, &full)).await?).await?;
                 self.shared.store.roll(std::mem::take(&mut names), block).await?;
             }
         }

@@ -1,6 +1,7 @@
 //! Turns batches into blocks of samples and additions to series.
 
 use super::{ALL_TIME, Upkeep};
+use crate::background;
 use crate::history::block::{SampleDrafter, agent_hash, run_id};
 use crate::history::family::{self, Family};
 use crate::history::series::{Additions, Kind};
@@ -19,6 +20,8 @@ const MAX_AHEAD_MS: i64 = 10 * MINUTE_MS;
 /// bounds its memory.
 const SAMPLES_AT_ONCE: i64 = 4_000_000;
 const UNPACKED_AT_ONCE: i64 = 100_000;
+/// A long snapshot would keep the database from emptying its log.
+const SAMPLES_PER_SNAPSHOT: i64 = 250_000;
 /// A slot of a long interval takes as much memory as this many samples.
 const SAMPLES_PER_SLOT: i64 = 10;
 
@@ -33,30 +36,32 @@ struct Sealing {
 
 impl Upkeep {
     /// Gives the size of the batches that it has sealed.
-    pub(super) async fn seal(&self) -> Result<i64> {
+    pub(in crate::history) async fn seal(&self) -> Result<i64> {
         self.shared.store.settle_silent_agents(self.now_ms - UNSEALED_MS).await?;
         let mut senders = self.shared.store.snapshot(|db| db.senders()).await?;
         // In the order of a block's rows, so that each block holds a narrow range of agents.
         senders.sort_by_cached_key(|sender| std::cmp::Reverse(agent_hash(&sender.agent_id)));
         let mut sealed_bytes = 0;
         while !senders.is_empty() {
-            let upkeep = self.clone();
-            let prepare = self.shared.store.snapshot(move |db| -> Result<_> {
-                let (samples, additions) = (SampleDrafter::new(Tier::Samples), Additions::default());
-                let mut sealing = Sealing { batches: Vec::new(), samples, additions, weight: 0, bytes: 0 };
-                while let Some(sender) = senders.last()
-                    && sealing.weight < SAMPLES_AT_ONCE
-                {
-                    if upkeep.take_batches(db, sender, &mut sealing)? {
-                        senders.pop();
+            let (samples, additions) = (SampleDrafter::new(Tier::Samples), Additions::default());
+            let mut sealing = Sealing { batches: Vec::new(), samples, additions, weight: 0, bytes: 0 };
+            while !senders.is_empty() && sealing.weight < SAMPLES_AT_ONCE {
+                let (upkeep, most) = (self.clone(), sealing.weight + SAMPLES_PER_SNAPSHOT);
+                let take = self.shared.store.background_snapshot(move |db| {
+                    while let Some(sender) = senders.last().filter(|_| sealing.weight < most) {
+                        if upkeep.take_batches(db, sender, &mut sealing)? {
+                            senders.pop();
+                        }
                     }
-                }
-                let Sealing { batches, samples, additions, bytes, .. } = sealing;
-                Ok((senders, batches, samples.finish()?, additions.pack()?, bytes))
-            });
-            let (rest, batches, draft, additions, bytes) = prepare.await?;
-            (senders, sealed_bytes) = (rest, sealed_bytes + bytes);
+                    Ok((senders, sealing))
+                });
+                (senders, sealing) = take.await?;
+            }
+            let Sealing { batches, samples, additions, bytes, .. } = sealing;
+            sealed_bytes += bytes;
             if !batches.is_empty() {
+                let (draft, additions) =
+                    background::run(|| Ok((samples.finish()?, additions.pack()?))).await?;
                 self.shared.store.seal(batches, self.write(draft).await?, additions).await?;
             }
         }

@@ -111,6 +111,7 @@ async fn an_open_stores_a_new_run_without_its_end() {
     output.open(&finished("t", "c"), "stdout").await;
     assert!(output.ask_to_open(&finished("old", "d"), "stdout", true).await.closed);
     assert!(output.ask_to_open(&finished("t", "c"), "../x", false).await.closed);
+    assert!(output.ask_to_open(&finished("t", "c"), &"d/".repeat(1500), false).await.closed);
     let runs = server.usage().await.list_runs(sidelight_proto::v1::ListRunsRequest::default()).await.unwrap();
     let runs: Vec<_> =
         runs.into_inner().runs.into_iter().map(|run| (run.container_id, run.ended_at)).collect();

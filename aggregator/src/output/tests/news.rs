@@ -3,6 +3,7 @@
 use super::script::*;
 use crate::output::feed::Watcher;
 use crate::output::news::{Lookahead, News};
+use sidelight_proto::ingest::v1::Label;
 
 /// The watcher's news, once the feed has passed on all that is committed.
 async fn news(server: &TestServer, watcher: &Watcher) -> Option<News> {
@@ -61,8 +62,8 @@ async fn a_role_or_a_label_is_told_only_of_its_own_runs() {
     ];
     let watchers = watchers.map(|selector| server.shared().output.feed.watch(&selector));
     let (mut theirs, mut other) = (command_run("a", "web", "t", "c1", now_ms()), running("u", "c2"));
-    theirs.tasks[0].labels.extend([("team".into(), "x=y".into()), ("tier".into(), String::new())]);
-    other.tasks[0].labels.insert("team".into(), "z".into());
+    theirs.tasks[0].labels.extend([Label::new("team", "x=y"), Label::new("tier", "")]);
+    other.tasks[0].labels.push(Label::new("team", "z"));
     let mut sidecar = Sidecar::connect(&server, "a").await;
     sidecar.start(&other, "not theirs").await;
     sidecar.start(&theirs, "theirs").await;

@@ -1,3 +1,4 @@
+use sidelight_proto::ingest::v1::Label;
 use sidelight_proto::v1::subscribe_output_response::Event;
 use sidelight_proto::v1::{SubscribeOutputRequest, SubscribeOutputResponse};
 
@@ -81,7 +82,7 @@ async fn every_kind_of_selector_hears_of_future_tasks_and_of_no_others() {
     let (mut a, mut b) = (Sidecar::connect(&server, "a").await, Sidecar::connect(&server, "b").await);
     // The usage stream has named the run, but not yet its task.
     b.report(&[&RunRecord { tasks: vec![], role: String::new(), ..run.clone() }]).await;
-    run.tasks[0].labels.insert("team".into(), "x".into());
+    run.tasks[0].labels.push(Label::new("team", "x"));
     let (mut stderr, mut other) = (b.output.open(&run, "stderr").await, b.output.open(&run, "app.log").await);
     b.output.write(&mut stderr, "first").await;
     for subscriber in &mut subscribers {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use fastrand::Rng;
-use sidelight_proto::ingest::v1::{RunEnd, RunRecord, TaskRecord};
+use sidelight_proto::ingest::v1::{Label, RunEnd, RunRecord, TaskRecord};
 use sidelight_proto::v1::Selector;
 
 use super::{RunPlace, RunSearch};
@@ -69,7 +69,7 @@ fn news(random: &mut Rng, index: usize) -> (RunRecord, Option<Tally>) {
     let task = |random: &mut Rng| TaskRecord {
         task_id: name(random, "t", 4),
         app: name(random, "app", 3),
-        labels: [(name(random, "k", 2), name(random, "v", 2))].into(),
+        labels: vec![Label::new(name(random, "k", 2), name(random, "v", 2))],
         state: random.choice(["TASK_RUNNING", "TASK_FAILED", "TASK_KILLED"]).unwrap().into(),
         ..Default::default()
     };

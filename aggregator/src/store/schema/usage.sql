@@ -13,6 +13,8 @@ CREATE TABLE agents (
     output_epoch INTEGER NOT NULL DEFAULT 0,
     -- Runs' tallies include this agent's usage batches up to this one. Later ones must stay.
     tallied_batch INTEGER NOT NULL DEFAULT 0,
+    -- Its usage batches up to this one are sealed, and only wait to be deleted.
+    sealed_batch INTEGER NOT NULL DEFAULT 0,
     -- A `Progress` message.
     progress BLOB NOT NULL DEFAULT x'',
     -- An `AgentStatus` message.
@@ -119,7 +121,7 @@ CREATE TABLE run_sums (
     PRIMARY KEY (kind, name, width_ms, start_ms, framework_id, role)
 ) STRICT, WITHOUT ROWID;
 
--- Usage that has not been sealed yet: one row for each commit of each agent.
+-- Recent usage: one row for each commit of each agent.
 CREATE TABLE usage_batches (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     agent INTEGER NOT NULL,

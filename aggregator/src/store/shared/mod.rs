@@ -152,6 +152,15 @@ fn migrate(db: &Connection, address: &Address, moving_from: Option<String>) -> R
             "{error}; let this user create schemas, or make it the owner of the schema {schema}"
         ));
     }
+    let mut rights = db.prepare_cached(
+        "SELECT 1 FROM pg_namespace WHERE nspname = ?
+         AND has_schema_privilege(oid, 'USAGE') AND has_schema_privilege(oid, 'CREATE')",
+    )?;
+    if !rights.exists([schema])? {
+        return refuse(format!(
+            "this user may not use {address}; make it the owner of the schema {schema}, or give --store another `schema`"
+        ));
+    }
     let mut tables = db.prepare_cached("SELECT tablename FROM pg_tables WHERE schemaname = ?")?;
     let tables: Vec<String> = tables.query_map([schema], |row| row.get(0))?.collect::<Result<_>>()?;
     if tables.is_empty() {
