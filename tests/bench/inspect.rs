@@ -6,7 +6,7 @@ use anyhow::Result;
 use rusqlite::{Connection, OpenFlags};
 
 pub(crate) struct Upkeep {
-    /// The end of the oldest batch.
+    /// The end of the oldest batch that has yet to be sealed and deleted.
     pub(crate) oldest_unsealed_ms: Option<i64>,
     pub(crate) sealed_blocks: i64,
     /// Blocks of samples that have been rolled up into minutes.

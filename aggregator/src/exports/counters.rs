@@ -69,7 +69,8 @@ async fn collect(shared: &Arc<Shared>, is_whole: bool) -> Result<(), Status> {
         let now = Instant::now();
         for agent in shared.live.agents() {
             let mut agent = agent.lock();
-            if is_whole || !agent.runs.values().all(|live| can_wait(&live.run)) {
+            if is_whole || agent.connection.is_none() || !agent.runs.values().all(|live| can_wait(&live.run))
+            {
                 shared.counters.take_from(&mut agent, now);
             }
         }

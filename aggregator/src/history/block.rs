@@ -216,8 +216,10 @@ impl Listing {
     /// Reads chunks that lie [`side_by_side`], or gives nothing if they are missing. It blocks the thread.
     pub(super) fn fetch(&self, chunks: &[Chunk], store: &Store) -> Result<Option<Vec<Bytes>>, StoreError> {
         let length = chunks.iter().map(|chunk| chunk.length as usize).sum();
-        let read = store.blocks().read(&self.name, chunks[0].offset, length);
-        let mut bytes = match Handle::current().block_on(read) {
+        let (store, name, offset) = (store.clone(), self.name.clone(), chunks[0].offset);
+        // In a task, as any thread that the read started from this one would inherit its low priority.
+        let read = tokio::spawn(async move { store.blocks().read(&name, offset, length).await });
+        let mut bytes = match Handle::current().block_on(read).map_err(|_| StoreError::Closed)? {
             Err(StoreError::Damaged(_)) => return Ok(None),
             bytes => Bytes::from(bytes?),
         };

@@ -178,9 +178,12 @@ impl<'a> Session<'a> {
         let shutdown = self.shared.shutdown.child_token();
         let mut stopping = pin!(shutdown.cancelled());
         let mut reply = UsageDown { message: Some(usage_down::Message::Welcome(welcome)), hold_ms: 0 };
+        let mut commit_time = Duration::ZERO;
         loop {
-            let wait = pace::wait(self.shared.live.count(), self.lease.agent, now_ms());
-            if self.news_at.elapsed() > PROMPT_AFTER_NEWS {
+            let agents = self.shared.live.count();
+            let wait = pace::wait(agents, self.lease.agent, now_ms());
+            // After a slow commit, samples have been held for long enough already.
+            if self.news_at.elapsed() > PROMPT_AFTER_NEWS && commit_time < pace::period(agents) / 2 {
                 reply.hold_ms = wait.map_or(0, |wait| wait.as_millis() as u32);
             }
             let (turn, is_held) = (wait.map(|wait| Instant::now() + wait), reply.hold_ms > 0);
@@ -194,8 +197,9 @@ impl<'a> Session<'a> {
                 () = &mut stopping => return Err(StoreError::Closed.into()),
             };
             let Some(is_paced) = is_paced else { return Ok(()) };
+            let began = Instant::now();
             Box::pin(self.commit(is_paced)).await?;
-            reply = self.acknowledgement();
+            (reply, commit_time) = (self.acknowledgement(), began.elapsed());
             if shutdown.is_cancelled() {
                 let _ = replies.try_send(Ok(reply.into()));
                 return Err(StoreError::Closed.into());

@@ -18,6 +18,8 @@ async fn the_aggregator_serves_logs_json_and_stops_on_either_signal() {
         let serving: Value = serde_json::from_str(logs.lines().last().unwrap()).unwrap();
         let usage = run(serving["address"].as_str().unwrap(), "usage").await.exited(0);
         assert!(usage.stdout.contains("no agent is reporting"), "{}", usage.stdout);
+        let past = run(serving["address"].as_str().unwrap(), "usage --since 1h").await.exited(0);
+        assert!(past.stdout.contains("no agent reported in that period"), "{}", past.stdout);
         signal(&child, stop);
         finish(child).await.exited(0);
     }

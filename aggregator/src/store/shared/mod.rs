@@ -153,12 +153,15 @@ fn migrate(db: &Connection, address: &Address, moving_from: Option<String>) -> R
         ));
     }
     let mut rights = db.prepare_cached(
-        "SELECT 1 FROM pg_namespace WHERE nspname = ?
-         AND has_schema_privilege(oid, 'USAGE') AND has_schema_privilege(oid, 'CREATE')",
+        "SELECT 1 FROM pg_namespace n WHERE nspname = ?
+         AND has_schema_privilege(oid, 'USAGE') AND has_schema_privilege(oid, 'CREATE') AND NOT EXISTS (
+             SELECT 1 FROM pg_class c WHERE relnamespace = n.oid AND relname = 'shared_store'
+             AND NOT has_table_privilege(c.oid, 'UPDATE'))",
     )?;
     if !rights.exists([schema])? {
         return refuse(format!(
-            "this user may not use {address}; make it the owner of the schema {schema}, or give --store another `schema`"
+            "this user may not use {address}; connect as the owner of the schema {schema} and its tables, \
+             grant that role to this user, or give --store another `schema`"
         ));
     }
     let mut tables = db.prepare_cached("SELECT tablename FROM pg_tables WHERE schemaname = ?")?;

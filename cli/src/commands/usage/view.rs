@@ -90,6 +90,12 @@ impl View<'_> {
         let coverage = words::coverage_line(answer.coverage);
         if answer.rows.is_empty() {
             return match self.period {
+                Some(_) if answer.coverage.is_none_or(|it| it.agents_expected == 0) => {
+                    paint(
+                        DOUBTFUL,
+                        "Incomplete: no agent reported in that period, or its history has expired.",
+                    ) + "\n"
+                }
                 Some(_) => format!("Nothing that matches ran in that period.\n{coverage}"),
                 None => format!(
                     "Nothing that matches is running. `sidelight runs` lists what has ended.\n{coverage}"
