@@ -224,11 +224,11 @@ impl<'a> Session<'a> {
             return self.take_waiting(next, inbound).await;
         };
         // A batch can cross the request to hold. If it were committed without the held ones, they would
-        // cross the next request, and the agent would stay a whole period behind.
+        // cross the next request, and the agent would stay a whole period behind. A piece can also come in parts.
         let mut due = pin!(sleep_until(if is_held { turn + LATE_PIECE } else { turn }));
         let mut has_turn = false;
         while self.take(next).await? {
-            if !has_turn && Instant::now() >= turn {
+            if !has_turn && Instant::now() >= turn && (!is_held || self.has_newest_batch()) {
                 has_turn = true;
                 due.as_mut().reset(Instant::now() + REST_OF_PIECE);
             }
@@ -243,6 +243,12 @@ impl<'a> Session<'a> {
             };
         }
         Ok(None)
+    }
+
+    /// Whether the sidecar can hardly have made a batch after the last that has come.
+    fn has_newest_batch(&self) -> bool {
+        let progress = &self.agent.lock().progress;
+        now_ms() - progress.heard_ms <= i64::from(progress.interval_ms) * 5 / 4
     }
 
     /// Applies a message, and those that have arrived behind it.

@@ -6,6 +6,7 @@ pub(crate) mod demo;
 mod graphite;
 pub(crate) mod mesos;
 mod output;
+mod resident;
 pub(crate) mod sidecar;
 pub(crate) mod store;
 

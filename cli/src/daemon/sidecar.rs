@@ -123,6 +123,7 @@ pub(crate) fn run(args: Args) -> Result {
     let mut runtime = Builder::new_multi_thread();
     runtime.worker_threads(WORKER_THREADS).max_blocking_threads(MAX_BLOCKING_THREADS);
     super::run(&args.log, runtime, async {
+        super::resident::release_program_pages();
         sidelight_sidecar::run(args.config(), super::stop_signal()?).await.map_err(Error::failure)
     })
 }
