@@ -1,31 +1,40 @@
 //! Asks the agent what it runs, by the best routes that it offers.
 
+mod withheld;
+
 use std::collections::{HashMap, HashSet};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use sidelight_mesos::agent::{Agent, Container, Flags, Listing, State};
+use sidelight_mesos::agent::{Agent, Container, Listing, Settings, State};
 use sidelight_mesos::http::{Error, Problem};
 use sidelight_mesos::task::Task;
 use sidelight_proto::time::now_ms;
+use sidelight_proto::v1::Finding;
+use withheld::{Request, Withheld};
 
 /// How long a route that was missing or refused is left alone.
 const RETRY_REFUSED: Duration = Duration::from_secs(60);
 
-const LISTINGS: [Listing; 3] = [Listing::GetContainers, Listing::Containers, Listing::Statistics];
+/// The oldest version that Clusterd has called itself.
+const FIRST_CLUSTERD: (u32, u32) = (1, 11);
 
 /// The answers of one round of questions.
 #[derive(Debug)]
 pub(crate) struct Poll {
     pub(crate) began: Instant,
     pub(crate) began_ms: i64,
-    pub(crate) flags: Option<Flags>,
+    pub(crate) settings: Option<Settings>,
     /// `None` if they were not asked for. They are read before the state, which so knows them all.
     pub(crate) containers: Option<Result<Vec<Container>, Error>>,
+    /// The route that gave the containers.
     pub(crate) listing: Listing,
     /// Ended tasks have their reason and message the first time that they appear.
     pub(crate) state: Result<State, Error>,
     /// The v1 API wants credentials or forbids our calls.
     pub(crate) v1_refusal: Option<Error>,
+    /// Names the requests that are no longer sent.
+    pub(crate) withheld: Option<Finding>,
 }
 
 /// A task's framework, its id, and the time of the status that ended it.
@@ -33,10 +42,13 @@ type Ending = (String, String, Option<i64>);
 
 pub(crate) struct Poller {
     agent: Agent,
-    flags: Option<Flags>,
-    asked_for_flags: bool,
+    withheld: Withheld,
+    settings: Option<Settings>,
     agent_started_at_ms: Option<i64>,
+    predates_clusterd: bool,
     listing: Listing,
+    /// The routes that the agent lacks or refuses.
+    missing_listings: Vec<Listing>,
     v1_refusal: Option<Error>,
     has_get_state: bool,
     /// When the better routes are tried again.
@@ -46,13 +58,16 @@ pub(crate) struct Poller {
 }
 
 impl Poller {
-    pub(crate) fn new(agent: Agent) -> Self {
+    /// The requests that the agent has dropped are remembered in the state directory, if there is one.
+    pub(crate) fn new(agent: Agent, state_dir: Option<&Path>) -> Self {
         Self {
+            withheld: Withheld::new(agent.address().clone(), state_dir),
             agent,
-            flags: None,
-            asked_for_flags: false,
+            settings: None,
             agent_started_at_ms: None,
-            listing: Listing::GetContainers,
+            predates_clusterd: false,
+            listing: Listing::Containers,
+            missing_listings: Vec::new(),
             v1_refusal: None,
             has_get_state: true,
             retry_at: Instant::now(),
@@ -64,81 +79,93 @@ impl Poller {
         let (began, began_ms) = (Instant::now(), now_ms());
         if began >= self.retry_at {
             self.retry_at = began + RETRY_REFUSED;
-            (self.listing, self.has_get_state) = (Listing::GetContainers, true);
-            self.asked_for_flags &= self.flags.is_some();
+            (self.missing_listings, self.has_get_state) = (Vec::new(), true);
         }
         let (containers, state) = self.ask(with_containers).await;
-        let flags = self.flags.clone().or_else(|| state.as_ref().ok()?.flags.clone());
         Poll {
             began,
             began_ms,
-            flags,
+            settings: self.settings.clone().or_else(|| Some(state.as_ref().ok()?.flags.clone()?.into())),
             containers,
             listing: self.listing,
             state,
             v1_refusal: self.v1_refusal.clone(),
+            withheld: self.withheld.finding(),
         }
     }
 
+    /// Every round begins with `/flags`. It shows that the agent is up, so that a connection which is
+    /// dropped later can be put down to its request, and that the agent has not come back with Docker.
     async fn ask(
         &mut self,
         with_containers: bool,
     ) -> (Option<Result<Vec<Container>, Error>>, Result<State, Error>) {
-        if !self.asked_for_flags {
-            match self.agent.flags().await {
-                Ok(flags) => self.flags = Some(flags),
-                // A master is asked for nothing more: its state can be very large.
-                Err(error) if ends_the_round(&error) => {
-                    return (with_containers.then(|| Err(error.clone())), Err(error));
-                }
-                Err(_) => {}
+        let lacks_docker = match self.agent.settings().await {
+            Ok(settings) => !self.settings.insert(settings).flags.has_docker(),
+            // A master is asked for nothing more: its state can be very large.
+            Err(error) if ends_the_round(&error) => {
+                return (with_containers.then(|| Err(error.clone())), Err(error));
             }
-            self.asked_for_flags = true;
-        }
-        let containers = if with_containers { Some(self.containers().await) } else { None };
-        let mut state = self.agent.state().await;
-        match &mut state {
-            Ok(state) => {
-                self.notice_restart(state);
-                self.explain_endings(state).await;
-            }
-            Err(error) => self.asked_for_flags &= !ends_the_round(error),
+            Err(_) => false,
+        };
+        self.withheld.begin_round().await;
+        let containers = if with_containers { Some(self.containers(lacks_docker).await) } else { None };
+        let mut state = self.withheld.send(Request::State, self.agent.state()).await;
+        if let Ok(state) = &mut state {
+            self.notice_restart(state);
+            self.explain_endings(state).await;
         }
         (containers, state)
     }
 
-    /// A restarted agent can have other flags and another version.
+    /// A restarted agent can have other routes and another version.
     fn notice_restart(&mut self, state: &State) {
+        self.predates_clusterd = version(&state.version).is_some_and(|version| version < FIRST_CLUSTERD);
         let before = std::mem::replace(&mut self.agent_started_at_ms, state.started_at_ms);
         if before.is_some() && before != state.started_at_ms {
-            (self.flags, self.retry_at) = (None, Instant::now());
+            self.retry_at = Instant::now();
         }
     }
 
-    async fn containers(&mut self) -> Result<Vec<Container>, Error> {
-        let mut listing = self.listing;
-        let mut is_settled = true;
-        loop {
-            let error = match self.agent.containers(listing).await {
+    /// The routes that are safe to ask, best first. `GET_CONTAINERS` aborts Clusterd over a Docker
+    /// container without a timestamp (0.7), or one with a nested session (after 0.9.0).
+    fn listings(&self, lacks_docker: bool) -> &'static [Listing] {
+        use Listing::{Containers, GetContainers, Statistics};
+        match (lacks_docker, self.predates_clusterd) {
+            (true, _) => &[GetContainers, Containers, Statistics],
+            // The version is from the last round, so it is trusted only where nothing else answers.
+            (false, true) => &[Containers, Statistics, GetContainers],
+            (false, false) => &[Containers, Statistics],
+        }
+    }
+
+    async fn containers(&mut self, lacks_docker: bool) -> Result<Vec<Container>, Error> {
+        let mut listings = self.listings(lacks_docker).to_vec();
+        listings.sort_by_key(|listing| self.missing_listings.contains(listing));
+        let (mut failed, mut errors) = (Vec::new(), Vec::new());
+        for listing in listings {
+            match self.withheld.send(Request::Containers(listing), self.agent.containers(listing)).await {
                 Ok(containers) => {
                     // Only now, since an agent that is starting answers 404 to everything.
-                    if is_settled {
-                        self.listing = listing;
-                    }
+                    self.missing_listings.extend(failed);
+                    self.missing_listings.retain(|missing| *missing != listing);
                     self.v1_refusal.take_if(|_| listing == Listing::GetContainers);
+                    self.listing = listing;
                     return Ok(containers);
                 }
-                Err(error) => error,
-            };
-            if listing == Listing::GetContainers && is_refusal(&error) {
-                self.v1_refusal = Some(error.clone());
-            }
-            is_settled &= *error.problem() != Problem::Unavailable;
-            match LISTINGS.into_iter().find(|next| *next > listing) {
-                Some(next) if !ends_the_round(&error) => listing = next,
-                _ => return Err(error),
+                Err(error) if ends_the_round(&error) => return Err(error),
+                Err(error) => {
+                    if listing == Listing::GetContainers && is_refusal(&error) {
+                        self.v1_refusal = Some(error.clone());
+                    }
+                    if !matches!(error.problem(), Problem::Unavailable | Problem::Withheld) {
+                        failed.push(listing);
+                    }
+                    errors.push(error);
+                }
             }
         }
+        Err(errors.pop().expect("there is always a listing to try"))
     }
 
     /// Only `GET_STATE` says why a task ended, so it is called when one has newly done so.
@@ -152,10 +179,11 @@ impl Poller {
         if !self.has_get_state || hashes.is_subset(&self.explained) {
             return;
         }
-        let tasks = match self.agent.tasks().await {
+        let tasks = match self.withheld.send(Request::Tasks, self.agent.tasks()).await {
             Ok(tasks) => tasks,
             Err(error) => {
-                self.has_get_state = ends_the_round(&error) || *error.problem() == Problem::Unavailable;
+                self.has_get_state = ends_the_round(&error)
+                    || matches!(error.problem(), Problem::Unavailable | Problem::Withheld);
                 self.v1_refusal = Some(error).filter(is_refusal).or(self.v1_refusal.take());
                 return;
             }
@@ -167,12 +195,18 @@ impl Poller {
                 (status.reason, status.message) = (detail.reason.clone(), detail.message.clone());
             }
         }
-        self.explained = hashes;
+        (self.explained, self.v1_refusal) = (hashes, None);
     }
 }
 
 fn ending(task: &Task) -> Option<Ending> {
     Some((task.framework_id.clone(), task.id.clone(), task.ending()?.time_ms))
+}
+
+/// The major and minor number of a version such as `1.11.0`.
+pub(crate) fn version(text: &str) -> Option<(u32, u32)> {
+    let mut numbers = text.split('.').map(|number| number.parse().ok());
+    numbers.next()?.zip(numbers.next()?)
 }
 
 fn hash(ending: &Ending) -> u64 {

@@ -59,7 +59,7 @@ impl Error {
 pub async fn run(config: Config, shutdown: CancellationToken) -> Result<(), Error> {
     config.check().map_err(Error)?;
     let address = Address::parse(&config.agent, Daemon::Agent).map_err(Error::new)?;
-    let poller = poller(address, &config).await?;
+    let poller = Poller::new(agent(address, &config).await?, Some(&config.state_dir));
     let link = Link::new(&config.aggregator, config.credentials.clone()).map_err(Error::new)?;
     let (interval, output_config) = (config.interval, config.output.clone());
     let service = spawn_blocking(move || open(config)).await.map_err(Error::new)?.map_err(Error::new)?;
@@ -119,18 +119,18 @@ pub async fn diagnose(config: Config) -> Vec<Finding> {
         Ok(address) => address,
         Err(error) => return failure("wrong-agent-address", Error::new(error)),
     };
-    let poll = match poller(address, &config).await {
-        Ok(mut poller) => poller.poll(true).await,
+    let poll = match agent(address, &config).await {
+        Ok(agent) => Poller::new(agent, None).poll(true).await,
         Err(error) => return failure("unusable-credentials", error),
     };
     let findings = spawn_blocking(move || runs::examine(config, poll)).await;
     findings.unwrap_or_else(|error| failure("check-failed", Error::new(error)))
 }
 
-async fn poller(address: Address, config: &Config) -> Result<Poller, Error> {
+async fn agent(address: Address, config: &Config) -> Result<Agent, Error> {
     let credentials = config.agent_credentials.clone();
     let agent = spawn_blocking(|| Agent::new(address, LIMITS, credentials)).await.map_err(Error::new)?;
-    agent.map(Poller::new).map_err(Error::new)
+    agent.map_err(Error::new)
 }
 
 fn descriptor_limit() -> usize {

@@ -6,6 +6,7 @@
 //! | `identity` | one line: the format's version, the random id, and this start's first sequence number |
 //! | `runs` | one frame: what the sidecar knew of its agent and runs |
 //! | `spool/N` | one frame for each undelivered batch, from sequence number N |
+//! | `withheld-requests` | if it exists, one line for each request that the agent is no longer sent |
 //!
 //! A frame is a length and a CRC-32, each 4 bytes and little-endian, then a protobuf message.
 

@@ -94,6 +94,10 @@ impl Run {
         known.peak_total_bytes = known.peak_total_bytes.max(news.peak_total_bytes);
         known.rejected_readings = known.rejected_readings.max(news.rejected_readings);
         known.oom_killed |= news.oom_killed;
+        known.oom_unknown |= news.oom_unknown && known.end.is_none();
+        if known.unmeasured_reason == 0 {
+            known.unmeasured_reason = news.unmeasured_reason;
+        }
         if let Some(new) = news.end {
             let end = known.end.get_or_insert(new);
             end.exit_code = end.exit_code.or(new.exit_code);
@@ -168,6 +172,8 @@ impl Run {
                 Some(self.tally.cpu_periods as f64),
             ),
             oom_killed: record.oom_killed,
+            oom_unknown: record.oom_unknown && !record.oom_killed,
+            unmeasured_reason: if cpu_seconds.is_none() { record.unmeasured_reason } else { 0 },
             source: record.source,
             rejected_readings: record.rejected_readings,
             crash_looping: false,

@@ -83,6 +83,7 @@ declare namespace Api {
     peak_rss_bytes?: number;
     allocated_memory_bytes?: number;
     oom_killed: boolean;
+    oom_unknown: boolean;
     crash_looping: boolean;
     agent_silent: boolean;
   }

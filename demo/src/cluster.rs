@@ -196,18 +196,20 @@ impl Agent {
         collect(&self.shared, self.index, Duration::ZERO);
     }
 
+    /// Makes a route such as `/containers`, or a call such as `GET_STATE`, abort the agent from now on.
+    pub fn abort_on(&self, request: &str) {
+        self.shared.state.lock().agents[self.index].fatal_requests.push(request.to_owned());
+    }
+
+    /// How often a request has aborted it.
+    pub fn aborts(&self) -> usize {
+        self.shared.state.lock().agents[self.index].aborts
+    }
+
     /// Begins a restart, in which every route answers 404 at first. Only the executors of frameworks that
     /// checkpoint survive it.
     pub fn restart(&self) -> Restart<'_> {
-        let mut state = self.shared.state.lock();
-        let message = format!("Agent {} disconnected", self.hostname);
-        let lost = Status::from_master("TASK_LOST", "REASON_AGENT_DISCONNECTED", &message);
-        state.abandon_runs(|run| run.agent == self.index && !run.framework.info.checkpoint, &lost);
-        let agent = &mut state.agents[self.index];
-        agent.phase = Phase::Starting;
-        agent.started_at = now();
-        agent.runs.retain(|run| run.info.framework.info.checkpoint);
-        agent.runs.iter_mut().for_each(|run| run.limits_known = false);
+        self.shared.state.lock().restart_agent(self.index);
         Restart { agent: self }
     }
 }
@@ -260,6 +262,8 @@ fn new_agent(config: AgentConfig, id: String, port: u16, directory: &Path) -> Ag
         runtime_dir: directory.join("runtime"),
         started_at: now(),
         phase: Phase::Up,
+        fatal_requests: Vec::new(),
+        aborts: 0,
         runs: Vec::new(),
         garbage: Vec::new(),
     }

@@ -57,6 +57,20 @@ pub struct AgentConfig {
     /// The agent is from before Mesos 1.0. It has no runtime directory, and serves only `/state` and
     /// `/monitor/statistics`.
     pub old: bool,
+    /// The agent is Clusterd's, with the Docker containerizer.
+    pub clusterd: Option<Clusterd>,
+}
+
+/// The versions of Clusterd that a request can abort while a Docker container runs. All call
+/// themselves Mesos 1.11.0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Clusterd {
+    /// 0.7.0 and 0.7.1 on cgroups v2. Statistics lack their timestamp, which `GET_CONTAINERS` checks fatally.
+    WithoutTimestamps,
+    /// After 0.9.0, while someone has an exec session open. That is a nested container, and
+    /// `GET_CONTAINERS` with `show_nested` reaches a fatal check that Docker has none.
+    WithExecSession,
 }
 
 impl AgentConfig {
@@ -71,6 +85,7 @@ impl AgentConfig {
             max_completed_executors: 150,
             credentials: None,
             old: false,
+            clusterd: None,
         }
     }
 }

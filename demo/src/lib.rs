@@ -7,6 +7,7 @@
 //! Where it differs from Mesos:
 //! - It speaks only JSON, and has no cgroups, reservations, images or `/files` endpoints.
 //! - A command that exits with 129 to 159 is taken to have died of a signal, as shells cannot tell.
+//! - As [`Clusterd`] it counts every container as Docker's, and is back at once after an abort.
 //! - A container is a process group. A process that leaves both it and the process tree outlives it.
 
 mod cluster;
@@ -21,7 +22,7 @@ mod task;
 mod workload;
 
 pub use cluster::{Agent, Cluster, EndedRun, Restart};
-pub use config::{AgentConfig, Config, Rotation};
+pub use config::{AgentConfig, Clusterd, Config, Rotation};
 pub use framework::{Framework, FrameworkInfo};
 pub use task::{Executor, Status, Task};
 pub use workload::Workload;

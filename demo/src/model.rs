@@ -191,6 +191,9 @@ pub(crate) struct AgentState {
     pub(crate) runtime_dir: PathBuf,
     pub(crate) started_at: f64,
     pub(crate) phase: Phase,
+    /// The routes and calls that abort it, besides those that its version is known for.
+    pub(crate) fatal_requests: Vec<String>,
+    pub(crate) aborts: usize,
     /// Live and completed, oldest first.
     pub(crate) runs: Vec<Run>,
     /// Runs whose directories wait for collection, with when they ended.

@@ -17,7 +17,7 @@ use crate::host::janitor::Janitor;
 use crate::host::layout::RunPaths;
 use crate::http::v1;
 use crate::model::{
-    AgentState, ExecutorInfo, FrameworkState, Identity, Kind, Run, RunInfo, Stage, TaskState,
+    AgentState, ExecutorInfo, FrameworkState, Identity, Kind, Phase, Run, RunInfo, Stage, TaskState,
 };
 use crate::offers::Offer;
 use crate::task::{Resources, Status, Task, is_valid_id, now};
@@ -127,6 +127,18 @@ impl State {
         keep_newest(&mut self.frameworks, MAX_COMPLETED_FRAMEWORKS, |framework| {
             framework.removed_at.is_some()
         });
+    }
+
+    /// Leaves the agent starting, with only the executors of frameworks that checkpoint.
+    pub(crate) fn restart_agent(&mut self, index: usize) {
+        let message = format!("Agent {} disconnected", self.agents[index].config.hostname);
+        let lost = Status::from_master("TASK_LOST", "REASON_AGENT_DISCONNECTED", &message);
+        self.abandon_runs(|run| run.agent == index && !run.framework.info.checkpoint, &lost);
+        let agent = &mut self.agents[index];
+        agent.phase = Phase::Starting;
+        agent.started_at = now();
+        agent.runs.retain(|run| run.info.framework.info.checkpoint);
+        agent.runs.iter_mut().for_each(|run| run.limits_known = false);
     }
 
     /// The master gives up on the tasks of some runs at once. Their processes end a moment later.

@@ -52,6 +52,8 @@ pub enum Problem {
     NotMesos,
     /// A master answered in place of an agent, or the reverse.
     WrongDaemon,
+    /// The request was not sent, because the daemon has dropped the connection on it before.
+    Withheld,
 }
 
 /// A failed request. Its message names the URL, the problem and the likely fix.
@@ -61,12 +63,24 @@ pub struct Error {
     daemon: Daemon,
     problem: Problem,
     sent_credentials: bool,
+    was_dropped: bool,
 }
 
 impl Error {
     /// An error for a request to `route` at `address`.
     pub fn new(address: &Address, route: &str, problem: Problem) -> Self {
-        Self { url: address.url(route), daemon: address.daemon(), problem, sent_credentials: false }
+        let (url, daemon) = (address.url(route), address.daemon());
+        Self { url, daemon, problem, sent_credentials: false, was_dropped: false }
+    }
+
+    /// Whether the connection broke after it was made, as it does when a request aborts the daemon.
+    pub fn was_dropped(&self) -> bool {
+        self.was_dropped
+    }
+
+    fn broken(self, error: &reqwest::Error) -> Self {
+        let was_dropped = !error.is_connect() && matches!(self.problem, Problem::Unreachable(_));
+        Self { was_dropped, ..self }
     }
 
     /// What went wrong.
@@ -88,6 +102,9 @@ impl Error {
             }
             (Problem::Status(status), _) => format!("answered with status {status}"),
             (Problem::TooLarge(limit), _) => format!("sent a reply of more than {limit} bytes"),
+            (Problem::Withheld, daemon) => {
+                format!("is not asked, since the {daemon} once dropped that request")
+            }
             (Problem::NotMesos, daemon) => format!("did not answer as a Mesos {daemon} does"),
             (Problem::WrongDaemon, Daemon::Agent) => "belongs to a Mesos master, not an agent".into(),
             (Problem::WrongDaemon, Daemon::Master) => "belongs to a Mesos agent, not a master".into(),
@@ -119,6 +136,7 @@ impl Error {
             (Problem::Forbidden, _) => format!("allow this route in the {daemon}'s --acls"),
             (Problem::Unavailable, Daemon::Agent) => "wait for the agent to finish recovering".into(),
             (Problem::Unavailable, Daemon::Master) => "wait for a master to be elected and to recover".into(),
+            (Problem::Withheld, _) => format!("look for a crash in the {daemon}'s log"),
             (Problem::TooLarge(_), _) => format!("lower the {daemon}'s --max_completed_* flags"),
             (Problem::Redirected(_), Daemon::Master) => "give the addresses of all masters".into(),
             _ => format!("give the {daemon}'s own host and port (usually {port}), with no path"),
@@ -201,7 +219,7 @@ impl Client {
         let response = tokio::time::timeout(self.limits.timeout, request.header(ACCEPT, JSON).send())
             .await
             .map_err(|_| fail(Problem::TimedOut(self.limits.timeout)))?
-            .map_err(|error| fail(connection_problem(&error)))?;
+            .map_err(|error| fail(connection_problem(&error)).broken(&error))?;
         Err(fail(match response.status().as_u16() {
             200..=299 => return Ok(response),
             301 | 302 | 303 | 307 | 308 => {
@@ -228,7 +246,7 @@ impl Client {
         let Limits { timeout, max_reply_bytes } = self.limits;
         let read = async {
             let response = self.open(address, route, body).await?;
-            read_body(response, max_reply_bytes).await.map_err(fail)
+            read_body(response, max_reply_bytes, fail).await
         };
         let bytes =
             tokio::time::timeout(timeout, read).await.map_err(|_| fail(Problem::TimedOut(timeout)))??;
@@ -244,17 +262,20 @@ pub(crate) async fn off_thread<T: Send + 'static>(
     tokio::task::spawn_blocking(decode).await.ok().flatten()
 }
 
-async fn read_body(mut response: Response, limit: usize) -> Result<Vec<u8>, Problem> {
+async fn read_body(
+    mut response: Response,
+    limit: usize,
+    fail: impl Fn(Problem) -> Error,
+) -> Result<Vec<u8>, Error> {
     let announced = usize::try_from(response.content_length().unwrap_or(0)).unwrap_or(usize::MAX);
     if announced > limit {
-        return Err(Problem::TooLarge(limit));
+        return Err(fail(Problem::TooLarge(limit)));
     }
     let mut bytes = Vec::with_capacity(announced);
-    while let Some(chunk) =
-        response.chunk().await.map_err(|error| Problem::Unreachable(root_cause(&error)))?
-    {
+    let broken = |error| fail(Problem::Unreachable(root_cause(&error))).broken(&error);
+    while let Some(chunk) = response.chunk().await.map_err(broken)? {
         if bytes.len() + chunk.len() > limit {
-            return Err(Problem::TooLarge(limit));
+            return Err(fail(Problem::TooLarge(limit)));
         }
         bytes.extend_from_slice(&chunk);
     }

@@ -159,6 +159,10 @@ pub struct Sidecar {
 }
 
 impl Sidecar {
+    pub fn state_dir(&self) -> &std::path::Path {
+        &self.config.state_dir
+    }
+
     pub async fn stop(&mut self) {
         let (stop, task) = self.running.take().unwrap();
         drop(stop);

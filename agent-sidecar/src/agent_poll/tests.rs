@@ -33,7 +33,7 @@ impl Fake {
 
     fn poller(&self) -> Poller {
         let address = crate::Address::parse(&self.config.agent, crate::Daemon::Agent).unwrap();
-        Poller::new(Agent::new(address, crate::LIMITS, Default::default()).unwrap())
+        Poller::new(Agent::new(address, crate::LIMITS, Default::default()).unwrap(), None)
     }
 
     fn take_asked(&self) -> Vec<String> {
@@ -50,19 +50,56 @@ async fn an_old_agent_is_asked_only_by_the_routes_that_it_has() {
     let agent = Fake::start(json!({ "/monitor/statistics": [], "/state": { "frameworks": [] } }), 404).await;
     let mut poller = agent.poller();
     assert_eq!(poller.poll(true).await.listing, Listing::Statistics);
-    assert_eq!(
-        agent.take_asked(),
-        ["/flags", "GET_CONTAINERS", "/containers", "/monitor/statistics", "/state"]
-    );
+    assert_eq!(agent.take_asked(), ["/flags", "/containers", "/monitor/statistics", "/state"]);
     poller.poll(true).await;
-    assert_eq!(agent.take_asked(), ["/monitor/statistics", "/state"]);
+    assert_eq!(agent.take_asked(), ["/flags", "/monitor/statistics", "/state"]);
 }
 
 #[tokio::test]
 async fn an_agent_that_is_starting_or_recovering_is_not_taken_for_an_old_one() {
-    for (replies, status) in [(json!({}), 404), (json!({ "/containers": [] }), 503)] {
-        let poll = Fake::start(replies, status).await.poller().poll(true).await;
-        assert_eq!(poll.listing, Listing::GetContainers);
+    let flags = json!({ "flags": { "containerizers": "mesos" } });
+    for (replies, status) in
+        [(json!({ "/flags": flags }), 404), (json!({ "/flags": flags, "/containers": [] }), 503)]
+    {
+        let agent = Fake::start(replies, status).await;
+        let mut poller = agent.poller();
+        poller.poll(true).await;
+        agent.take_asked();
+        poller.poll(true).await;
+        assert_eq!(agent.take_asked()[1], "GET_CONTAINERS");
+    }
+}
+
+#[tokio::test]
+async fn get_containers_is_sent_only_where_clusterd_with_docker_is_ruled_out() {
+    let flags = |containerizers: &str| json!({ "flags": { "containerizers": containerizers } });
+    for (flags, version, is_sent) in [
+        (Some(flags("mesos")), "1.11.0", true),
+        (Some(flags("docker,mesos")), "1.11.0", false),
+        (Some(flags("docker")), "1.12.0", false),
+        (None, "1.11.0", false),
+        (None, "", false),
+        (None, "1.9.0", true),
+    ] {
+        let mut replies = json!({ "/state": { "version": version, "frameworks": [] } });
+        flags.iter().for_each(|flags| replies["/flags"] = flags.clone());
+        let agent = Fake::start(replies, 403).await;
+        let mut poller = agent.poller();
+        poller.poll(true).await;
+        poller.poll(true).await;
+        assert_eq!(agent.take_asked().contains(&"GET_CONTAINERS".to_owned()), is_sent, "{flags:?} {version}");
+    }
+}
+
+#[tokio::test]
+async fn a_proxy_that_drops_every_connection_while_the_agent_is_down_gets_no_request_withheld() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let config = Config::new(&listener.local_addr().unwrap().to_string(), "", "");
+    tokio::spawn(async move { while listener.accept().await.is_ok() {} });
+    let mut poller = Fake { config, asked: Arc::default() }.poller();
+    for _ in 0..3 {
+        let poll = poller.poll(true).await;
+        assert!(poll.state.is_err() && poll.withheld.is_none(), "{poll:?}");
     }
 }
 
@@ -87,7 +124,7 @@ async fn reasons_are_asked_for_once_and_go_to_the_right_attempt() {
         state.executors().map(|(_, run)| run.tasks[0].ending().unwrap().reason.as_str()).collect();
     assert_eq!(reasons, ["EARLIER", "LATER"]);
     poller.poll(false).await;
-    assert_eq!(agent.take_asked(), ["/flags", "/state", "GET_STATE", "/state"]);
+    assert_eq!(agent.take_asked(), ["/flags", "/state", "GET_STATE", "/flags", "/state"]);
 }
 
 #[tokio::test]

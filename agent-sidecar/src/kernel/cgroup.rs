@@ -1,5 +1,6 @@
 //! Finds and reads cgroups, version 1 and 2.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -10,6 +11,9 @@ use super::{KeptFiles, Reader};
 
 /// The most cgroups that are looked at below one. A task can make its own.
 const MAX_DESCENDANTS: usize = 1024;
+
+/// Version 1 shows no memory limit as the largest multiple of a page, or on old kernels as 2^64 - 1.
+const NO_MEMORY_LIMIT: u64 = 1 << 62;
 
 /// The mounted hierarchies.
 #[derive(Clone, Debug)]
@@ -35,7 +39,15 @@ pub(crate) enum Cgroup {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct MemoryRecord {
     pub(crate) peak_bytes: Option<u64>,
-    pub(crate) oom_killed: bool,
+    /// Version 1 counts the kills only from Linux 4.13.
+    pub(crate) oom_killed: Option<bool>,
+}
+
+/// The ceilings that the kernel enforces on a cgroup. Each is infinite if there is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Limits {
+    pub(crate) cpus: Option<f64>,
+    pub(crate) memory_bytes: Option<f64>,
 }
 
 impl Cgroups {
@@ -76,15 +88,9 @@ impl Cgroups {
         }
     }
 
-    /// The names of the cgroups directly below a path.
-    pub(super) fn children(&self, path: &str) -> Vec<String> {
-        let entries = self.0.main_directory().and_then(|root| fs::read_dir(root.join(path)).ok());
-        entries
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok())
-            .collect()
+    /// The root of the hierarchy in which cgroups are looked for.
+    pub(super) fn root(&self) -> Option<&Path> {
+        self.0.main_directory()
     }
 }
 
@@ -179,22 +185,51 @@ impl Cgroup {
         let [kills] = fields(reader.text(directory, events), ["oom_kill"]);
         MemoryRecord {
             peak_bytes: number(reader.text(directory, peak)),
-            oom_killed: kills.is_some_and(|kills| kills > 0),
+            oom_killed: kills.map(|kills| kills > 0),
+        }
+    }
+
+    pub(crate) fn limits(&self, reader: &mut Reader) -> Limits {
+        let mut read =
+            |directory: &Path, name| reader.text(directory, name).map(|text| text.trim().to_owned());
+        let (quota_and_period, memory) = match self {
+            Self::V1 { cpu, memory, .. } => (
+                cpu.as_ref()
+                    .and_then(|cpu| read(cpu, "cpu.cfs_quota_us").zip(read(cpu, "cpu.cfs_period_us"))),
+                memory.as_ref().and_then(|memory| read(memory, "memory.limit_in_bytes")),
+            ),
+            Self::V2 { directory, .. } => (
+                read(directory, "cpu.max").and_then(|text| {
+                    text.split_once(' ').map(|(quota, period)| (quota.to_owned(), period.to_owned()))
+                }),
+                read(directory, "memory.max"),
+            ),
+        };
+        let ceiling = |text: &str| match text.parse::<u64>() {
+            Ok(amount) if amount < NO_MEMORY_LIMIT => Some(amount as f64),
+            parsed => (parsed.is_ok() || matches!(text, "max" | "-1")).then_some(f64::INFINITY),
+        };
+        Limits {
+            cpus: quota_and_period.and_then(|(quota, period)| {
+                Some(ceiling(&quota)? / number(Some(&period)).filter(|period| *period > 0)? as f64)
+            }),
+            memory_bytes: memory.and_then(|memory| ceiling(&memory)),
         }
     }
 
     /// Whether any process is in it or below it. On version 1 this sees only our pid namespace.
     pub(super) fn is_populated(&self, reader: &mut Reader) -> Option<bool> {
         match self {
-            Self::V1 { .. } => self.pids(reader).map(|pids| !pids.is_empty()),
+            Self::V1 { .. } => self.pids(reader, |_| true).map(|pids| !pids.is_empty()),
             Self::V2 { directory, .. } => {
                 fields(reader.text(directory, "cgroup.events"), ["populated"])[0].map(|flag| flag != 0)
             }
         }
     }
 
-    /// The processes in it and below it, or `None` if the list cannot be complete.
-    pub(super) fn pids(&self, reader: &mut Reader) -> Option<Vec<i32>> {
+    /// The processes in it and in the cgroups below it whose names `enters` accepts, or `None` if the
+    /// list cannot be complete.
+    pub(super) fn pids(&self, reader: &mut Reader, enters: fn(&OsStr) -> bool) -> Option<Vec<i32>> {
         let (mut pending, mut pids) = (vec![self.main_directory()?.to_owned()], Vec::new());
         for _ in 0..MAX_DESCENDANTS {
             let Some(directory) = pending.pop() else { return Some(pids) };
@@ -204,7 +239,9 @@ impl Cgroup {
             let entries = fs::read_dir(directory).ok()?.flatten();
             pending.extend(
                 entries
-                    .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                    .filter(|entry| {
+                        entry.file_type().is_ok_and(|kind| kind.is_dir()) && enters(&entry.file_name())
+                    })
                     .map(|entry| entry.path()),
             );
         }

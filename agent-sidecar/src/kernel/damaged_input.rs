@@ -7,7 +7,8 @@ use super::*;
 use crate::fuzz::fuzz;
 
 const NAMES: &str = "cpuacct.usage cpu.stat io.stat blkio.throttle.io_service_bytes cgroup.events stat cgroup \
-                     memory.stat memory.current memory.peak memory.events memory.oom_control environ";
+                     memory.stat memory.current memory.peak memory.events memory.oom_control cpu.max memory.max \
+                     cpu.cfs_quota_us cpu.cfs_period_us memory.limit_in_bytes";
 
 #[test]
 fn no_kernel_file_causes_a_panic() {
@@ -25,6 +26,9 @@ fn no_kernel_file_causes_a_panic() {
         "usage_usec 5\nnr_periods 2\ntotal_rss 4096\nanon 1\noom_kill 1\npopulated 1\n",
         "8:0 Read 4096\n8:16 Read 1\n8:0 rbytes=4096 wbytes=0\n8:16 rbytes=7\n",
         "123456\n",
+        "max 100000\n",
+        "9 8 0:1 /a\\040b/runs/c /mnt rw\n9 8 0:1 /d/hostname /etc/hostname rw\n",
+        "titles\ntitles\n eth0: 1 0 0 0 0 0 0 0 2 0\n",
     ];
     let (proc, mut reader, mut trees) = (Proc::old_kernel(dir.path()), Reader::default(), 0);
     fuzz(&samples, |bytes| {
@@ -34,12 +38,17 @@ fn no_kernel_file_causes_a_panic() {
                 cgroup.read(&mut reader, &mut KeptFiles::default()),
                 cgroup.memory_record(&mut reader),
                 cgroup.is_populated(&mut reader),
+                cgroup.limits(&mut reader),
             );
         }
+        let _ = (
+            mounts::identify(bytes, b"d", Path::new("/mnt")),
+            network::parse_traffic(&String::from_utf8_lossy(bytes)),
+        );
         let _ = proc.confirm(10, std::time::SystemTime::now(), "c", &mut reader);
         let process = proc.first_in(&cgroups[0], &mut reader);
         trees += usize::from(
-            Probe { cgroup: None, process }
+            Probe { process, ..Probe::default() }
                 .read(&proc, &mut reader, &mut KeptFiles::default())
                 .cpu_nanos
                 .is_some(),

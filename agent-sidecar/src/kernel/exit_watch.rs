@@ -2,11 +2,12 @@
 //!
 //! Mesos removes a cgroup, or waits for the launch helper, only when its next poll finds that the
 //! helper has exited. That leaves from no time to a second in which the totals can still be read.
+//! Docker's cgroups go sooner: under systemd, within a millisecond or so of becoming empty.
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -17,8 +18,7 @@ use sidelight_proto::ingest::v1::Sample;
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::SampleSource;
 
-use super::cgroup::MemoryRecord;
-use super::{Cgroup, KeptFiles, Probe, Proc, Reader};
+use super::{Cgroup, KeptFiles, MemoryRecord, Probe, Proc, Reader, raise_thread_priority};
 
 /// The pause between readings of a cgroup that is being killed, which can still use CPU.
 const KILL_PAUSE: Duration = Duration::from_millis(2);
@@ -36,8 +36,9 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// then sampled as usual.
 const EXECUTOR_SEARCH: Duration = Duration::from_secs(5);
 
-/// Puts the thread ahead of the tasks on a busy host, where the sidecar is allowed to.
-const NICENESS: i32 = -10;
+/// A cgroup that goes as soon as it is empty is also read after each such part of its age, until the
+/// pauses reach `PATIENCE`. A last sample that comes too late then costs a short run 2% and not all.
+const AGE_PER_READING: u32 = 50;
 
 /// The epoll token of the wake-up descriptor. A watch's tokens are its number, doubled, plus 0 for
 /// the helper and 1 for the executor.
@@ -49,6 +50,8 @@ pub(crate) struct Target {
     pub(crate) probe: Probe,
     /// Where the launch helper writes the executor's exit status.
     pub(crate) runtime_dir: Option<PathBuf>,
+    /// Its cgroup goes as soon as it is empty.
+    pub(crate) is_docker: bool,
 }
 
 /// What could be read at a run's end.
@@ -59,6 +62,7 @@ pub(crate) struct LastSample {
     pub(crate) counters: Sample,
     /// The CPU counter is the cgroup's own, and was read after the cgroup was seen empty.
     pub(crate) exact: bool,
+    /// It says that nothing was killed only if that was read after the exit.
     pub(crate) memory: MemoryRecord,
     pub(crate) exit_code: Option<i32>,
 }
@@ -74,6 +78,7 @@ enum Command {
 pub(crate) struct ExitWatch {
     commands: Option<mpsc::Sender<Command>>,
     wake: Arc<OwnedFd>,
+    has_priority: Arc<OnceLock<bool>>,
 }
 
 impl ExitWatch {
@@ -89,13 +94,21 @@ impl ExitWatch {
             timed: HashSet::new(),
             next_number: 0,
         };
-        let woken = wake.clone();
-        thread::Builder::new()
-            .name("last-sample".into())
-            .spawn(move || watcher.serve(&inbox, &woken, deliver))?;
-        Ok(Self { commands: Some(commands), wake })
+        let has_priority = Arc::new(OnceLock::new());
+        let (woken, outcome) = (wake.clone(), has_priority.clone());
+        thread::Builder::new().name("last-sample".into()).spawn(move || {
+            outcome.get_or_init(raise_thread_priority);
+            watcher.serve(&inbox, &woken, deliver)
+        })?;
+        Ok(Self { commands: Some(commands), wake, has_priority })
     }
 
+    /// Whether the thread was refused a place ahead of the tasks.
+    pub(crate) fn lacks_priority(&self) -> bool {
+        self.has_priority.get() == Some(&false)
+    }
+
+    /// Does nothing for a run that is watched already.
     pub(crate) fn watch(&self, target: Target) {
         self.send(Command::Watch(Box::new(target)));
     }
@@ -142,7 +155,6 @@ struct Watcher {
 
 impl Watcher {
     fn serve(mut self, inbox: &mpsc::Receiver<Command>, wake: &OwnedFd, deliver: impl Fn(LastSample)) {
-        let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS);
         let mut ready = Vec::with_capacity(64);
         loop {
             let due = self.timed.iter().filter_map(|number| self.watches.get(number)?.due).min();
@@ -178,6 +190,7 @@ impl Watcher {
 
     fn obey(&mut self, command: Command) {
         match command {
+            Command::Watch(target) if self.watches.values().any(|watch| watch.target.key == target.key) => {}
             Command::Watch(target) => {
                 self.next_number += 1;
                 self.watches
@@ -253,12 +266,16 @@ impl Watch {
             return self.read_closing(kernel);
         }
         let process = self.target.probe.process?;
-        if self.helper.is_none() {
-            if !kernel.proc.has_exited(&process, &mut kernel.reader) {
-                return Some(POLL_PAUSE);
-            }
+        if self.helper.is_none() && kernel.proc.has_exited(&process, &mut kernel.reader) {
             self.begin_closing(kernel);
             return self.read_closing(kernel);
+        }
+        let poll = self.helper.is_none().then_some(POLL_PAUSE);
+        if self.target.is_docker {
+            return [poll, self.read_young(&process, kernel)].into_iter().flatten().min();
+        }
+        if poll.is_some() {
+            return poll;
         }
         if let Some(child) =
             self.seeks_executor_until.and_then(|_| kernel.proc.first_child(&process, &mut kernel.reader))
@@ -267,6 +284,18 @@ impl Watch {
             return None;
         }
         self.seeks_executor_until.filter(|until| Instant::now() < *until).map(|_| IDLE_PAUSE)
+    }
+
+    /// Gives the pause until the next reading, or `None` once the usual samples are close enough.
+    fn read_young(&mut self, process: &super::Process, kernel: &mut Kernel) -> Option<Duration> {
+        let pause =
+            Some((process.age() / AGE_PER_READING).max(IDLE_PAUSE)).filter(|pause| *pause < PATIENCE)?;
+        let counters =
+            self.target.probe.cgroup.as_ref()?.counters(&mut kernel.reader, &mut KeptFiles::default());
+        if counters.cpu_nanos.is_some() {
+            self.last.counters = counters;
+        }
+        Some(pause)
     }
 
     fn begin_closing(&mut self, kernel: &mut Kernel) {
@@ -291,6 +320,7 @@ impl Watch {
     }
 
     fn read_tree(&mut self, kernel: &mut Kernel) {
+        kernel.reader.forget_processes();
         if self.target.probe.cpu_source() == Some(SampleSource::ProcessTree)
             && let Some(tree) =
                 self.target.probe.process.and_then(|process| kernel.proc.tree(&process, &mut kernel.reader))
@@ -318,7 +348,7 @@ impl Watch {
             self.last.counters = counters;
         }
         self.last.memory.peak_bytes = self.last.memory.peak_bytes.max(memory.peak_bytes);
-        self.last.memory.oom_killed |= memory.oom_killed;
+        self.last.memory.oom_killed = self.last.memory.oom_killed.max(memory.oom_killed);
     }
 
     /// Reads on until the cgroup goes: what is left in it can use CPU while it is killed.

@@ -6,20 +6,25 @@ mod damaged_input;
 mod docker;
 mod exit_watch;
 mod kept;
+mod mounts;
+mod network;
 mod process;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-pub(crate) use cgroup::{Cgroup, Cgroups};
-pub(crate) use docker::DockerIndex;
+pub(crate) use cgroup::{Cgroup, Cgroups, Limits, MemoryRecord};
+pub(crate) use docker::{DockerContainer, DockerScope, DockerSearch, DockerSight};
 pub(crate) use exit_watch::{ExitWatch, LastSample, Target};
 pub(crate) use kept::{FILES_PER_CGROUP, KeptFiles};
+pub(crate) use mounts::has_mount_point;
+pub(crate) use network::Network;
 pub(crate) use process::{Proc, Process};
 use sidelight_proto::ingest::v1::Sample;
 use sidelight_proto::v1::SampleSource;
@@ -27,18 +32,36 @@ use sidelight_proto::v1::SampleSource;
 /// Holds any of the counter files in one read.
 const BUFFER_BYTES: usize = 8 << 10;
 
-/// The most that is read of one file, which allows for a long list of pids or a large environment.
+/// The most that is read of one file, which allows for a long list of pids or mounts.
 const MAX_FILE_BYTES: usize = 2 << 20;
+
+/// Puts a thread ahead of the tasks on a busy host.
+const NICENESS: i32 = -10;
+
+/// Returns whether the sidecar is allowed to.
+fn raise_thread_priority() -> bool {
+    rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS).is_ok()
+}
 
 /// Reads small kernel files through one buffer.
 #[derive(Default)]
 pub(crate) struct Reader {
     buffer: Vec<u8>,
+    /// Each process's children, where the kernel does not list them. One scan of `/proc` serves all runs.
+    children: Option<HashMap<i32, Vec<i32>>>,
 }
 
 impl Reader {
+    /// Makes the next process tree start from a new scan.
+    pub(crate) fn forget_processes(&mut self) {
+        self.children = None;
+    }
+
     fn bytes(&mut self, path: &Path) -> io::Result<&[u8]> {
-        let mut file = File::open(path)?;
+        self.read(File::open(path)?)
+    }
+
+    fn read(&mut self, mut file: File) -> io::Result<&[u8]> {
         let mut length = 0;
         while length < MAX_FILE_BYTES {
             if self.buffer.len() == length {
@@ -63,6 +86,8 @@ pub(crate) struct Probe {
     pub(crate) cgroup: Option<Cgroup>,
     /// The run's first process. Its tree gives what the cgroup does not.
     pub(crate) process: Option<Process>,
+    /// That process's network namespace, if the run has it to itself.
+    pub(crate) network: Option<Network>,
 }
 
 impl Probe {
@@ -87,6 +112,8 @@ impl Probe {
                 sample.rss_bytes = tree.rss_bytes;
             }
         }
+        let traffic = self.network.as_ref().and_then(|network| network.traffic(reader));
+        (sample.network_rx_bytes, sample.network_tx_bytes) = traffic.unzip();
         sample
     }
 }

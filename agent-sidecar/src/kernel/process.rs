@@ -21,11 +21,17 @@ const START_BEFORE_FILE: Duration = Duration::from_secs(3);
 /// How long after, which allows for the coarse clocks of both.
 const START_AFTER_FILE: Duration = Duration::from_millis(100);
 
-/// One process. Its start time tells it from a later one with the same pid.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// One process. Its start time tells it from a later one with the same pid. Older ones sort first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Process {
-    pid: i32,
     start_ticks: u64,
+    pub(super) pid: i32,
+}
+
+impl Process {
+    pub(super) fn age(&self) -> Duration {
+        start_time(self.start_ticks).and_then(|start| start.elapsed().ok()).unwrap_or_default()
+    }
 }
 
 /// The totals of a process and its descendants.
@@ -58,11 +64,15 @@ pub(crate) struct Proc {
 
 impl Proc {
     pub(crate) fn of_this_host() -> Self {
-        let has_pidfd = pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).is_ok();
+        Self::at(Path::new("/proc"))
+    }
+
+    pub(super) fn at(root: &Path) -> Self {
         Self {
-            root: "/proc".into(),
-            lists_children: Path::new("/proc/thread-self/children").exists(),
-            has_pidfd,
+            root: root.to_owned(),
+            // `/proc/thread-self` came only in Linux 3.17, years after the lists.
+            lists_children: root.join(format!("self/task/{}/children", std::process::id())).exists(),
+            has_pidfd: pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).is_ok(),
         }
     }
 
@@ -101,9 +111,20 @@ impl Proc {
 
     /// The oldest process in a cgroup.
     pub(crate) fn first_in(&self, cgroup: &Cgroup, reader: &mut Reader) -> Option<Process> {
-        let pids = cgroup.pids(reader)?.into_iter().take(MAX_TREE);
-        let processes = pids.filter_map(|pid| self.process(pid, reader));
-        processes.min_by_key(|process| (process.start_ticks, process.pid))
+        let pids = cgroup.pids(reader, |_| true)?;
+        self.oldest_first(pids, reader).into_iter().next()
+    }
+
+    /// Those of the processes that can be seen.
+    pub(super) fn oldest_first(&self, pids: Vec<i32>, reader: &mut Reader) -> Vec<Process> {
+        let mut processes: Vec<_> =
+            pids.into_iter().take(MAX_TREE).filter_map(|pid| self.process(pid, reader)).collect();
+        processes.sort_unstable();
+        processes
+    }
+
+    pub(super) fn parent_pid(&self, process: &Process, reader: &mut Reader) -> Option<i32> {
+        self.current_stat(process, reader).map(|stat| stat.parent)
     }
 
     /// The oldest child of a process.
@@ -137,23 +158,12 @@ impl Proc {
             .filter(|status| *status != 0)
     }
 
-    /// The value of one variable in a process's environment. Nothing else of it is kept.
-    pub(super) fn variable(
-        &self,
-        process: &Process,
-        name: &str,
-        reader: &mut Reader,
-    ) -> io::Result<Option<String>> {
-        let mut entries =
-            reader.bytes(&self.directory(process.pid).join("environ"))?.split(|byte| *byte == 0);
-        let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
-        Ok(value.map(|value| String::from_utf8_lossy(value).into_owned()))
-    }
-
     /// A parent is always read before its children. A child that is waited for in between is then
     /// missed for this once, where the other order would count it twice.
     pub(super) fn tree(&self, first: &Process, reader: &mut Reader) -> Option<Tree> {
-        let scanned = (!self.lists_children).then(|| self.scan_children(reader));
+        if !self.lists_children && reader.children.is_none() {
+            reader.children = Some(self.scan_children(reader));
+        }
         let root = self.current_stat(first, reader)?;
         let is_alive = !root.exited;
         let (mut ticks, mut pages) = (0u64, 0u64);
@@ -162,7 +172,7 @@ impl Proc {
         while let Some((pid, stat)) = pending.pop() {
             ticks = ticks.saturating_add(stat.cpu_ticks);
             pages = pages.saturating_add(stat.rss_pages);
-            let children = match &scanned {
+            let children = match &reader.children {
                 Some(scanned) => scanned.get(&pid).cloned().unwrap_or_default(),
                 None => self.listed_children(pid, stat.threads, reader),
             };
@@ -199,7 +209,7 @@ impl Proc {
         children
     }
 
-    fn directory(&self, pid: i32) -> PathBuf {
+    pub(super) fn directory(&self, pid: impl ToString) -> PathBuf {
         self.root.join(pid.to_string())
     }
 

@@ -5,7 +5,6 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, SystemTime};
 
-use super::cgroup::MemoryRecord;
 use super::testing::{ticks_in_nanos, write_files, write_process};
 use super::*;
 
@@ -47,7 +46,10 @@ fn version_1_is_read_from_each_mount_with_cache_apart_from_rss() {
         ..Sample::default()
     };
     assert_eq!(cgroup.read(reader, &mut KeptFiles::default()), expected);
-    assert_eq!(cgroup.memory_record(reader), MemoryRecord { peak_bytes: Some(128 << 20), oom_killed: true });
+    assert_eq!(
+        cgroup.memory_record(reader),
+        MemoryRecord { peak_bytes: Some(128 << 20), oom_killed: Some(true) }
+    );
 }
 
 #[test]
@@ -74,7 +76,7 @@ fn version_2_is_read_above_the_leaf_and_in_microseconds() {
     );
     assert_eq!((sample.io_read_bytes, sample.io_write_bytes), (Some(11), Some(22)));
     // Before Linux 5.19 there is no peak.
-    assert_eq!(cgroup.memory_record(reader), MemoryRecord::default());
+    assert_eq!(cgroup.memory_record(reader), MemoryRecord { peak_bytes: None, oom_killed: Some(false) });
 }
 
 #[test]
@@ -95,7 +97,11 @@ fn a_tree_counts_descendants_and_their_waited_for_children_but_no_stranger() {
     }
     write_files(dir.path(), &[("10/cgroup", "6:freezer:/mesos/c\n")]);
     let (proc, reader) = (Proc::old_kernel(dir.path()), &mut Reader::default());
-    let probe = Probe { cgroup: None, process: proc.confirm(10, SystemTime::now() + PATIENCE, "c", reader) };
+    let probe = Probe {
+        cgroup: None,
+        process: proc.confirm(10, SystemTime::now() + PATIENCE, "c", reader),
+        network: None,
+    };
     let sample = probe.read(&proc, reader, &mut KeptFiles::default());
     assert_eq!(sample.cpu_nanos, Some(ticks_in_nanos(444)));
     assert_eq!(sample.rss_bytes, Some(30 * rustix::param::page_size() as u64));
@@ -113,36 +119,55 @@ fn a_pid_that_has_passed_to_another_process_is_not_confirmed() {
 }
 
 #[test]
-fn docker_containers_are_found_under_both_drivers_and_versions() {
-    let (a, b) = ("a".repeat(64), "b".repeat(64));
-    for (marker, hierarchy) in [("unused", "cpuacct/"), ("cgroup.controllers", "")] {
+fn limits_are_read_from_either_version_and_no_ceiling_is_infinite() {
+    let v1 = |quota, memory| {
+        vec![
+            ("cpu/c/cpu.cfs_quota_us", quota),
+            ("cpu/c/cpu.cfs_period_us", "100000\n"),
+            ("memory/c/memory.limit_in_bytes", memory),
+        ]
+    };
+    let v2 = |cpu, memory| vec![("cgroup.controllers", ""), ("c/cpu.max", cpu), ("c/memory.max", memory)];
+    let none = Some(f64::INFINITY);
+    for (files, cpus, memory_bytes) in [
+        (v1("150000\n", "4096\n"), Some(1.5), Some(4096.0)),
+        (v1("-1\n", "9223372036854771712\n"), none, none),
+        (v1("", "18446744073709551615\n"), None, none),
+        (v2("25000 50000\n", "4096\n"), Some(0.5), Some(4096.0)),
+        (v2("max 100000\n", "max\n"), none, none),
+        (v2("1 0\n", ""), None, None),
+    ] {
         let dir = tempfile::tempdir().unwrap();
-        write_files(
-            dir.path(),
-            &[
-                (marker, ""),
-                (&format!("{hierarchy}docker/{a}/cgroup.procs"), "21\n"),
-                (&format!("{hierarchy}system.slice/docker-{b}.scope/cgroup.procs"), "22\n"),
-                (&format!("{hierarchy}system.slice/docker.service/cgroup.procs"), "23\n"),
-                ("proc/21/environ", "A=1\0MESOS_CONTAINER_NAME=mesos-first\0"),
-                ("proc/22/environ", "MESOS_CONTAINER_NAME=mesos-agent-S0.second\0"),
-                ("proc/23/environ", "MESOS_CONTAINER_NAME=mesos-third\0"),
-            ],
-        );
-        let proc = dir.path().join("proc");
-        (21..=23).for_each(|pid| write_process(&proc, pid, 1, 'S', 0));
-        let mut index = DockerIndex::default();
-        index.refresh(&Cgroups::at(dir.path()), &Proc::old_kernel(&proc), &mut Reader::default());
-        assert_eq!(index.path_of("first").unwrap(), Path::new(&format!("docker/{a}")));
-        assert_eq!(index.path_of("second").unwrap(), Path::new(&format!("system.slice/docker-{b}.scope")));
-        assert_eq!(index.path_of("third"), None);
+        write_files(dir.path(), &files);
+        assert_eq!(find(dir.path(), "c").limits(&mut Reader::default()), Limits { cpus, memory_bytes });
     }
+}
+
+#[test]
+fn one_scan_serves_every_tree_and_none_is_made_where_the_kernel_lists_children() {
+    let dir = tempfile::tempdir().unwrap();
+    let (proc, reader) = (Proc::old_kernel(dir.path()), &mut Reader::default());
+    write_process(dir.path(), 10, 1, 'S', 1);
+    let first = proc.oldest_first(vec![10], reader)[0];
+    let cpu_nanos = |reader: &mut Reader| proc.tree(&first, reader).unwrap().cpu_nanos;
+    assert_eq!(cpu_nanos(reader), ticks_in_nanos(4));
+    write_process(dir.path(), 11, 10, 'S', 1);
+    assert_eq!(cpu_nanos(reader), ticks_in_nanos(4));
+    reader.forget_processes();
+    assert_eq!(cpu_nanos(reader), ticks_in_nanos(8));
+
+    // Linux 3.10 has the lists, and no `thread-self`.
+    write_files(dir.path(), &[(&format!("self/task/{}/children", std::process::id()), "")]);
+    write_files(dir.path(), &[("10/task/10/children", "11 ")]);
+    let reader = &mut Reader::default();
+    assert_eq!(Proc::at(dir.path()).tree(&first, reader).unwrap().cpu_nanos, ticks_in_nanos(8));
+    assert_eq!(reader.children, None);
 }
 
 fn watch(proc: &Proc, probe: Probe) -> (ExitWatch, Receiver<LastSample>) {
     let (sender, last) = mpsc::channel();
     let exits = ExitWatch::start(proc.clone(), move |sample| drop(sender.send(sample))).unwrap();
-    exits.watch(Target { key: 7, probe, runtime_dir: Some("/nonexistent".into()) });
+    exits.watch(Target { key: 7, probe, runtime_dir: Some("/nonexistent".into()), is_docker: false });
     (exits, last)
 }
 
@@ -164,7 +189,7 @@ fn the_last_sample_of_a_tree_has_the_children_that_were_waited_for_with_or_witho
         // The child spins until the kernel has charged it 3 ticks, and prints what it was charged.
         let child = "while read -r s < /proc/$$/stat; set -- $s; [ $((${14} + ${15})) -lt 3 ]; do :; done; echo $((${14} + ${15}))";
         let (mut shell, process) = helper(&format!("sh -c '{child}'; exit 3"), dir.path(), &proc);
-        let (_exits, last) = watch(&proc, Probe { cgroup: None, process: Some(process) });
+        let (_exits, last) = watch(&proc, Probe { cgroup: None, process: Some(process), network: None });
         drop(shell.stdin.take());
         let last = last.recv_timeout(PATIENCE).unwrap();
 
@@ -189,7 +214,8 @@ fn what_a_cgroup_uses_after_its_helper_has_exited_is_counted_and_exact() {
     );
     write_files(&root, &[("mesos/cgroup.procs", "")]);
     let (mut shell, process) = helper("", dir.path(), &proc);
-    let (_exits, last) = watch(&proc, Probe { cgroup: Some(find(dir.path(), "c")), process: Some(process) });
+    let (_exits, last) =
+        watch(&proc, Probe { cgroup: Some(find(dir.path(), "c")), process: Some(process), network: None });
     shell.wait().unwrap();
     assert!(last.recv_timeout(Duration::from_millis(100)).is_err(), "a nested cgroup still has a process");
     write_files(&root, &[("cpuacct.usage", "250"), ("mesos/nested/cgroup.procs", "")]);
@@ -203,8 +229,10 @@ fn a_cgroup_that_goes_before_it_was_seen_empty_is_not_exact() {
     let files =
         [("cgroup.controllers", ""), ("c/cpu.stat", "usage_usec 5"), ("c/cgroup.events", "populated 1")];
     write_files(dir.path(), &files);
-    let (exits, last) =
-        watch(&Proc::of_this_host(), Probe { cgroup: Some(find(dir.path(), "c")), process: None });
+    let (exits, last) = watch(
+        &Proc::of_this_host(),
+        Probe { cgroup: Some(find(dir.path(), "c")), process: None, network: None },
+    );
     exits.exited(7);
     assert!(last.recv_timeout(Duration::from_millis(50)).is_err());
     fs::rename(dir.path().join("c"), dir.path().join("gone")).unwrap();
@@ -218,7 +246,7 @@ fn emptiness_is_proof_on_version_2_but_not_on_version_1_from_another_pid_namespa
     for (files, exact) in [(v1, false), (v2, true)] {
         let dir = tempfile::tempdir().unwrap();
         write_files(dir.path(), &files);
-        let probe = Probe { cgroup: Some(find(dir.path(), "c")), process: None };
+        let probe = Probe { cgroup: Some(find(dir.path(), "c")), process: None, network: None };
         let (exits, last) = watch(&Proc::of_this_host(), probe);
         exits.exited(7);
         let last = last.recv_timeout(PATIENCE).unwrap();

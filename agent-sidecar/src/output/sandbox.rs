@@ -16,6 +16,8 @@ use rustix::io::Errno;
 use sidelight_mesos::layout::{self, CONTAINERS, Sandbox};
 use sidelight_proto::ingest::v1::RunRecord;
 
+use crate::kernel::has_mount_point;
+
 /// The names in `slaves/AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs/CONTAINER`. No task can
 /// change those directories.
 const TOP_LEVEL_DEPTH: usize = 8;
@@ -117,7 +119,11 @@ impl Directory {
     pub(super) fn pin_without_openat2(&self, name: &OsStr) -> Result<File, OpenError> {
         let handle = rustix::fs::openat(&self.handle, name, HANDLE, Mode::empty())?.into();
         // A bind mount has its parent's device number, and `stat` on a FUSE mount can hang.
-        if mount_id(&handle)? != mount_id(&self.handle)? {
+        let is_mount = match mount_id(&handle)? {
+            Some(id) => Some(id) != mount_id(&self.handle)?,
+            None => is_listed_as_mount(&handle)?,
+        };
+        if is_mount {
             return Err(Errno::XDEV.into());
         }
         Ok(handle)
@@ -251,8 +257,15 @@ fn descriptor_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-fn mount_id(file: &File) -> io::Result<String> {
+/// `None` before Linux 3.15.
+fn mount_id(file: &File) -> io::Result<Option<String>> {
     let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
-    let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"));
-    id.map(str::to_owned).ok_or_else(|| io::Error::other("this kernel does not tell mounts apart"))
+    Ok(info.lines().find_map(|line| line.strip_prefix("mnt_id:")).map(str::to_owned))
+}
+
+/// Whether the mount table has the file's path as a mount point.
+pub(super) fn is_listed_as_mount(file: &File) -> io::Result<bool> {
+    let table = fs::read("/proc/self/mountinfo")?;
+    // The path is read last, so that a mount which is detached in between shows as the root, which is listed.
+    Ok(has_mount_point(&table, &fs::read_link(descriptor_path(file))?))
 }

@@ -4,11 +4,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sidelight_proto::ingest::v1::{Chunk, OpenedStream, Payload, chunk::Body};
+use sidelight_proto::ingest::v1::{Chunk, OpenedStream, Payload, RunRecord, chunk::Body};
 use sidelight_proto::v1::{Gap, GapReason};
 use zstd::bulk::Compressor;
 
 use super::checkpoint::Checkpoint;
+use super::config::STANDARD_FILES;
 use super::follower::{Follower, Step, Turn, Want};
 use super::outbox::Outbox;
 use super::sandbox::Place;
@@ -96,6 +97,8 @@ pub(super) struct Stream {
     /// The checkpoint that the store has or will have.
     sent: Checkpoint,
     run_is_over: bool,
+    /// What the task printed may have gone elsewhere, so an empty file proves nothing.
+    is_diverted: bool,
     last_change: Instant,
     resting_until: Option<Instant>,
 }
@@ -113,6 +116,7 @@ impl Stream {
             watch: None,
             sent: Checkpoint::default(),
             run_is_over: false,
+            is_diverted: false,
             last_change: now,
             resting_until: None,
         }
@@ -129,7 +133,8 @@ impl Stream {
         (self.phase, self.watch, self.error) = (Phase::Closed, None, None);
     }
 
-    pub(super) fn end_run(&mut self, now: Instant) {
+    pub(super) fn end_run(&mut self, run: &RunRecord, now: Instant) {
+        self.is_diverted = run.has_foreign_logger && STANDARD_FILES.contains(&self.file.as_str());
         if !self.run_is_over {
             (self.run_is_over, self.last_change) = (true, now);
         }
@@ -196,6 +201,9 @@ impl Stream {
     fn step(&mut self, want: Want, ending: bool, now: Instant) -> Option<Step> {
         let arrivals = || self.watch.as_ref().map(NameWatch::arrivals);
         let error = match self.follower.step(&Turn { want, ending, now, arrivals: &arrivals }) {
+            Ok(Step::Idle) if ending && self.is_diverted && self.follower.checkpoint().offset == 0 => {
+                return Some(self.follower.lose(GapReason::ContainerLogger));
+            }
             Ok(step) => {
                 self.error = None;
                 return Some(step);

@@ -30,19 +30,20 @@ type ByExecutor = HashMap<(String, String), u64>;
 
 impl Tracker {
     pub(super) fn apply_poll(&mut self, poll: Poll) {
-        let Poll { began, began_ms, flags, containers, listing, state, v1_refusal } = poll;
+        let Poll { began, began_ms, settings, containers, listing, state, v1_refusal, withheld } = poll;
         let before = (self.host.facts.started_at_ms, self.host.facts.agent_id.clone());
         let knew_all = self.host.has_state() || self.host.listing_at_ms.is_some();
         let runs_before: HashSet<_> = self.runs.keys().copied().collect();
         let executors_before = self.live_executors();
-        (self.host.polled, self.host.v1_refusal) = (true, v1_refusal);
-        self.host.has_acls = flags.as_ref().is_none_or(|flags| flags.filters_replies);
-        if let Some(flags) = flags {
-            self.host.learn_flags(flags);
+        (self.host.polled, self.host.v1_refusal, self.host.withheld) = (true, v1_refusal, withheld);
+        self.host.has_acls = settings.as_ref().is_none_or(|settings| settings.flags.filters_replies);
+        if let Some(settings) = settings {
+            self.host.learn_settings(settings);
         }
         let state = self.note_state(state, began_ms);
         let containers = containers.and_then(|containers| self.note_containers(containers, listing));
         self.update_places();
+        self.update_docker_search();
 
         let mut listed = HashSet::new();
         for (framework, executor) in state.iter().flat_map(State::executors) {
@@ -175,15 +176,17 @@ impl Tracker {
             return;
         }
         let Some(run) = self.runs.get_mut(&key) else { return };
-        run.listed = true;
+        (run.listed, run.was_seen_live) = (true, run.was_seen_live || !executor.completed);
         run.docker |= !run.has_runtime_dir && executor.tasks.iter().any(|task| task.docker);
         run.set(|record| &mut record.role, &executor.role);
         run.set(|record| &mut record.executor_name, &executor.name);
         run.set_framework(framework);
         run.set_kind(executor.kind);
 
-        let mut allocation = self.host.rules().executor(executor);
-        if let Some(known) = run.record.allocation.filter(|_| self.host.flags.is_none()) {
+        let rules =
+            if executor.kind == ExecutorKind::Command { self.host.rules() } else { self.host.rules_for(run) };
+        let mut allocation = rules.executor(executor);
+        if let Some(known) = run.record.allocation.filter(|_| rules.flags.is_none()) {
             let limits = Resources {
                 cpus: known.cpu_limit,
                 memory_bytes: known.memory_limit_bytes,
@@ -343,10 +346,11 @@ impl Tracker {
         let Some(run) = self.runs.get_mut(&key).filter(|run| run.is_live()) else { return };
         run.listed = true;
         let is_command = run.record.kind() == RunKind::Command;
-        if let Some(stated) = self.host.rules().statistics(statistics, is_command, run.docker) {
+        let rules = self.host.rules_for(run);
+        if let Some(stated) = rules.statistics(statistics, is_command, run.docker) {
             match run.record.allocation {
                 Some(known) if run.allocation_is_full && (is_command || self.host.has_state()) => {
-                    if self.host.flags.is_none() && run.parent_key().is_none() {
+                    if rules.flags.is_none() && run.parent_key().is_none() {
                         run.allocate(with_limits(known, statistics.limits), true);
                     }
                 }

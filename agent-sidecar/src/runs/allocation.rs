@@ -5,6 +5,9 @@ use sidelight_mesos::resources::{COMMAND_ALLOWANCE, Resources};
 use sidelight_mesos::task::Task;
 use sidelight_proto::ingest::v1::Allocation;
 
+use crate::agent_poll::version;
+use crate::kernel::Limits;
+
 /// What decides whether a request is also a ceiling.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Rules<'a> {
@@ -12,6 +15,8 @@ pub(super) struct Rules<'a> {
     pub(super) flags: Option<&'a Flags>,
     /// Empty when unknown.
     pub(super) version: &'a str,
+    /// The run is Docker's, which a custom executor's tasks do not show.
+    pub(super) docker: bool,
 }
 
 /// A container's resources as Mesos sees them.
@@ -51,7 +56,7 @@ impl Rules<'_> {
 
     fn custom(&self, own: Resources, tasks: &[&Task]) -> Allocation {
         let held = own + tasks.iter().map(|task| task.resources).sum();
-        self.allocation(Holding { charged: held, held, limits: self.limits(tasks, own), docker: false })
+        self.allocation(Holding { charged: held, held, limits: self.limits(tasks, own), docker: self.docker })
     }
 
     /// From the runtime directory, for a container that is not a command task's.
@@ -125,8 +130,7 @@ impl Rules<'_> {
     }
 
     fn is_at_least_1_10(&self) -> bool {
-        let mut numbers = self.version.split('.').map(|number| number.parse::<u32>().unwrap_or(0));
-        (numbers.next(), numbers.next()) >= (Some(1), Some(10))
+        version(self.version) >= Some((1, 10))
     }
 }
 
@@ -161,4 +165,18 @@ pub(super) fn with_limits(mut allocation: Allocation, limits: Resources) -> Allo
     fill(&mut allocation.memory_limit_bytes, &mut allocation.memory_unlimited, limits.memory_bytes);
     fill(&mut allocation.disk_limit_bytes, &mut false, limits.disk_bytes);
     allocation
+}
+
+/// Puts the limits that the kernel is known to enforce in place of those that were worked out.
+pub(super) fn with_enforced(mut allocation: Allocation, enforced: Limits) -> Allocation {
+    if enforced.cpus.is_some() {
+        (allocation.cpu_limit, allocation.cpu_unlimited) = (None, false);
+    }
+    if enforced.memory_bytes.is_some() {
+        (allocation.memory_limit_bytes, allocation.memory_unlimited) = (None, false);
+    }
+    with_limits(
+        allocation,
+        Resources { cpus: enforced.cpus, memory_bytes: enforced.memory_bytes, ..Resources::default() },
+    )
 }

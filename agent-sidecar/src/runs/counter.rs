@@ -91,6 +91,11 @@ impl CpuCounter {
         self.own.is_some() && nanos < self.last_raw && time_ms != self.last_ms
     }
 
+    /// Whether the cgroup has been read with a higher count than this.
+    pub(super) fn has_passed(&self, nanos: u64) -> bool {
+        self.scale == Scale::Cgroup as i32 && nanos < self.last_raw
+    }
+
     pub(super) fn has_nested(&self) -> bool {
         self.nested > 0
     }

@@ -3,9 +3,11 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use sidelight_proto::ingest::v1::Sample;
+use sidelight_proto::ingest::v1::{Sample, TaskRecord};
+use sidelight_proto::v1::UnmeasuredReason;
 
 use super::discovery::changed_at_ms;
+use super::host::Containerizer;
 use super::ledger::EndedRun;
 use super::{Run, Tracker};
 
@@ -14,6 +16,13 @@ const LAST_SAMPLE_WAIT: Duration = Duration::from_secs(3);
 
 /// How long an end waits for the agent to say how the run's tasks ended.
 const OUTCOME_WAIT: Duration = Duration::from_secs(2);
+
+/// The same for a Docker run. `docker run` goes on copying its output after the container has exited,
+/// and only the agent can tell that it has finished.
+const DOCKER_OUTCOME_WAIT: Duration = Duration::from_secs(600);
+
+/// What `docker run` exits with when it could not start the container.
+const DOCKER_RUN_FAILED: i32 = 125;
 
 /// How long a run is kept after its end for the agent to say so after all.
 const LATE_OUTCOME_WAIT: Duration = Duration::from_secs(60);
@@ -73,7 +82,7 @@ impl Tracker {
         }
         let (may_hide, agent_id) = (self.host.may_hide_runs(), &self.host.facts.agent_id);
         let mut gone = self.superseded_runs(listed, began);
-        for run in self.runs.values_mut().filter(|run| run.is_live() && run.discovered < began) {
+        for run in self.runs.values_mut().filter(|run| run.record.end.is_none() && run.discovered < began) {
             let could_be_listed = run.parent_key().is_none() || lists_nested || self.host.has_state();
             if listed.contains(&run.key) {
                 run.absent_since = None;
@@ -145,10 +154,12 @@ impl Tracker {
                 let waited = ending.noticed.elapsed();
                 let lacks_sample = run.watched && (!run.completed || waited < LAST_SAMPLE_WAIT);
                 let lacks_nested = waited_for.contains(&run.key) && waited < LAST_SAMPLE_WAIT;
-                let lacks_outcome = !run.has_outcome()
-                    && !run.completed
-                    && waited < OUTCOME_WAIT
-                    && (self.host.has_state() || !self.host.polled);
+                let may_be_told = if run.docker {
+                    waited < DOCKER_OUTCOME_WAIT && (run.absent_since.is_none() || waited < OUTCOME_WAIT)
+                } else {
+                    waited < OUTCOME_WAIT && (self.host.has_state() || !self.host.polled)
+                };
+                let lacks_outcome = !run.has_outcome() && !run.completed && may_be_told;
                 run.parent_key().is_some() == is_nested
                     && (hurry || !(lacks_sample || lacks_nested || lacks_outcome))
             };
@@ -168,7 +179,13 @@ impl Tracker {
             .filter(|run| run.parent_key().is_none())
             .and_then(|run| run.sandbox.as_deref());
         let last_change_ms = self.sandbox_path(sandbox).as_deref().and_then(changed_at_ms);
+        let reason = self.runs.get(&key).map(|run| self.unmeasured_reason(run)).unwrap_or_default();
         let Some(run) = self.runs.get_mut(&key) else { return };
+        run.record.set_unmeasured_reason(reason);
+        run.record.oom_unknown = self.host.containerizer(run) == Some(Containerizer::Docker)
+            && !run.has_oom_count
+            && reason != UnmeasuredReason::NeverStarted;
+        run.record.has_foreign_logger = self.host.foreign_logger.is_some();
         if let Some(exits) = self.exits.as_ref().filter(|_| run.watched) {
             exits.forget(key);
         }
@@ -178,6 +195,32 @@ impl Tracker {
             run.last_sample_ms = Some(time_ms + 1);
         }
         run.close(last_change_ms);
+    }
+
+    fn unmeasured_reason(&self, run: &Run) -> UnmeasuredReason {
+        let is_docker = self.host.containerizer(run) == Some(Containerizer::Docker);
+        let never_started = |task: &TaskRecord| {
+            matches!(&task.reason[..], "REASON_CONTAINER_LAUNCH_FAILED" | "REASON_TASK_KILLED_DURING_LAUNCH")
+                || (is_docker && task.exit_code == Some(DOCKER_RUN_FAILED))
+        };
+        let (parent, tasks) = (run.parent_key().and_then(|parent| self.runs.get(&parent)), &run.record.tasks);
+        if run.counter.total().is_some() || run.probe.cpu_source().is_some() {
+            UnmeasuredReason::Unspecified
+        } else if !tasks.is_empty() && tasks.iter().all(never_started) {
+            UnmeasuredReason::NeverStarted
+        } else if let Some(parent) = parent {
+            if parent.counter.total().is_some() {
+                UnmeasuredReason::InParent
+            } else {
+                UnmeasuredReason::Unspecified
+            }
+        } else if !run.was_seen_live {
+            UnmeasuredReason::NotSeen
+        } else if is_docker && tasks.iter().any(|task| task.exit_code.is_some()) {
+            self.docker.obstacle()
+        } else {
+            UnmeasuredReason::Unspecified
+        }
     }
 
     /// Lets go of the runs that have been reported in full.

@@ -8,8 +8,9 @@ use sidelight_mesos::agent::Listing;
 use sidelight_mesos::http::{Error, Problem};
 use sidelight_mesos::layout::{CONTAINERS, LEVELS};
 use sidelight_proto::v1::Severity::{self, Error as Grave, Info, Warning};
-use sidelight_proto::v1::{Finding, SampleSource};
+use sidelight_proto::v1::{Finding, SampleSource, UnmeasuredReason};
 
+use super::host::Containerizer;
 use super::{Run, Tracker};
 use crate::agent_poll::is_refusal;
 use crate::finding::finding;
@@ -17,7 +18,9 @@ use crate::finding::finding;
 /// The agent's clock may differ from ours by this much before it is reported.
 const MAX_SKEW_MS: i64 = 5000;
 
-const PRIVILEGE: &str = "run the sidecar as root, or with CAP_DAC_READ_SEARCH and CAP_SYS_PTRACE";
+const PRIVILEGE: &str = "run the sidecar as root, or with CAP_DAC_READ_SEARCH";
+
+const PID_NAMESPACE: &str = "run the sidecar in the agent's pid namespace (Docker's --pid=host, Kubernetes's hostPID), with /proc mounted without hidepid";
 
 impl Tracker {
     /// The gravest first. Runs and 404s that are younger than `grace` are not judged.
@@ -30,6 +33,7 @@ impl Tracker {
         if self.host.has_state() || self.host.has_containers || self.places.work_dir.is_some() {
             findings.extend(self.directory_findings(&runs));
             findings.extend(self.kernel_findings(&runs));
+            findings.extend(self.docker_findings(&runs));
             findings.extend(self.descriptor_finding());
             findings.extend(self.figure_findings(&runs));
         }
@@ -43,9 +47,10 @@ impl Tracker {
 
     fn agent_findings(&self, grace: Duration) -> Vec<Finding> {
         let host = &self.host;
-        let mut findings = Vec::new();
+        let mut findings = Vec::from_iter(host.withheld.clone());
         let is_new = host.state_failing_since.is_some_and(|since| since.elapsed() < grace);
         match (&host.state_error, &host.containers_error) {
+            (Some(error), _) | (None, Some(error)) if *error.problem() == Problem::Withheld => {}
             // An agent answers 404 to everything just after it has started.
             (Some(error), _) if is_new && *error.problem() == Problem::Status(404) => {}
             (Some(error), _) if !host.has_containers || self.host.is_recovering() => {
@@ -80,7 +85,16 @@ impl Tracker {
                 "upgrade Mesos to 1.0 or later, or let the sidecar reach the agent's /containers",
             ));
         }
-        if host.lacks_timestamps {
+        if let Some(logger) = &host.foreign_logger {
+            findings.push(finding(
+                Warning,
+                "container-logger",
+                format!("the agent gives tasks' output to the container logger {logger:?}, and only what that writes to the sandbox can be read"),
+                "have the logger write stdout and stderr to the sandbox too, or read the output where it sends it",
+            ));
+        }
+        let is_timed_by_us = |run: &Run| run.is_live() && run.record.source() == SampleSource::AgentApi;
+        if host.lacks_timestamps && self.runs.values().any(is_timed_by_us) {
             findings.push(finding(
                 Info,
                 "no-timestamps",
@@ -138,7 +152,8 @@ impl Tracker {
             Some(None) => {}
         }
 
-        let lacks_runtime_dir = runs.iter().any(|run| !run.docker && !run.is_read_from_kernel());
+        let lacks_runtime_dir =
+            runs.iter().any(|run| self.is_of(Containerizer::Mesos, run) && !run.is_read_from_kernel());
         if let Some(runtime_dir) =
             self.places.runtime_dir.as_deref().filter(|_| lacks_runtime_dir && !self.host.runtime_dir_proven)
             && let Some(error) = unreadable(&runtime_dir.join(CONTAINERS))
@@ -170,7 +185,10 @@ impl Tracker {
     fn kernel_findings(&self, runs: &[&Run]) -> Vec<Finding> {
         let mut findings = Vec::new();
         let count = |test: &dyn Fn(&Run) -> bool| runs.iter().filter(|run| test(run)).count();
-        let flags = self.host.flags.as_ref().filter(|flags| flags.containerizers != ["docker"]);
+        let uses_mesos = !self.host.may_have_docker()
+            || self.host.runtime_dir_proven
+            || count(&|run| self.is_of(Containerizer::Mesos, run)) > 0;
+        let flags = self.host.flags.as_ref().filter(|_| uses_mesos);
         if let Some(flags) =
             flags.filter(|flags| !flags.has_cgroup_isolator("cpu") || !flags.has_cgroup_isolator("mem"))
         {
@@ -182,29 +200,16 @@ impl Tracker {
             ));
         }
         let has_isolator = flags.is_some_and(|flags| flags.has_cgroup_isolator("cpu"));
-        let is_launched = |run: &Run| run.record.source() != SampleSource::Unspecified;
-        let without_cgroup = count(&|run| {
-            (has_isolator || run.docker) && is_launched(run) && (run.probe.cgroup.is_none() || run.unreadable)
-        });
-        if without_cgroup > 0 && self.docker.denied {
-            let problem =
-                "Docker containers cannot be matched to their cgroups, so their totals are lower bounds";
-            findings.push(finding(Warning, "no-privilege", problem, PRIVILEGE));
-        } else if without_cgroup > 0 {
-            findings.push(finding(
-                Warning,
-                "cgroups-not-found",
-                format!("running containers ({without_cgroup} in all) have no readable cgroup under {}, so their totals are lower bounds", self.places.cgroup_mount.display()),
-                "mount the host's cgroups where the sidecar can read them and give --cgroup-root; Docker containers also need the host's pid namespace",
-            ));
-        }
+        let without_cgroup =
+            count(&|run| has_isolator && self.is_of(Containerizer::Mesos, run) && lacks_cgroup(run));
+        findings.extend((without_cgroup > 0).then(|| self.cgroups_not_found(without_cgroup)));
         let unseen = count(&|run| run.pid_unconfirmed);
         if unseen > 0 {
             findings.push(finding(
                 Warning,
                 "wrong-pid-namespace",
                 format!("the processes of running containers ({unseen} in all) cannot be seen, so their totals are lower bounds"),
-                "run the sidecar in the agent's pid namespace (Docker's --pid=host, Kubernetes's hostPID), with /proc mounted without hidepid",
+                PID_NAMESPACE,
             ));
         }
         if !self.proc.has_pidfd() {
@@ -218,14 +223,81 @@ impl Tracker {
         findings
     }
 
+    fn is_of(&self, containerizer: Containerizer, run: &Run) -> bool {
+        self.host.containerizer(run) == Some(containerizer)
+    }
+
+    fn cgroups_not_found(&self, containers: usize) -> Finding {
+        finding(
+            Warning,
+            "cgroups-not-found",
+            format!(
+                "running containers ({containers} in all) have no readable cgroup under {}, so their totals are lower bounds",
+                self.places.cgroup_mount.display()
+            ),
+            "mount the host's cgroups where the sidecar can read them and give --cgroup-root",
+        )
+    }
+
+    fn docker_findings(&self, runs: &[&Run]) -> Vec<Finding> {
+        let Some(sight) = self.docker.sight() else { return Vec::new() };
+        let unmatched =
+            runs.iter().filter(|run| !self.is_of(Containerizer::Mesos, run) && lacks_cgroup(run)).count();
+        let cost = format!(
+            "Docker containers ({unmatched} in all) have only the agent's figures, which are lower bounds"
+        );
+        let mut findings = Vec::from_iter((unmatched > 0).then(|| match (self.docker.obstacle(), sight.cut_at) {
+            (_, Some(limit)) => finding(
+                Warning,
+                "too-many-cgroups",
+                format!("only {limit} of the host's cgroups are searched, so {cost}"),
+                "remove the cgroups that are no longer used",
+            ),
+            (UnmeasuredReason::CgroupsHidden, _) => self.cgroups_not_found(unmatched),
+            (UnmeasuredReason::ProcessesHidden, _) => {
+                finding(Warning, "wrong-pid-namespace", format!("no container's processes can be seen, so {cost}"), PID_NAMESPACE)
+            }
+            _ => finding(
+                Warning,
+                "docker-unmatched",
+                format!("no container's processes show the run's sandbox among their mounts, so {cost}"),
+                "a container that called chroot before the sidecar started is matched at its next launch; one in a virtual machine (Kata, gVisor) cannot be",
+            ),
+        }));
+        if let Some(failure) =
+            sight.watch_failure.filter(|_| sight.has_matched && self.watches.failure.is_none())
+        {
+            let (problem, remedy) = failure.split_once("; ").unwrap_or((&failure, "restart the sidecar"));
+            findings.push(finding(
+                Warning,
+                "no-file-events",
+                format!("{problem}, so short Docker runs can lack figures"),
+                remedy,
+            ));
+        }
+        if sight.has_matched && self.exits.as_ref().is_some_and(|exits| exits.lacks_priority()) {
+            findings.push(finding(
+                Info,
+                "no-priority",
+                "the sidecar may not raise its priority, so on a busy host more Docker totals are lower bounds",
+                "allow it nice -10: LimitNICE=30 under systemd, --ulimit nice=30 under Docker",
+            ));
+        }
+        findings
+    }
+
     fn figure_findings(&self, runs: &[&Run]) -> Vec<Finding> {
         let mut findings = Vec::new();
-        let measured = runs.iter().filter(|run| run.counter.total().is_some()).count();
-        if measured < runs.len() {
+        let is_measured = |run: &&&Run| run.counter.total().is_some();
+        // A Docker run has no container until its image has been pulled.
+        let running =
+            runs.iter().filter(|run| is_measured(run) || !(run.docker && run.is_launching())).count();
+        let measured = runs.iter().filter(is_measured).count();
+        if measured < running {
             findings.push(finding(
                 if measured == 0 { Grave } else { Warning },
                 "containers-unmeasured",
-                format!("{} running, {measured} measured: neither the kernel nor the agent has figures for the rest", runs.len()),
+                format!("{running} running, {measured} measured: neither the kernel nor the agent has figures for the rest"),
                 "if they are not still fetching or pulling an image, check that an agent in a container has the host's pid namespace and cgroups, and that its ACLs show containers to the sidecar",
             ));
         }
@@ -254,6 +326,11 @@ impl Tracker {
         }
         findings
     }
+}
+
+/// Whether a run has figures, so that it has been launched, but none from a cgroup.
+fn lacks_cgroup(run: &Run) -> bool {
+    run.record.source() != SampleSource::Unspecified && (run.probe.cgroup.is_none() || run.unreadable)
 }
 
 fn request_finding(error: &Error) -> Finding {

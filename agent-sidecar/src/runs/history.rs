@@ -164,7 +164,7 @@ impl Tracker {
         let last_look_ms = self.host.state_at_ms.filter(|_| self.host.has_state()).unwrap_or_else(now_ms);
         let may_be_live = has_runtime_dir
             || made_at_ms(&path).is_some_and(|made| made > last_look_ms - SLACK_MS)
-            || self.docker.path_of(&sandbox.container_id).is_some();
+            || (self.host.may_hide_runs() && self.docker.has_container(key));
 
         self.history.is_scanning_now = !may_be_live;
         self.track(sandbox);

@@ -4,15 +4,21 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use sidelight_mesos::agent::{Flags, Framework, Listing, State};
+use sidelight_mesos::agent::{Flags, Framework, Listing, Settings, State};
 use sidelight_mesos::http::{Error, Problem};
 use sidelight_mesos::resources::Resources;
+use sidelight_proto::ingest::v1::RunKind;
+use sidelight_proto::v1::Finding;
 
+use super::Run;
 use super::allocation::Rules;
 use crate::Config;
 
 const DEFAULT_CGROUP_MOUNT: &str = "/sys/fs/cgroup";
 const DEFAULT_CGROUP_PARENT: &str = "mesos";
+
+/// The container logger that comes with Mesos. It writes to the sandbox.
+const LOGROTATE_LOGGER: &str = "org_apache_mesos_LogrotateContainerLogger";
 
 /// The most earlier ids of the agent that are remembered.
 const MAX_PREVIOUS_IDS: usize = 16;
@@ -56,10 +62,20 @@ pub(super) struct Places {
     pub(super) cgroup_parent: String,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Containerizer {
+    Mesos,
+    Docker,
+}
+
 #[derive(Default)]
 pub(super) struct Host {
     pub(super) facts: Facts,
     pub(super) flags: Option<Flags>,
+    /// Where a Docker container sees its sandbox.
+    pub(super) sandbox_mount: Option<PathBuf>,
+    /// The agent's container logger, unless it is known to write to the sandbox.
+    pub(super) foreign_logger: Option<String>,
     pub(super) version: String,
     pub(super) capacity: Option<Resources>,
     pub(super) attributes: BTreeMap<String, String>,
@@ -83,6 +99,7 @@ pub(super) struct Host {
     /// When the request for the newest whole listing began.
     pub(super) listing_at_ms: Option<i64>,
     pub(super) v1_refusal: Option<Error>,
+    pub(super) withheld: Option<Finding>,
     /// The newest timestamp in the last statistics.
     pub(super) statistics_at_ms: Option<i64>,
     /// How far that lay outside the time of our request.
@@ -96,7 +113,29 @@ pub(super) struct Host {
 
 impl Host {
     pub(super) fn rules(&self) -> Rules<'_> {
-        Rules { flags: self.flags.as_ref(), version: &self.version }
+        Rules { flags: self.flags.as_ref(), version: &self.version, docker: false }
+    }
+
+    /// The flags say nothing of a run's limits until it is known whose container it has.
+    pub(super) fn rules_for(&self, run: &Run) -> Rules<'_> {
+        let containerizer = self.containerizer(run);
+        let docker = containerizer == Some(Containerizer::Docker);
+        Rules { flags: containerizer.and(self.flags.as_ref()), docker, ..self.rules() }
+    }
+
+    /// `None` for a custom executor that could be either's, as the agent's state does not say.
+    pub(super) fn containerizer(&self, run: &Run) -> Option<Containerizer> {
+        let is_docker_only = self.flags.as_ref().is_some_and(|flags| flags.containerizers == ["docker"]);
+        let is_described = match run.record.kind() {
+            RunKind::Command => !run.record.tasks.is_empty() && run.listed && self.has_state(),
+            kind => matches!(kind, RunKind::TaskGroup | RunKind::Nested),
+        };
+        if run.docker || is_docker_only {
+            Some(Containerizer::Docker)
+        } else {
+            let is_found = run.has_runtime_dir || run.probe.cgroup.is_some();
+            (is_found || is_described || !self.may_have_docker()).then_some(Containerizer::Mesos)
+        }
     }
 
     pub(super) fn has_state(&self) -> bool {
@@ -152,7 +191,10 @@ impl Host {
         bytes.saturating_mul(2).min(MAX_MEMORY_BYTES)
     }
 
-    pub(super) fn learn_flags(&mut self, flags: Flags) {
+    pub(super) fn learn_settings(&mut self, settings: Settings) {
+        let Settings { flags, sandbox_directory, container_logger, .. } = settings;
+        self.sandbox_mount = sandbox_directory;
+        self.foreign_logger = container_logger.filter(|name| name != LOGROTATE_LOGGER);
         let text = |path: &Option<PathBuf>| path.as_ref().map(|path| path.to_string_lossy().into_owned());
         self.facts.work_dir = text(&flags.work_dir);
         self.facts.runtime_dir = text(&flags.runtime_dir);

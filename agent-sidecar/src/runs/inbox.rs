@@ -9,7 +9,7 @@ use sidelight_proto::ingest::v1::{RunRecord, UsageWelcome};
 use tokio::sync::oneshot;
 
 use crate::agent_poll::Poll;
-use crate::kernel::LastSample;
+use crate::kernel::{DockerContainer, LastSample};
 
 /// File events that may wait. Beyond that they are dropped, and the tracker looks at everything.
 pub(super) const MAX_FILE_EVENTS: usize = 4096;
@@ -18,6 +18,8 @@ pub(crate) enum Event {
     File(FileNews),
     Poll(Box<Poll>),
     LastSample(Box<LastSample>),
+    /// A container has appeared, and its exit is watched already.
+    Docker(Box<DockerContainer>),
     /// Asks for the runs that a hello describes.
     Hello(oneshot::Sender<Vec<RunRecord>>),
     /// `may_lack_runs` is set on the first connection, and when the store has gone back in time.
@@ -44,7 +46,7 @@ struct Backlog {
 }
 
 /// Sending never blocks. File events are limited here, and the others by their senders: one poll
-/// and one hello at a time, and one last sample for each run.
+/// and one hello at a time, and one container and one last sample for each run.
 #[derive(Clone)]
 pub(crate) struct Inbox {
     sender: mpsc::Sender<Event>,

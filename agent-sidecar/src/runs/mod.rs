@@ -8,6 +8,7 @@ mod allocation;
 mod counter;
 mod descriptors;
 mod discovery;
+mod docker;
 mod endings;
 mod findings;
 mod history;
@@ -24,8 +25,10 @@ mod tests;
 mod watches;
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
+use docker::Docker;
 use history::History;
 use host::{Host, Places};
 pub(crate) use inbox::{Event, Inbox, inbox};
@@ -38,7 +41,7 @@ use watches::Watches;
 use crate::Config;
 use crate::agent_poll::Poll;
 use crate::file_events::FileEvents;
-use crate::kernel::{Cgroups, DockerIndex, ExitWatch, Proc, Reader};
+use crate::kernel::{Cgroups, ExitWatch, Proc, Reader};
 
 struct Tracker {
     config: Config,
@@ -60,10 +63,10 @@ struct Tracker {
 
     proc: Proc,
     cgroups: Cgroups,
-    docker: DockerIndex,
+    docker: Docker,
     reader: Reader,
     /// `None` when only diagnosing.
-    exits: Option<ExitWatch>,
+    exits: Option<Arc<ExitWatch>>,
 
     /// The first look at the directories is over, so a run that is found now has just begun.
     has_looked: bool,
@@ -102,9 +105,9 @@ impl Tracker {
             history: History::default(),
             watches,
             proc,
-            docker: DockerIndex::default(),
+            docker: Docker::default(),
             reader,
-            exits,
+            exits: exits.map(Arc::new),
             has_looked: false,
             wants_state: false,
             must_save: false,

@@ -5,14 +5,16 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use sidelight_mesos::agent::{ExecutorKind, Framework};
+use sidelight_mesos::resources::COMMAND_ALLOWANCE;
 use sidelight_mesos::task::Task;
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{Allocation, Label, RunEnd, RunKind, RunRecord, Sample, TaskRecord};
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::SampleSource;
 
+use super::allocation::with_enforced;
 use super::counter::{CpuCounter, Reading};
-use crate::kernel::{KeptFiles, Probe};
+use crate::kernel::{KeptFiles, Limits, Probe, Reader};
 
 /// The most tasks that are kept of one run, as in one record. Ended ones are forgotten first.
 const MAX_TASKS: usize = 1000;
@@ -50,7 +52,10 @@ pub(super) struct Run {
     pub(super) discovered: Instant,
     /// It has a made-up id, since the agent gave none.
     pub(super) anonymous: bool,
+    /// Its task or its cgroup shows that it is the Docker containerizer's.
     pub(super) docker: bool,
+    /// This sidecar saw it begin, or the agent listed it as running.
+    pub(super) was_seen_live: bool,
     /// Its framework checkpoints, so it outlives a restart of the agent.
     pub(super) is_checkpointed: bool,
     /// It is known only by the sandbox that it left, and is forgotten once it has been reported.
@@ -58,6 +63,10 @@ pub(super) struct Run {
 
     pub(super) probe: Probe,
     pub(super) kept_files: KeptFiles,
+    /// What the kernel enforced at the last look. It overrides what follows from the task.
+    enforced: Limits,
+    /// The kernel's count of out-of-memory kills was read after its exit.
+    pub(super) has_oom_count: bool,
     /// The last sample will come from the exit watch.
     pub(super) watched: bool,
     /// The last attempt to read its CPU time from the kernel failed.
@@ -112,10 +121,13 @@ impl Run {
             discovered: Instant::now(),
             anonymous: false,
             docker: false,
+            was_seen_live: false,
             is_checkpointed: false,
             is_history: false,
             probe: Probe::default(),
             kept_files: KeptFiles::default(),
+            enforced: Limits::default(),
+            has_oom_count: false,
             watched: false,
             unreadable: false,
             pid_unconfirmed: false,
@@ -210,8 +222,45 @@ impl Run {
 
     /// Notes that the run had used nothing at this time.
     pub(super) fn began_after(&mut self, time_ms: i64) {
+        self.was_seen_live = true;
         if self.baseline_ms.is_none() && self.counter.total().is_none() {
             (self.baseline_ms, self.counter) = (Some(time_ms), CpuCounter::starting_at(time_ms));
+        }
+    }
+
+    /// Notes that the run had still used nothing at this time, as when its image was being pulled.
+    pub(super) fn idled_until(&mut self, time_ms: i64) {
+        if let Some(baseline) = self.baseline_ms.take_if(|baseline| *baseline < time_ms) {
+            self.samples.push((baseline, Sample { cpu_nanos: Some(0), ..Sample::default() }));
+        }
+        self.began_after(time_ms);
+    }
+
+    /// Whether Mesos is still fetching its files or its image, or has yet to see its container start.
+    pub(super) fn is_launching(&self) -> bool {
+        let is_early = |task: &TaskRecord| matches!(&task.state[..], "" | "TASK_STAGING" | "TASK_STARTING");
+        !self.record.tasks.is_empty() && self.record.tasks.iter().all(is_early)
+    }
+
+    pub(super) fn set_probe(&mut self, probe: Probe, reader: &mut Reader) {
+        (self.probe, self.kept_files) = (probe, KeptFiles::default());
+        // Mesos sets the limits before it starts the first process.
+        if self.probe.process.is_some() {
+            self.read_limits(reader);
+        }
+    }
+
+    pub(super) fn read_limits(&mut self, reader: &mut Reader) {
+        let Some(mut limits) = self.probe.cgroup.as_ref().map(|cgroup| cgroup.limits(reader)) else { return };
+        // When a command task has ended, the agent cuts the quota to the executor's allowance.
+        let is_command = !self.docker && self.record.kind() == RunKind::Command;
+        limits.cpus.take_if(|cpus| is_command && Some(*cpus) <= COMMAND_ALLOWANCE.cpus);
+        self.enforced = Limits {
+            cpus: limits.cpus.or(self.enforced.cpus),
+            memory_bytes: limits.memory_bytes.or(self.enforced.memory_bytes),
+        };
+        if let Some(allocation) = self.record.allocation {
+            self.allocate(allocation, false);
         }
     }
 
@@ -219,6 +268,7 @@ impl Run {
         if !self.is_live() && self.allocation_is_full {
             return;
         }
+        let allocation = with_enforced(allocation, self.enforced);
         self.allocation_is_full |= is_full;
         if self.record.allocation != Some(allocation) {
             self.record.allocation = Some(allocation);

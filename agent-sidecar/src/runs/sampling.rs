@@ -11,10 +11,13 @@ use sidelight_proto::v1::SampleSource;
 
 use super::counter::{Reading, Scale};
 use super::{Run, Tracker};
-use crate::kernel::{KeptFiles, LastSample, Probe, Target};
+use crate::kernel::{LastSample, MemoryRecord, Network, Probe, Target};
 
 /// A live run's peak memory is read in one round of this many.
 const PEAK_ROUNDS: u64 = 30;
+
+/// Its limits, which an operator or the agent can change, in one round of this many.
+const LIMIT_ROUNDS: u64 = 10;
 
 /// A run that has not been found in the kernel is looked for in every round for this long, and then
 /// in one round of `SEARCH_ROUNDS`.
@@ -24,20 +27,19 @@ const SEARCH_ROUNDS: u64 = 10;
 impl Tracker {
     /// Looks for a run's cgroup and first process, and has its end watched once they are final.
     pub(super) fn attach(&mut self, key: u64) {
-        let Some(run) = self.runs.get(&key).filter(|run| run.is_live() && !run.watched && !run.anonymous)
-        else {
+        let is_sought =
+            self.runs.get(&key).is_some_and(|run| run.is_live() && !run.watched && !run.anonymous);
+        if !is_sought || self.attach_docker(key) {
             return;
-        };
+        }
+        let Some(run) = self.runs.get(&key).filter(|run| !run.docker) else { return };
         let runtime_dir = self
             .places
             .runtime_dir
             .as_ref()
             .filter(|_| run.has_runtime_dir)
             .map(|root| nest(root, &run.chain));
-        let docker_path = self.docker.path_of(&run.record.container_id).filter(|_| !run.has_runtime_dir);
-        let is_docker = docker_path.is_some();
-        let path = docker_path
-            .map_or_else(|| layout::cgroup(&self.places.cgroup_parent, &run.chain), ToOwned::to_owned);
+        let path = layout::cgroup(&self.places.cgroup_parent, &run.chain);
         let is_safe = run.chain.iter().all(|id| layout::is_file_name(id));
         let mut cgroup = is_safe.then(|| self.cgroups.find(&path)).flatten();
 
@@ -58,13 +60,16 @@ impl Tracker {
         let process =
             helper.or_else(|| self.proc.first_in(cgroup.as_ref().filter(|_| is_launched)?, &mut self.reader));
         let is_final = process.is_some() || (cgroup.is_some() && pid_file.is_some());
+        // A nested container is in its parent's network.
+        let network = process
+            .filter(|_| run.parent_key().is_none())
+            .and_then(|process| Network::of(&process, &self.proc, &mut self.reader));
 
         let Some(run) = self.runs.get_mut(&key) else { return };
-        run.docker |= is_docker;
         run.pid_unconfirmed = pid_file.is_some() && process.is_none();
-        (run.probe, run.kept_files) = (Probe { cgroup, process }, KeptFiles::default());
+        run.set_probe(Probe { cgroup, process, network }, &mut self.reader);
         if is_final && let Some(exits) = &self.exits {
-            exits.watch(Target { key, probe: run.probe.clone(), runtime_dir });
+            exits.watch(Target { key, probe: run.probe.clone(), runtime_dir, is_docker: false });
             run.watched = true;
         }
     }
@@ -74,16 +79,10 @@ impl Tracker {
         let is_sought = |run: &Run| {
             run.is_live() && !run.watched && (!only_new || run.discovered.elapsed() < EAGER_SEARCH)
         };
-        let keys = self.keys_where(is_sought);
-        let may_be_docker = |key| {
-            self.runs
-                .get(key)
-                .is_some_and(|run| !run.has_runtime_dir && (run.docker || self.host.may_have_docker()))
-        };
-        if keys.iter().any(may_be_docker) {
-            self.docker.refresh(&self.cgroups, &self.proc, &mut self.reader);
+        if !only_new {
+            self.docker.forget_removed();
         }
-        for key in keys {
+        for key in self.keys_where(is_sought) {
             self.attach(key);
         }
     }
@@ -93,6 +92,7 @@ impl Tracker {
         self.attach_rest(!self.rounds.is_multiple_of(SEARCH_ROUNDS));
         self.rounds += 1;
         self.share_descriptors();
+        self.reader.forget_processes();
         let is_measurable =
             |run: &Run| run.is_live() && (run.probe.cgroup.is_some() || run.probe.process.is_some());
         let mut nested_rss = HashMap::new();
@@ -122,21 +122,33 @@ impl Tracker {
             return;
         }
         sample.rss_bytes = sample.rss_bytes.map(|own| own.saturating_add(nested_rss));
-        let Sample { disk_bytes, network_rx_bytes, network_tx_bytes, .. } = run.agent_figures;
-        sample = Sample { disk_bytes, network_rx_bytes, network_tx_bytes, ..sample };
-        if self.rounds.wrapping_add(key).is_multiple_of(PEAK_ROUNDS)
+        sample.disk_bytes = run.agent_figures.disk_bytes;
+        if run.probe.network.is_none() {
+            sample.network_rx_bytes = run.agent_figures.network_rx_bytes;
+            sample.network_tx_bytes = run.agent_figures.network_tx_bytes;
+        }
+        let round = self.rounds.wrapping_add(key);
+        if round.is_multiple_of(LIMIT_ROUNDS) {
+            run.read_limits(&mut self.reader);
+        }
+        if round.is_multiple_of(PEAK_ROUNDS)
             && let Some(cgroup) = &run.probe.cgroup
         {
             let memory = cgroup.memory_record(&mut self.reader);
-            note_memory(run, memory.peak_bytes, memory.oom_killed, self.host.max_memory_bytes());
+            note_memory(run, memory, self.host.max_memory_bytes());
         }
         self.add_kernel_sample(key, sample, now_ms());
     }
 
-    pub(super) fn apply_last_sample(&mut self, last: LastSample) {
+    pub(super) fn apply_last_sample(&mut self, mut last: LastSample) {
         let Some(run) = self.runs.get_mut(&last.key).filter(|run| run.watched) else { return };
         run.watched = false;
-        note_memory(run, last.memory.peak_bytes, last.memory.oom_killed, self.host.max_memory_bytes());
+        run.has_oom_count = last.memory.oom_killed.is_some();
+        note_memory(run, last.memory, self.host.max_memory_bytes());
+        // The cgroup went too soon, and the watch's newest reading is older than our own.
+        if !last.exact && last.counters.cpu_nanos.is_some_and(|nanos| run.counter.has_passed(nanos)) {
+            last.counters = Sample::default();
+        }
         let rejected = run.record.rejected_readings;
         let time_ms = last.exited_at_ms.max(run.last_sample_ms.map_or(0, |last| last + 1));
         self.add_kernel_sample(last.key, last.counters, time_ms);
@@ -173,7 +185,8 @@ impl Tracker {
     }
 }
 
-fn note_memory(run: &mut Run, peak_bytes: Option<u64>, oom_killed: bool, max_bytes: u64) {
+fn note_memory(run: &mut Run, memory: MemoryRecord, max_bytes: u64) {
+    let (peak_bytes, oom_killed) = (memory.peak_bytes, memory.oom_killed == Some(true));
     // A 64-bit counter that went below zero shows as an enormous peak.
     let is_impossible = peak_bytes.is_some_and(|bytes| bytes > max_bytes);
     run.reject(u32::from(is_impossible));

@@ -46,9 +46,14 @@ impl Tracker {
         let idle = (interval * IDLE_INTERVALS).clamp(MIN_IDLE_PAUSE, MAX_IDLE_PAUSE);
         let live = || self.runs.values().filter(|run| run.is_live());
         let sees_launches = self.watches.sees_work_dir() && self.watches.failure.is_none();
+        let finds_docker = self.docker.sight().is_some_and(|sight| sight.has_matched);
         let lacks_source = live().any(|run| {
-            let is_launching =
-                run.has_runtime_dir && !run.pid_unconfirmed && run.discovered.elapsed() < LAUNCH_TIME;
+            // For a container that has yet to start, the agent runs `docker inspect` at each request.
+            let is_launching = if run.docker {
+                finds_docker && run.is_launching()
+            } else {
+                run.has_runtime_dir && !run.pid_unconfirmed && run.discovered.elapsed() < LAUNCH_TIME
+            };
             run.parent_key().is_none() && !run.is_read_from_kernel() && !is_launching
         });
 

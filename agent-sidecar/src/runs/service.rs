@@ -40,6 +40,9 @@ const BLIND_PAUSE: Duration = Duration::from_millis(100);
 /// How long after a run was found it counts as starting.
 const STARTING: Duration = Duration::from_secs(3);
 
+/// How long after its exit a run counts as ending.
+const ENDING: Duration = Duration::from_secs(5);
+
 /// A run this new is not held against the host in findings.
 const FINDINGS_GRACE: Duration = Duration::from_secs(3);
 
@@ -177,6 +180,7 @@ impl Running {
         match event {
             Event::File(news) => self.tracker.apply_file_news(news),
             Event::LastSample(last) => self.tracker.apply_last_sample(*last),
+            Event::Docker(container) => self.tracker.apply_docker_container(*container),
             Event::Poll(poll) => {
                 let was_answered = poll.state.is_ok() || matches!(poll.containers, Some(Ok(_)));
                 self.schedule.end(was_answered, Instant::now());
@@ -229,7 +233,7 @@ impl Running {
             if run.is_live() {
                 run.discovered.elapsed() < STARTING && (!run.watched || run.notice_due)
             } else {
-                run.record.end.is_none()
+                run.record.end.is_none() && run.ending.is_some_and(|ending| ending.noticed.elapsed() < ENDING)
             }
         };
         let is_busy =

@@ -28,8 +28,8 @@ const SANDBOX_DEPTH: usize = 2 * LEVELS.len();
 const RUNTIME_FILES: [&str; 5] = ["config", "pid", "status", "termination", CONTAINERS];
 
 pub(super) struct Watches {
-    events: FileEvents,
-    inbox: Inbox,
+    pub(super) events: FileEvents,
+    pub(super) inbox: Inbox,
     /// By path within the work directory, each with the count of `uses` when it was last needed.
     work: HashMap<PathBuf, (Watch, u64)>,
     uses: u64,

@@ -7,8 +7,14 @@ use sidelight_proto::v1::GapReason;
 use super::entry::Entry;
 
 /// The reasons that a sidecar gives.
-const REASONS: [GapReason; 5] =
-    [GapReason::Rotated, GapReason::Truncated, GapReason::Deleted, GapReason::Capped, GapReason::Unreadable];
+const REASONS: [GapReason; 6] = [
+    GapReason::Rotated,
+    GapReason::Truncated,
+    GapReason::Deleted,
+    GapReason::Capped,
+    GapReason::Unreadable,
+    GapReason::ContainerLogger,
+];
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Intake {

@@ -3,7 +3,7 @@
 use anstyle::Style;
 use sidelight_proto::{
     time::Timestamp,
-    v1::{CpuAccuracy, CrashLoop, ListRunsRequest, ListRunsResponse, Run, RunTotals},
+    v1::{CpuAccuracy, CrashLoop, ListRunsRequest, ListRunsResponse, Run, RunTotals, UnmeasuredReason},
 };
 
 use super::words;
@@ -24,6 +24,9 @@ use crate::{
 const PAGE_SIZE: usize = 1_000;
 /// The rows of a table unless more are asked for.
 const DEFAULT_ROWS: usize = 30;
+
+/// What a process exits with after SIGKILL.
+const KILLED_EXIT_CODE: i32 = 137;
 
 /// `doctor` judges the host as it is now, so it knows nothing of the first two.
 const WHY_UNMEASURED: &str =
@@ -148,12 +151,32 @@ fn render(answer: &ListRunsResponse, wide: bool, width: Option<usize>) -> String
         ));
     }
     if totals.unmeasured_runs > 0 {
-        let runs = count(totals.unmeasured_runs, "run");
-        notes.push(paint(DOUBTFUL, format!("No CPU reading for {runs}: {WHY_UNMEASURED}")));
+        notes
+            .extend(unmeasured_notes(&answer.runs, totals.unmeasured_runs).map(|note| paint(DOUBTFUL, note)));
     }
     notes.extend(answer.crash_loops.iter().map(crash_loop));
     let gap = if notes.is_empty() { "" } else { "\n" };
     format!("{}{gap}{}{gap}", table.render(width), notes.join("\n"))
+}
+
+/// One line for each reason that the runs shown give, and one for the rest of the `total`.
+fn unmeasured_notes(runs: &[Run], total: u32) -> impl Iterator<Item = String> {
+    let reasons = [
+        (UnmeasuredReason::NotSeen, "over before a sidecar saw it, as when the sidecar was down."),
+        (UnmeasuredReason::NeverStarted, "the container never started."),
+        (UnmeasuredReason::CgroupsHidden, "the sidecar could not see Docker's cgroups; give it the host's."),
+        (
+            UnmeasuredReason::ProcessesHidden,
+            "the sidecar could not see Docker's processes; give it the host's pid namespace.",
+        ),
+        (UnmeasuredReason::NotMatched, "no Docker container was seen to have the run's sandbox mounted."),
+    ];
+    let counts = reasons.map(|(reason, why)| {
+        (runs.iter().filter(|run| run.unmeasured_reason() == reason).count() as u32, why)
+    });
+    let rest = total.saturating_sub(counts.iter().map(|(runs, _)| runs).sum());
+    let lines = counts.into_iter().chain([(rest, WHY_UNMEASURED)]).filter(|(runs, _)| *runs > 0);
+    lines.map(|(runs, why)| format!("No CPU reading for {}: {why}", count(runs, "run")))
 }
 
 fn cells(run: &Run, wide: bool) -> Vec<Cell> {
@@ -235,6 +258,11 @@ fn state(run: &Run) -> (String, Style) {
     if run.oom_killed && !state.contains("out of memory") {
         state += ", out of memory";
     }
+    let failed_code =
+        task.filter(|task| task.state == "TASK_FAILED").map(|task| task.exit_code.or(run.executor_exit_code));
+    if run.oom_unknown && failed_code == Some(Some(KILLED_EXIT_CODE)) {
+        state += ", perhaps out of memory";
+    }
     let crash = run.executor_exit_code.filter(|&code| code != 0);
     if let Some(code) = crash.filter(|_| task.is_none_or(|task| task.exit_code.is_none())) {
         state += &format!(", executor exit {code}");
@@ -272,6 +300,11 @@ mod tests {
             (ended("TASK_FINISHED", Some(0), Some(0)), "finished"),
             (ended("TASK_RUNNING", None, Some(1)), "ended, executor exit 1"),
             (Run { oom_killed: true, ..ended("TASK_FAILED", None, None) }, "failed, out of memory"),
+            (
+                Run { oom_unknown: true, ..ended("TASK_FAILED", Some(137), None) },
+                "failed, exit 137, perhaps out of memory",
+            ),
+            (Run { oom_unknown: true, ..ended("TASK_FAILED", Some(1), None) }, "failed, exit 1"),
             (Run { agent_silent: true, ..Default::default() }, "agent silent"),
         ] {
             assert_eq!(state(&run).0, words);
@@ -284,6 +317,14 @@ mod tests {
         let totals = Some(RunTotals { runs: 1, unmeasured_runs: 1, ..Default::default() });
         let table = render(&ListRunsResponse { runs: vec![run], totals, ..Default::default() }, false, None);
         assert!(!table.contains(" 0s ") && table.contains(WHY_UNMEASURED), "{table}");
+    }
+
+    #[test]
+    fn each_known_reason_for_a_missing_figure_has_its_own_line() {
+        let run = Run { unmeasured_reason: UnmeasuredReason::NeverStarted.into(), ..Run::default() };
+        let notes: Vec<_> = unmeasured_notes(&[run.clone(), run], 3).collect();
+        let rest = format!("No CPU reading for 1 run: {WHY_UNMEASURED}");
+        assert_eq!(notes, ["No CPU reading for 2 runs: the container never started.", &rest]);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::extract::State;
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
@@ -12,9 +12,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use tokio::time::{Interval, MissedTickBehavior};
 
-use super::{Refusal, Reply, agent_replies as replies, build_info, endpoint, ok, read_call, v1};
+use super::{Refusal, Reply, agent_replies as replies, endpoint, ok, read_call, v1};
+use crate::config::Clusterd;
 use crate::host::processes::ProcessTable;
-use crate::model::{AgentState, Phase};
+use crate::model::{AgentState, Phase, Stage};
 use crate::state::Shared;
 
 /// Mesos spaces all clients' requests for `/monitor/statistics` this far apart.
@@ -49,12 +50,16 @@ async fn answer(
     {
         return Ok(challenge);
     }
+    let call = serde_json::from_slice(&body).unwrap_or_default();
+    if phase == Phase::Up && server.read(|agent| is_fatal(agent, endpoint, &call)) {
+        return Ok(server.abort());
+    }
     match endpoint {
         "/state" | "/api/v1" if phase == Phase::Recovering => {
             Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "Agent has not finished recovery"))
         }
         "/health" => Ok(StatusCode::OK.into_response()),
-        "/version" => ok(build_info(false)),
+        "/version" => ok(server.read(replies::version_info)),
         "/flags" => ok(json!({ "flags": server.read(replies::flags) })),
         "/state" => ok(server.read(replies::state)),
         "/metrics/snapshot" => ok(server.read(replies::metrics)),
@@ -66,6 +71,18 @@ async fn answer(
         "/api/v1" => server.call(&read_call(&method, &headers, &body)?).await,
         _ => Err(Refusal::not_found()),
     }
+}
+
+fn is_fatal(agent: &AgentState, endpoint: &str, call: &Value) -> bool {
+    let request = call["type"].as_str().unwrap_or(endpoint);
+    let lists_a_container =
+        request == "GET_CONTAINERS" && agent.runs.iter().any(|run| run.stage == Stage::Live);
+    let is_known_fault = match agent.config.clusterd {
+        Some(Clusterd::WithoutTimestamps) => lists_a_container,
+        Some(Clusterd::WithExecSession) => lists_a_container && call["get_containers"]["show_nested"] == true,
+        None => false,
+    };
+    is_known_fault || agent.fatal_requests.iter().any(|fatal| fatal == request)
 }
 
 /// The 401 for a request that needs the credentials and lacks them.
@@ -85,6 +102,16 @@ fn challenge(endpoint: &str, headers: &HeaderMap, credentials: &str) -> Option<R
 impl Server {
     fn read<T>(&self, view: impl FnOnce(&AgentState) -> T) -> T {
         view(&self.shared.state.lock().agents[self.index])
+    }
+
+    /// Restarts the agent, and gives a reply that breaks its connection.
+    fn abort(&self) -> Response {
+        let mut state = self.shared.state.lock();
+        state.restart_agent(self.index);
+        let agent = &mut state.agents[self.index];
+        (agent.phase, agent.aborts) = (Phase::Up, agent.aborts + 1);
+        let broken = futures_util::stream::iter([Err::<Bytes, _>("the agent has aborted")]);
+        Body::from_stream(broken).into_response()
     }
 
     async fn sample(&self, view: impl FnOnce(&AgentState, &ProcessTable) -> Value) -> Value {

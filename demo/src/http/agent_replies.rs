@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::{build_info, list, merged, present, v0, v1};
+use crate::config::Clusterd;
 use crate::host::processes::ProcessTable;
 use crate::model::{AgentState, Kind, LAUNCHER_DIR, NestedContainer, Phase, Run, Stage, TaskState, USER};
 use crate::task::{Resources, now};
@@ -19,7 +20,7 @@ pub(super) fn flags(agent: &AgentState) -> Value {
         "cgroups_hierarchy": "/sys/fs/cgroup",
         "cgroups_root": "mesos",
         "container_logger": config.rotation.map(|_| "org_apache_mesos_LogrotateContainerLogger"),
-        "containerizers": "mesos",
+        "containerizers": if config.clusterd.is_some() { "docker,mesos" } else { "mesos" },
         "gc_delay": format!("{}secs", config.gc_delay.as_secs_f64()),
         "hostname": config.hostname,
         "ip": "127.0.0.1",
@@ -32,6 +33,11 @@ pub(super) fn flags(agent: &AgentState) -> Value {
         "switch_user": "false",
         "work_dir": agent.work_dir.to_string_lossy(),
     }))
+}
+
+pub(super) fn version_info(agent: &AgentState) -> Value {
+    let info = build_info(agent.config.old);
+    if agent.config.clusterd.is_some() { merged(info, json!({ "version": "1.11.0" })) } else { info }
 }
 
 pub(super) fn metrics(agent: &AgentState) -> Value {
@@ -82,7 +88,7 @@ pub(super) fn state(agent: &AgentState) -> Value {
         "frameworks": list(live, |runs| framework(&runs, old)),
         "completed_frameworks": list(completed, |runs| framework(&runs, old)),
     });
-    merged(build_info(old), state)
+    merged(version_info(agent), state)
 }
 
 fn framework(runs: &[&Run], old: bool) -> Value {
@@ -186,7 +192,8 @@ fn limits(resources: Resources, old: bool) -> Value {
 
 /// The posix isolators add up the processes that exist now, so a child's time goes when it does.
 fn statistics(agent: &AgentState, run: &Run, table: &ProcessTable) -> Value {
-    let mut statistics = json!({ "timestamp": now() });
+    let has_timestamp = agent.config.clusterd != Some(Clusterd::WithoutTimestamps);
+    let mut statistics = present(json!({ "timestamp": has_timestamp.then(now) }));
     let tree = run.helper_pid.filter(|_| agent.is_up()).map_or_else(Vec::new, |pid| table.tree(pid));
     if !tree.is_empty() {
         statistics["cpus_user_time_secs"] =

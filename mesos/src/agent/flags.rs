@@ -73,3 +73,33 @@ impl Flags {
         self.containerizers.iter().any(|name| name == "docker")
     }
 }
+
+/// An agent's [`Flags`], and what it does with sandboxes and output.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    pub flags: Flags,
+    /// Where a Docker container sees its sandbox.
+    pub sandbox_directory: Option<PathBuf>,
+    /// The module that takes containers' `stdout` and `stderr`, in place of the sandbox's files.
+    pub container_logger: Option<String>,
+}
+
+impl Settings {
+    /// Reads the reply of `/flags`.
+    pub fn parse(reply: &Document) -> Result<Self, Problem> {
+        let flags = reply.root().object().object("flags");
+        let text = |key| Some(flags.text(key)).filter(|text| !text.is_empty());
+        Ok(Self {
+            flags: Flags::parse(reply)?,
+            sandbox_directory: text("sandbox_directory").map(PathBuf::from),
+            container_logger: text("container_logger"),
+        })
+    }
+}
+
+impl From<Flags> for Settings {
+    fn from(flags: Flags) -> Self {
+        Self { flags, ..Self::default() }
+    }
+}

@@ -7,7 +7,7 @@ mod state;
 use std::time::Duration;
 
 pub use containers::{Container, Statistics, parse_containers};
-pub use flags::Flags;
+pub use flags::{Flags, Settings};
 pub use state::{Executor, ExecutorKind, Framework, State, parse_tasks};
 
 use crate::address::Address;
@@ -26,6 +26,9 @@ const V1: &str = "/api/v1";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Listing {
     /// Has nested containers from Mesos 1.5, but needs read-write credentials.
+    ///
+    /// It can abort a Clusterd agent that has the Docker containerizer, and Clusterd calls itself Mesos
+    /// 1.11.0. Send it only to an agent whose flags have just shown that containerizer to be off.
     GetContainers,
     /// `/containers`: top-level containers, from Mesos 1.0.
     Containers,
@@ -55,6 +58,11 @@ impl Agent {
     /// `/flags`. It is the cheap way to find out that the address is a master's.
     pub async fn flags(&self) -> Result<Flags, Error> {
         self.get("/flags", Flags::parse).await
+    }
+
+    /// `/flags`, with those that [`Flags`] leaves out.
+    pub async fn settings(&self) -> Result<Settings, Error> {
+        self.get("/flags", Settings::parse).await
     }
 
     /// `/state`.

@@ -357,7 +357,7 @@ impl Follower {
         }
     }
 
-    fn lose(&mut self, reason: GapReason) -> Step {
+    pub(super) fn lose(&mut self, reason: GapReason) -> Step {
         if self.at.in_gap {
             return Step::Moved;
         }

@@ -118,6 +118,7 @@ impl Tailer {
         run.notice = notice;
         if ends && !was_over {
             self.ended_runs += 1;
+            let record = run.notice.record.clone();
             for key in run
                 .streams
                 .iter()
@@ -125,7 +126,7 @@ impl Tailer {
                 .chain(run.search.as_ref().map(|search| search.key))
                 .collect::<Vec<_>>()
             {
-                self.streams.entry(key).and_modify(|stream| stream.end_run(now));
+                self.streams.entry(key).and_modify(|stream| stream.end_run(&record, now));
                 self.wake(key);
             }
             self.retire_if_done(&container_id);
@@ -161,7 +162,7 @@ impl Tailer {
         let place = Place::new(&self.work_dir, &run.notice.sandbox, file);
         let mut stream = Stream::new(container_id, file, place, waker, now);
         if run.is_over() {
-            stream.end_run(now);
+            stream.end_run(&run.notice.record, now);
         }
         run.streams.push(key);
         self.streams.insert(key, stream);

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use sidelight_proto::ingest::v1::OpenStream;
-use sidelight_proto::v1::GapReason::{Capped, Deleted, Rotated, Truncated, Unreadable};
+use sidelight_proto::v1::GapReason::{Capped, ContainerLogger, Deleted, Rotated, Truncated, Unreadable};
 
 use super::logger::{Logger, Options, append, every_kind};
 use super::rig::{RUN, Rig, record};
@@ -28,6 +28,18 @@ fn started(options: Options, first: &str) -> (Rig, Logger) {
 
 fn keeping(rotate: usize) -> Options {
     Options { rotate, ..Options::default() }
+}
+
+#[test]
+fn under_a_foreign_logger_a_missing_or_empty_file_is_a_gap_and_not_an_empty_output() {
+    for content in [None, Some(""), Some("text")] {
+        let mut rig = Rig::new();
+        let sandbox = rig.launch(RUN);
+        content.iter().for_each(|text| fs::write(sandbox.join("stdout"), text).unwrap());
+        rig.notices[0].record.has_foreign_logger = true;
+        let written = content.filter(|text| !text.is_empty());
+        assert_eq!(rig.finish(), [written.map_or(Gap(ContainerLogger, None), data)]);
+    }
 }
 
 #[test]

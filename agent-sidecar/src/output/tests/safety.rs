@@ -216,6 +216,10 @@ fn no_mount_is_crossed_with_openat2_or_without() {
         );
         assert!(matches!(open(&rig).pin_without_openat2(name.as_ref()), Err(OpenError::Unsafe(_))));
     }
+    for (name, is_mount) in [("volume", true), ("stdout", true), ("plain", false)] {
+        let file = fs::File::open(sandbox.join(name)).unwrap();
+        assert_eq!(crate::output::sandbox::is_listed_as_mount(&file).unwrap(), is_mount, "{name}");
+    }
     assert!(open(&rig).pin_without_openat2("plain".as_ref()).is_ok());
     assert_eq!(code(&ask(&rig, RUN, "volume/stdout", read())), Code::PermissionDenied);
     assert_eq!(code(&ask(&rig, RUN, "volume", list())), Code::PermissionDenied);

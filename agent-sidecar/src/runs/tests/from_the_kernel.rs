@@ -7,7 +7,7 @@ use super::*;
 use crate::kernel::testing::{ticks_in_nanos, write_files, write_process};
 
 impl Bench {
-    fn write(&self, files: &[(&str, &str)]) {
+    pub(super) fn write(&self, files: &[(&str, &str)]) {
         write_files(self.dir.path(), files);
     }
 
@@ -27,7 +27,24 @@ impl Bench {
         ]);
     }
 
-    fn is_watched(&self, id: &str) -> bool {
+    /// Gives a process a network of its own, in which two interfaces each have this traffic.
+    pub(super) fn set_traffic(&self, pid: i32, received: u64, sent: u64) {
+        let line = |name| format!("{name:>6}:{received:>8} 1 0 0 0 0 0 0 {sent} 1 0 0 0 0 0 0\n");
+        let text = format!("Inter-|\n face |\n{}", ["lo", "eth0", "eth1"].map(line).concat());
+        self.write(&[(&format!("proc/{pid}/net/dev"), &text)]);
+    }
+
+    pub(super) fn join_network(&self, pid: i32, other: i32) {
+        let network = |pid| self.path(&format!("proc/{pid}/net"));
+        std::os::unix::fs::symlink(network(other), network(pid)).unwrap();
+    }
+
+    pub(super) fn traffic(&self, id: &str) -> Option<(u64, u64)> {
+        let (_, sample) = self.samples(id).pop().unwrap();
+        sample.network_rx_bytes.zip(sample.network_tx_bytes)
+    }
+
+    pub(super) fn is_watched(&self, id: &str) -> bool {
         self.tracker.runs.get(&run_key(id)).is_some_and(|run| run.watched)
     }
 
@@ -224,18 +241,52 @@ fn without_cgroups_a_parents_figures_include_its_nested_containers() {
 }
 
 #[test]
-fn a_docker_task_is_sampled_from_dockers_cgroup() {
-    let mut bench = Bench::new(POSIX);
-    bench.set_cgroup(&format!("docker/{}", "d".repeat(64)), 700, "10\n");
-    write_process(&bench.path("proc"), 10, 1, 'S', 1);
-    bench.write(&[("proc/10/environ", "MESOS_CONTAINER_NAME=mesos-c\0")]);
-    let task = with(task("web", "", "TASK_RUNNING", 0.0), json!({ "container": { "type": "DOCKER" } }));
-    bench.poll(&[executor("web", "c", &[task])], &[]);
+fn limits_are_those_of_the_cgroup_now_but_not_the_quota_that_is_left_after_a_command() {
+    let mut bench = Bench::new(CGROUPS);
+    bench.set_cgroup("mesos/c", 100, "10\n");
+    bench.write(&[("cgroup/cpu/mesos/c/cpu.cfs_period_us", "100000")]);
+    bench.launch("c", 10);
+    bench.restart(|_| {});
+    for (quota, megabytes, cpu_limit) in [("60000", 160, 0.6), ("200000", 512, 2.0), ("10000", 512, 2.0)] {
+        bench.write(&[
+            ("cgroup/cpu/mesos/c/cpu.cfs_quota_us", quota),
+            ("cgroup/memory/mesos/c/memory.limit_in_bytes", &(megabytes << 20).to_string()),
+        ]);
+        bench.poll(&[command("web", "c")], &[]);
+        (0..10).for_each(|_| bench.round());
+        bench.poll(&[command("web", "c")], &[]);
+        let allocation = bench.record("c").allocation.unwrap();
+        assert_eq!((allocation.cpu_limit, allocation.cpu_unlimited), (Some(cpu_limit), false));
+        assert_eq!(allocation.memory_limit_bytes, Some(f64::from(megabytes) * MB));
+        assert_eq!((allocation.cpus, allocation.memory_bytes), (Some(0.5), Some(128.0 * MB)));
+    }
+}
+
+#[test]
+fn a_container_has_the_traffic_of_its_own_network_and_none_of_the_agents() {
+    let mut bench = Bench::new(CGROUPS);
+    bench.set_traffic(1, 9000, 9000);
+    for (id, pid) in [("own", 10), ("shared", 20)] {
+        bench.set_cgroup(&format!("mesos/{id}"), 100, &format!("{pid}\n"));
+        bench.launch(id, pid);
+    }
+    bench.set_traffic(10, 300, 40);
+    bench.join_network(20, 1);
+    bench.poll(&[command("a", "own"), command("b", "shared")], &[]);
     bench.round();
-    assert_eq!(
-        (bench.cpu_ms("c"), bench.record("c").source(), bench.is_watched("c")),
-        (vec![700], SampleSource::CgroupV1, true)
-    );
+    assert_eq!([bench.traffic("own"), bench.traffic("shared")], [Some((600, 80)), None]);
+}
+
+#[test]
+fn a_logger_that_is_not_mesos_own_is_named_and_the_output_half_is_told() {
+    for (logger, is_foreign) in [("org_apache_mesos_LogrotateContainerLogger", false), ("com_Journald", true)]
+    {
+        let mut bench = Bench::new(CGROUPS);
+        bench.flags = bench.flags.take().map(|flags| with(flags, json!({ "container_logger": logger })));
+        bench.poll(&[failed_command("job", "c", 1.0)], &[]);
+        assert_eq!(bench.notices[0].record.has_foreign_logger, is_foreign);
+        assert_eq!(bench.finding("container-logger").is_some_and(|text| text.contains(logger)), is_foreign);
+    }
 }
 
 #[test]

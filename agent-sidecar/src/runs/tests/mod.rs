@@ -1,6 +1,7 @@
 //! The tracker, given made-up replies and directories, and judged by the batches that it sends.
 
 mod allocations;
+mod docker;
 mod fixture;
 mod from_the_agent;
 mod from_the_kernel;
@@ -11,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use sidelight_mesos::address::{Address, Daemon};
-use sidelight_mesos::agent::{Flags, Listing, State, parse_containers};
+use sidelight_mesos::agent::{Listing, Settings, State, parse_containers};
 use sidelight_mesos::http::{Error, Problem};
 use sidelight_mesos::json::Document;
 use sidelight_mesos::layout::Sandbox;
@@ -115,14 +116,15 @@ impl Bench {
         self.tracker.apply_poll(Poll {
             began: Instant::now(),
             began_ms: now_ms(),
-            flags: self
+            settings: self
                 .flags
                 .as_ref()
-                .map(|flags| Flags::parse(&document(json!({ "flags": flags }))).unwrap()),
+                .map(|flags| Settings::parse(&document(json!({ "flags": flags }))).unwrap()),
             containers: Some(containers.and_then(|value| parse_containers(&document(value))).map_err(error)),
             listing: self.listing,
             state: state.and_then(|value| State::parse(&document(value))).map_err(error),
             v1_refusal: None,
+            withheld: None,
         });
         self.settle();
     }
@@ -138,6 +140,7 @@ impl Bench {
         for event in self.tracker.catch_up(&self.events) {
             match event {
                 Event::LastSample(last) => self.tracker.apply_last_sample(*last),
+                Event::Docker(container) => self.tracker.apply_docker_container(*container),
                 _ => unreachable!(),
             }
         }

@@ -21,6 +21,7 @@ const GAP_REASONS = {
   NOT_ARCHIVED: "it is not archived, and the sandbox could not be read",
   DAMAGED: "the archive is damaged here",
   UNREADABLE: "the sidecar could not open the file",
+  CONTAINER_LOGGER: "the agent's container logger put nothing in the sandbox",
 };
 
 const decoder = new TextDecoder();

@@ -26,7 +26,8 @@ export function outcome(run, taskId) {
   const exit = ended?.exit_code !== undefined ? `Exit code ${ended.exit_code}`
     : run.executor_exit_code ? `Executor's exit code ${run.executor_exit_code}` : "";
   const why = ended?.message.startsWith("Command exited") && exit ? "" : ended?.message || plain(ended?.reason ?? "");
-  const detail = [exit, why].filter(Boolean).join(" · ");
+  const doubt = run.oom_unknown && ended?.state === "TASK_FAILED" && ended.exit_code === 137 ? "Perhaps out of memory" : "";
+  const detail = [exit, why, doubt].filter(Boolean).join(" · ");
   if (run.oom_killed && run.ended_at) return { tone: "error", label: "Out of memory", detail };
   if (ended) return { tone: TONES[ended.state] ?? "warning", label: plain(ended.state), detail };
   if (run.ended_at) return run.executor_exit_code ? { tone: "error", label: "Failed", detail } : { tone: "", label: "Ended", detail };

@@ -179,6 +179,9 @@ pub(crate) fn gap_words(gap: &Gap) -> String {
         GapReason::NotArchived => "they were not archived, and the sandbox cannot be read",
         GapReason::Damaged => "the block that held them is damaged",
         GapReason::Unreadable => "the sidecar could not read the file, or refused to",
+        GapReason::ContainerLogger => {
+            "the agent's --container_logger put nothing in the sandbox; `sidelight doctor` names it"
+        }
         GapReason::Unspecified => "the reason is not known",
     };
     let amount =
