@@ -1,15 +1,20 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t sidelight:0.1.0 .
-FROM rust:1.95-bookworm AS build
+# deploy/tarball/Dockerfile makes the image from a binary that is already built.
+
+# Both have glibc 2.31. From 2.34 on it starts threads with clone3, which Docker before 20.10.10 refuses.
+ARG BUILDER=rust:1.95-bullseye
+ARG BASE=debian:bullseye-slim
+
+FROM $BUILDER AS build
 WORKDIR /src
 COPY . .
-RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/src/target \
-    cargo build --release --locked -p sidelight && cp target/release/sidelight /sidelight
+RUN cargo build --release --locked -p sidelight
 
 # Marathon's commands and the demo's tasks need a shell.
-FROM debian:bookworm-slim
+FROM $BASE
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /sidelight /usr/bin/sidelight
-RUN install -d -m 700 -o 65532 -g 65532 /var/lib/sidelight
+COPY --from=build /src/target/release/sidelight /usr/bin/sidelight
+RUN /usr/bin/sidelight --version && install -d -m 700 -o 65532 -g 65532 /var/lib/sidelight
 USER 65532:65532
 EXPOSE 7450
 ENTRYPOINT ["/usr/bin/sidelight"]

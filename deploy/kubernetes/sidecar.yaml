@@ -45,8 +45,8 @@ spec:
             runAsUser: 0
             capabilities:
               drop: [ALL]
-              # Docker containers also need SYS_PTRACE.
-              add: [DAC_READ_SEARCH]
+              # SYS_NICE lets the thread that takes last samples raise its priority, as a pod cannot set ulimits.
+              add: [DAC_READ_SEARCH, SYS_NICE]
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
