@@ -14,7 +14,7 @@ RUN cargo build --release --locked -p sidelight
 FROM $BASE
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /src/target/release/sidelight /usr/bin/sidelight
-RUN /usr/bin/sidelight --version && install -d -m 700 -o 65532 -g 65532 /var/lib/sidelight
+RUN /usr/bin/sidelight --version && mkdir -p -m 700 /var/lib/sidelight && chown 65532:65532 /var/lib/sidelight
 USER 65532:65532
 EXPOSE 7450
 ENTRYPOINT ["/usr/bin/sidelight"]

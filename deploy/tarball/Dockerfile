@@ -6,7 +6,7 @@ ARG BASE=almalinux:8-minimal
 FROM $BASE
 ARG BINARY=bin/sidelight
 COPY $BINARY /usr/bin/sidelight
-RUN /usr/bin/sidelight --version && install -d -m 700 -o 65532 -g 65532 /var/lib/sidelight
+RUN /usr/bin/sidelight --version && mkdir -p -m 700 /var/lib/sidelight && chown 65532:65532 /var/lib/sidelight
 USER 65532:65532
 EXPOSE 7450
 ENTRYPOINT ["/usr/bin/sidelight"]
