@@ -12,7 +12,7 @@ const PASSWORD: &str = "password-4e1f";
 const ENCODED: &str = "bW9uaXRvcjpwYXNzd29yZC00ZTFm";
 const TASK_SECRET: &str = "environment-9c2b";
 
-fn write_login(path: &Path, secret: &str) -> String {
+pub(super) fn write_login(path: &Path, secret: &str) -> String {
     fs::write(path, json!({"credentials": [{"principal": "monitor", "secret": secret}]}).to_string())
         .unwrap();
     path.display().to_string()
@@ -43,7 +43,7 @@ async fn all_works_once_the_credentials_are_right_and_no_secret_is_shown() {
         assert!(report.contains("refused-credentials") && report.contains(remedy), "{report}");
         shown += &report;
     }
-    shown += &wait_for_finding(&sidelight, "against the master's --credentials").await;
+    shown += &sidelight.wait_for_finding("against the master's --credentials").await;
 
     write_login(Path::new(&ours), PASSWORD);
     sidelight.add_sidecar(&host, &agent, &["--agent-credentials", &ours, "--log-level", "trace"]).await;
@@ -58,7 +58,7 @@ async fn all_works_once_the_credentials_are_right_and_no_secret_is_shown() {
     })
     .await;
     assert!(run.framework_name == "guarded" && run.cpu_seconds > Some(0.0), "{run:#?}");
-    shown += &wait_for_finding(&sidelight, "No problems found").await;
+    shown += &sidelight.wait_for_finding("No problems found").await;
     assert_eq!(sidelight.json("cluster", &[]).await["cpu"]["capacity"], 8.0);
 
     for command in ["usage", "runs", "cluster", "history"] {
@@ -85,13 +85,5 @@ async fn with_the_read_only_realm_alone_a_run_is_measured_and_what_is_missing_is
     assert_eq!(sidelight.stdout(&["logs", "-f", "job"]).await, b"done\n");
     let run = sidelight.ended_runs(1).await.runs.remove(0);
     assert!(run.tasks[0].state == "TASK_FAILED" && run.cpu_seconds > Some(0.0), "{run:#?}");
-    wait_for_finding(&sidelight, "why tasks ended").await;
-}
-
-async fn wait_for_finding(sidelight: &Sidelight, words: &str) -> String {
-    eventually(&format!("the doctor to say {words:?}"), async || {
-        let report = String::from_utf8(sidelight.run(&["doctor"]).await.stdout).unwrap();
-        if report.contains(words) { Ok(report) } else { Err(report) }
-    })
-    .await
+    sidelight.wait_for_finding("why tasks ended").await;
 }

@@ -1,6 +1,6 @@
 //! The cluster's figures beside the master's own, through a change of leader.
 
-use std::{env, fs};
+use std::fs;
 
 use serde_json::{Value, json};
 
@@ -123,10 +123,7 @@ fn sorted(lines: impl Iterator<Item = Value>) -> Vec<String> {
 
 /// Gives the server and its `zk://` address.
 fn start_zookeeper(host: &Host) -> Option<(Daemon, String)> {
-    let Some(jar) = env::var_os("SIDELIGHT_ZOOKEEPER") else {
-        println!("skipped: SIDELIGHT_ZOOKEEPER does not name zookeeper.jar");
-        return None;
-    };
+    let jar = Host::setting("SIDELIGHT_ZOOKEEPER", "the path of zookeeper.jar")?;
     let (directory, port) = (host.new_directory("zookeeper"), free_port());
     let config = format!("dataDir=data\ntickTime=1000\nclientPortAddress=127.0.0.1\nclientPort={port}\n");
     fs::write(directory.join("zoo.cfg"), config).unwrap();

@@ -3,8 +3,11 @@
 mod authentication;
 mod cluster;
 mod crash_loop;
+mod docker;
 mod harness;
+mod network;
 mod output;
 mod privilege;
 mod runs;
+mod tls;
 mod usage;

@@ -1,4 +1,4 @@
-//! The cgroups v1 tree of one agent.
+//! The cgroups of one agent, on either version.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -13,6 +13,25 @@ const CONTROLLERS: [&str; 4] = ["freezer", "cpu", "cpuacct", "memory"];
 /// How long killed processes get to leave their cgroups.
 const REMOVAL_TIME: Duration = Duration::from_secs(20);
 
+pub(crate) fn is_version_2() -> bool {
+    Path::new(MOUNTS).join("cgroup.controllers").exists()
+}
+
+/// The CPU time of a cgroup, which keeps what the removed ones below it were charged.
+pub(super) fn cpu_seconds(name: &str) -> f64 {
+    let figure = |file| fs::read_to_string(path("cpuacct", name).join(file)).unwrap();
+    if is_version_2() {
+        let stat = figure("cpu.stat");
+        stat.lines().find_map(|line| line.strip_prefix("usage_usec ")).unwrap().parse::<f64>().unwrap() / 1e6
+    } else {
+        figure("cpuacct.usage").trim().parse::<f64>().unwrap() / 1e9
+    }
+}
+
+fn path(controller: &str, name: &str) -> PathBuf {
+    Path::new(MOUNTS).join(if is_version_2() { "" } else { controller }).join(name)
+}
+
 /// A value for `--cgroups_root` that no other agent has. Dropping it kills the agent's containers.
 pub(super) struct CgroupRoot {
     pub(super) name: String,
@@ -20,27 +39,28 @@ pub(super) struct CgroupRoot {
 
 impl CgroupRoot {
     pub(super) fn new(agent_port: u16) -> Self {
-        let freezer = Path::new(MOUNTS).join("freezer");
-        assert!(freezer.join("tasks").exists(), "{MOUNTS} must hold the cgroups v1 hierarchies");
+        assert!(path("freezer", "cgroup.procs").exists(), "{MOUNTS} must hold the cgroups");
         Self { name: format!("sidelight-conformance-{}-{agent_port}", std::process::id()) }
     }
 
     /// Executors leave the agent's session and outlive it. In a cgroup they can still be found.
     pub(super) fn adopt(&self, agent: &Daemon) {
-        let cgroup = self.path("freezer");
+        let cgroup = path("freezer", &self.agent_name());
         fs::create_dir_all(&cgroup).unwrap();
         fs::write(cgroup.join("cgroup.procs"), agent.pid().to_string()).unwrap();
     }
 
-    pub(super) fn path(&self, controller: &str) -> PathBuf {
-        Path::new(MOUNTS).join(controller).join(&self.name)
+    /// It lies beside the root, whose CPU time is then that of the containers alone.
+    fn agent_name(&self) -> String {
+        format!("{}-agent", self.name)
     }
 }
 
 impl Drop for CgroupRoot {
     fn drop(&mut self) {
         let deadline = Instant::now() + REMOVAL_TIME;
-        for root in CONTROLLERS.map(|controller| self.path(controller)) {
+        let names = [self.agent_name(), self.name.clone()];
+        for root in names.iter().flat_map(|name| CONTROLLERS.map(|controller| path(controller, name))) {
             while !kill_and_remove(&root) {
                 if Instant::now() > deadline {
                     return eprintln!("could not remove the cgroup {}", root.display());

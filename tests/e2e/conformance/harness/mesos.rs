@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::cgroups::CgroupRoot;
+use super::cgroups::{self, CgroupRoot};
 use super::{Daemon, Host, eventually, free_port, get, http_client};
 
 pub(crate) struct Master {
@@ -35,6 +35,8 @@ impl Master {
 pub(crate) enum Isolation {
     #[default]
     Cgroups,
+    /// The same, and a network of its own for a container that asks.
+    CgroupsAndCni,
     /// Mesos's default, which makes no cpu or memory cgroup.
     Posix,
 }
@@ -43,7 +45,7 @@ pub(crate) struct Agent {
     pub(crate) id: String,
     pub(crate) url: String,
     pub(crate) daemon: Daemon,
-    work_dir: PathBuf,
+    pub(crate) work_dir: PathBuf,
     cgroups: CgroupRoot,
 }
 
@@ -64,11 +66,15 @@ impl Agent {
             "--resources=cpus:8;mem:8192;disk:4096;ports:[31000-32000]",
             "--no-systemd_enable_support",
             "--registration_backoff_factor=10ms",
+            "--executor_registration_timeout=5mins",
             // After a restart the default gives executors only 2 s to come back.
             "--executor_reregistration_timeout=10secs",
         ]);
         command.args(match isolation {
             Isolation::Cgroups => ["--launcher=linux", "--isolation=cgroups/cpu,cgroups/mem"],
+            Isolation::CgroupsAndCni => {
+                ["--launcher=linux", "--isolation=cgroups/cpu,cgroups/mem,network/cni"]
+            }
             // Mesos 1.12 aborts if its Linux launcher is given no cgroup isolator.
             Isolation::Posix => ["--launcher=posix", "--isolation=posix/cpu,posix/mem"],
         });
@@ -123,15 +129,9 @@ impl Agent {
         names.filter(|name| name != "latest").collect()
     }
 
-    /// A figure of the cgroup above all containers, which keeps what removed ones were charged.
-    pub(crate) fn cgroup_figure(&self, file: &str) -> f64 {
-        let controller = file.split('.').next().unwrap();
-        fs::read_to_string(self.cgroups.path(controller).join(file)).unwrap().trim().parse().unwrap()
-    }
-
     /// The CPU time of all containers so far, under the cgroup isolators.
     pub(crate) fn cgroup_cpu_seconds(&self) -> f64 {
-        self.cgroup_figure("cpuacct.usage") / 1e9
+        cgroups::cpu_seconds(&self.cgroups.name)
     }
 
     /// The CPU time of the processes that the agent has waited for, and of those that they waited for.
@@ -164,6 +164,7 @@ fn mesos_command(host: &Host, program: &str, directory: &Path, port: u16) -> Com
     let mut command = Daemon::command(host.prefix.join("sbin").join(program));
     // Executors inherit the variable. Without it they listen on every interface.
     command.env("LIBPROCESS_IP", "127.0.0.1").arg("--ip=127.0.0.1").arg(format!("--port={port}"));
+    command.envs(host.mesos_environment.iter().cloned());
     command.arg(format!("--work_dir={}", directory.join("work").display()));
     command
 }

@@ -5,10 +5,12 @@
 
 mod cgroups;
 mod daemon;
+mod docker;
 mod mesos;
 mod scheduler;
 mod sidelight;
 mod task;
+mod units;
 
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
@@ -20,14 +22,16 @@ use tokio::process::Child;
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{sleep, timeout};
 
+pub(crate) use self::cgroups::is_version_2;
 pub(crate) use self::daemon::Daemon;
+pub(crate) use self::docker::Docker;
 pub(crate) use self::mesos::{Agent, Isolation, Master};
 pub(crate) use self::scheduler::{Scheduler, Status};
 pub(crate) use self::sidelight::Sidelight;
 pub(crate) use self::task::{MIB, Task};
 
 /// How long anything is waited for. An unoptimised Mesos on a busy machine is slow.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(300);
 
 /// The checks measure CPU time, so they take turns.
 static TURN: Mutex<()> = Mutex::const_new(());
@@ -36,17 +40,15 @@ static TURN: Mutex<()> = Mutex::const_new(());
 pub(crate) struct Host {
     prefix: PathBuf,
     directory: TempDir,
+    /// Variables for the masters and agents that are started from now on.
+    pub(crate) mesos_environment: Vec<(&'static str, String)>,
     _turn: MutexGuard<'static, ()>,
 }
 
 impl Host {
     /// Waits for the check's turn. Without a Mesos installation it says that the check is skipped.
     pub(crate) async fn claim() -> Option<Self> {
-        let Some(prefix) = env::var_os("SIDELIGHT_MESOS").filter(|prefix| !prefix.is_empty()) else {
-            println!("skipped: set SIDELIGHT_MESOS to the prefix of a Mesos installation");
-            return None;
-        };
-        let prefix = PathBuf::from(prefix);
+        let prefix = PathBuf::from(Self::setting("SIDELIGHT_MESOS", "the prefix of a Mesos installation")?);
         let agent = prefix.join("sbin/mesos-agent");
         assert!(
             agent.exists(),
@@ -58,7 +60,16 @@ impl Host {
         let _ = sidelight_proto::secret_file::crypto().install_default();
         let turn = TURN.lock().await;
         let directory = TempDir::with_prefix("sidelight-conformance-").unwrap();
-        Some(Self { prefix, directory, _turn: turn })
+        Some(Self { prefix, directory, mesos_environment: Vec::new(), _turn: turn })
+    }
+
+    /// What a check needs beyond Mesos. Without the variable it says that the check is skipped.
+    pub(crate) fn setting(name: &str, meaning: &str) -> Option<String> {
+        let value = env::var(name).ok().filter(|value| !value.is_empty());
+        if value.is_none() {
+            println!("skipped: set {name} to {meaning}");
+        }
+        value
     }
 
     /// Makes a directory that is removed with the host.
@@ -126,6 +137,16 @@ pub(crate) async fn eventually<T>(awaited: &str, mut attempt: impl AsyncFnMut() 
         }
         sleep(Duration::from_millis(200)).await;
     }
+}
+
+/// Runs a tool of the host, which must succeed, and gives what it printed.
+pub(crate) fn tool(program: &str, arguments: &[&str]) -> String {
+    let output = Daemon::command(program)
+        .args(arguments)
+        .output()
+        .unwrap_or_else(|error| panic!("{program}: {error}"));
+    assert!(output.status.success(), "{program} {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim().to_owned()
 }
 
 /// What a process with piped output has yet to print. It must succeed.

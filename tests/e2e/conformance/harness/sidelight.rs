@@ -10,13 +10,16 @@ use sidelight_proto::v1::{GetUsageResponse, ListRunsResponse};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-use super::{Agent, Daemon, Host, PATIENCE, eventually, free_port};
+use super::units::Unit;
+use super::{Agent, Daemon, Host, PATIENCE, eventually, free_port, get};
 
 /// An aggregator and the sidecars that report to it.
 pub(crate) struct Sidelight {
     pub(crate) url: String,
     sidecars: Vec<Daemon>,
-    aggregator: Daemon,
+    aggregator: Option<Daemon>,
+    /// In place of those, the sidecar's unit and the aggregator's.
+    units: Vec<Unit>,
 }
 
 impl Sidelight {
@@ -26,7 +29,44 @@ impl Sidelight {
         command.args(["aggregator", "--listen", &address, "--data-dir", "data"]).args(aggregator_flags);
         let (mut aggregator, url) = (Daemon::start(command, &directory), format!("http://{address}"));
         aggregator.wait_for(&format!("{url}/readyz")).await;
-        Self { url, sidecars: Vec::new(), aggregator }
+        Self { url, sidecars: Vec::new(), aggregator: Some(aggregator), units: Vec::new() }
+    }
+
+    /// An aggregator and one sidecar. They are run by the package's units if it is installed and chosen.
+    pub(crate) async fn start_as_shipped(host: &Host, agent: &Agent) -> Self {
+        if !is_packaged() {
+            let mut sidelight = Self::start(host, &[]).await;
+            sidelight.add_sidecar(host, agent, &[]).await;
+            return sidelight;
+        }
+        let address = format!("127.0.0.1:{}", free_port());
+        let units = ["sidecar", "aggregator"].map(|daemon| Unit::start(daemon, &address, &agent.url)).into();
+        let url = format!("http://{address}");
+        eventually("the aggregator's unit", async || get(&format!("{url}/readyz")).await).await;
+        let sidelight = Self { url, sidecars: Vec::new(), aggregator: None, units };
+        sidelight.wait_for_sidecar().await;
+        sidelight
+    }
+
+    pub(crate) fn restart_sidecar(&mut self) {
+        self.units.iter().take(1).for_each(Unit::restart);
+        self.sidecars.iter_mut().for_each(Daemon::start_again);
+    }
+
+    pub(crate) async fn wait_for_sidecar(&self) {
+        eventually("a sidecar to report", async || {
+            let coverage = self.usage(&[]).await.coverage.unwrap();
+            (coverage.agents_reporting > 0).then_some(()).ok_or(format!("{coverage:?}"))
+        })
+        .await;
+    }
+
+    pub(crate) async fn wait_for_finding(&self, words: &str) -> String {
+        eventually(&format!("the doctor to say {words:?}"), async || {
+            let report = String::from_utf8(self.run(&["doctor"]).await.stdout).unwrap();
+            if report.contains(words) { Ok(report) } else { Err(report) }
+        })
+        .await
     }
 
     /// Returns once the sidecar reports.
@@ -52,8 +92,10 @@ impl Sidelight {
         agent: &Agent,
         flags: &[&str],
     ) {
-        command.args(["sidecar", "--agent", &agent.url, "--aggregator", &self.url, "--state-dir", "state"]);
-        command.args(flags);
+        command.args(["sidecar", "--aggregator", &self.url, "--state-dir", "state"]).args(flags);
+        if !flags.contains(&"--agent") {
+            command.args(["--agent", &agent.url]);
+        }
         let mut sidecar = Daemon::start(command, directory);
         eventually("the sidecar to report", async || {
             sidecar.assert_running();
@@ -68,7 +110,7 @@ impl Sidelight {
 
     /// What all the daemons have logged.
     pub(crate) fn logs(&self) -> String {
-        self.sidecars.iter().chain([&self.aggregator]).map(Daemon::log).collect()
+        self.sidecars.iter().chain(&self.aggregator).map(Daemon::log).collect()
     }
 
     /// Starts a client command, with its output piped.
@@ -116,8 +158,15 @@ impl Sidelight {
     }
 }
 
-/// The binary that Cargo built with the same profile as this test.
+fn is_packaged() -> bool {
+    env::var_os("SIDELIGHT_PACKAGED").is_some_and(|value| !value.is_empty())
+}
+
+/// The package's binary, or else the one that Cargo built with the same profile as this test.
 fn binary() -> PathBuf {
+    if is_packaged() {
+        return "/usr/bin/sidelight".into();
+    }
     let path = env::current_exe().unwrap().ancestors().nth(2).unwrap().join("sidelight");
     assert!(path.exists(), "there is no {}: run `cargo build` first", path.display());
     path

@@ -43,6 +43,41 @@ impl Task {
         self
     }
 
+    /// Runs the program as the first process, with no shell above it.
+    pub(crate) fn program(id: &str, arguments: &[&str]) -> Self {
+        let mut task = Self::shell(id, "");
+        task.0["command"] = json!({"shell": false, "value": arguments[0], "arguments": arguments[1..]});
+        task
+    }
+
+    pub(super) fn docker(mut self, image: &str, network: &str) -> Self {
+        let docker = json!({"image": image, "network": network, "parameters": []});
+        self.0["container"] = json!({"type": "DOCKER", "docker": docker});
+        self
+    }
+
+    /// Adds an option of `docker run`.
+    pub(crate) fn parameter(mut self, key: &str, value: &str) -> Self {
+        let parameters = self.0["container"]["docker"]["parameters"].as_array_mut().unwrap();
+        parameters.push(json!({"key": key, "value": value}));
+        self
+    }
+
+    /// Gives the task a network of its own under the Mesos containerizer. No executor can
+    /// reach an agent on loopback from there, so the command runs in the executor's place.
+    pub(crate) fn in_cni_network(mut self, network: &str) -> Self {
+        let info = self.0.as_object_mut().unwrap();
+        let executor = json!({
+            "type": "CUSTOM",
+            "executor_id": info["task_id"],
+            "command": info.remove("command"),
+            "container": {"type": "MESOS", "network_infos": [{"name": network}]},
+            "resources": scalars(&[("cpus", 0.1), ("mem", 64.0)]),
+        });
+        info.insert("executor".to_owned(), executor);
+        self
+    }
+
     /// For a task of a group, which otherwise runs in its executor's cgroups.
     pub(crate) fn own_cgroups(mut self) -> Self {
         self.0["container"] = json!({"type": "MESOS", "linux_info": {"share_cgroups": false}});

@@ -1,0 +1,80 @@
+//! The host's Docker engine.
+
+use std::fs;
+
+use super::{Agent, Daemon, Host, Task, cgroups, tool};
+
+/// Removes the containers of its tasks when it is dropped.
+pub(crate) struct Docker {
+    image: String,
+    /// The label on those containers.
+    label: String,
+    /// A parent cgroup that no other container has.
+    parent: String,
+}
+
+impl Docker {
+    /// The agent's flags for both containerizers.
+    pub(crate) const FLAGS: [&str; 2] = ["--containerizers=docker,mesos", "--cgroups_enable_cfs"];
+
+    /// Without an image for tasks it says that the check is skipped.
+    pub(crate) fn claim(_: &Host) -> Option<Self> {
+        let image =
+            Host::setting("SIDELIGHT_TASK_IMAGE", "a Docker image with sh, seq, nginx and redis-server")?;
+        let name = format!("sidelightconformance{}", uuid::Uuid::new_v4().simple());
+        let is_systemd = tool("docker", &["info", "--format", "{{.CgroupDriver}}"]) == "systemd";
+        Some(Self {
+            image,
+            parent: if is_systemd { format!("{name}.slice") } else { name.clone() },
+            label: name,
+        })
+    }
+
+    /// Puts a task into a container, on the network `HOST` or `BRIDGE`.
+    pub(crate) fn task(&self, task: Task, network: &str) -> Task {
+        task.docker(&self.image, network).parameter("label", &self.label)
+    }
+
+    /// The same below the parent whose CPU time [`Self::parent_cpu_seconds`] gives.
+    pub(crate) fn counted_task(&self, task: Task) -> Task {
+        self.task(task, "HOST").parameter("cgroup-parent", &self.parent)
+    }
+
+    pub(crate) fn parent_cpu_seconds(&self) -> f64 {
+        cgroups::cpu_seconds(&self.parent)
+    }
+
+    /// Runs a sidecar from Sidelight's image with the options of docs/deploy.md.
+    pub(crate) fn run_sidecar(&self, image: &str, host: &Host, agent: &Agent, aggregator: &str) {
+        let runtime_dir = agent.work_dir.with_file_name("runtime");
+        fs::create_dir_all(&runtime_dir).unwrap();
+        let mounts = [
+            format!("{}:/var/lib/mesos:ro", agent.work_dir.display()),
+            format!("{}:/host/run/mesos:ro", runtime_dir.display()),
+            "/sys/fs/cgroup:/host/sys/fs/cgroup:ro".to_owned(),
+            format!("{}:/state", host.new_directory("sidecar").display()),
+        ];
+        let options = "run -d --network host --pid host --user 0 --cap-drop ALL --cap-add DAC_READ_SEARCH \
+                       --ulimit nice=30 --security-opt no-new-privileges --read-only";
+        let flags = "sidecar --state-dir /state --work-dir /var/lib/mesos --runtime-dir /host/run/mesos \
+                     --cgroup-root /host/sys/fs/cgroup";
+        let mut arguments: Vec<_> = options.split_whitespace().chain(["--label", &self.label]).collect();
+        arguments.extend(mounts.iter().flat_map(|mount| ["-v", mount]).chain([image]));
+        arguments.extend(flags.split_whitespace().chain(["--agent", &agent.url, "--aggregator", aggregator]));
+        tool("docker", &arguments);
+    }
+}
+
+impl Drop for Docker {
+    fn drop(&mut self) {
+        let script = format!("docker ps -aq --filter label={} | xargs -r docker rm -f", self.label);
+        let _ = Daemon::command("sh").args(["-c", &script]).output();
+        if self.parent.ends_with(".slice") {
+            let _ = Daemon::command("systemctl").args(["stop", &self.parent]).output();
+        } else {
+            let _ = Daemon::command("sh")
+                .args(["-c", &format!("rmdir /sys/fs/cgroup/*/{}", self.parent)])
+                .output();
+        }
+    }
+}
