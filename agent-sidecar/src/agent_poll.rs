@@ -120,11 +120,17 @@ impl Poller {
 
     /// A restarted agent can have other routes and another version.
     fn notice_restart(&mut self, state: &State) {
-        self.predates_clusterd = version(&state.version).is_some_and(|version| version < FIRST_CLUSTERD);
+        self.predates_clusterd = predates_clusterd(state);
         let before = std::mem::replace(&mut self.agent_started_at_ms, state.started_at_ms);
         if before.is_some() && before != state.started_at_ms {
             self.retry_at = Instant::now();
         }
+    }
+
+    /// The agent may have been upgraded since the last round.
+    async fn still_predates_clusterd(&mut self) -> bool {
+        let state = self.withheld.send(Request::State, self.agent.state()).await;
+        state.is_ok_and(|state| predates_clusterd(&state))
     }
 
     /// The routes that are safe to ask, best first. `GET_CONTAINERS` aborts Clusterd over a Docker
@@ -133,7 +139,7 @@ impl Poller {
         use Listing::{Containers, GetContainers, Statistics};
         match (lacks_docker, self.predates_clusterd) {
             (true, _) => &[GetContainers, Containers, Statistics],
-            // The version is from the last round, so it is trusted only where nothing else answers.
+            // It costs a second request for the state, so it is for where nothing else answers.
             (false, true) => &[Containers, Statistics, GetContainers],
             (false, false) => &[Containers, Statistics],
         }
@@ -144,6 +150,9 @@ impl Poller {
         listings.sort_by_key(|listing| self.missing_listings.contains(listing));
         let (mut failed, mut errors) = (Vec::new(), Vec::new());
         for listing in listings {
+            if listing == Listing::GetContainers && !lacks_docker && !self.still_predates_clusterd().await {
+                continue;
+            }
             match self.withheld.send(Request::Containers(listing), self.agent.containers(listing)).await {
                 Ok(containers) => {
                     // Only now, since an agent that is starting answers 404 to everything.
@@ -201,6 +210,10 @@ impl Poller {
 
 fn ending(task: &Task) -> Option<Ending> {
     Some((task.framework_id.clone(), task.id.clone(), task.ending()?.time_ms))
+}
+
+fn predates_clusterd(state: &State) -> bool {
+    version(&state.version).is_some_and(|version| version < FIRST_CLUSTERD)
 }
 
 /// The major and minor number of a version such as `1.11.0`.

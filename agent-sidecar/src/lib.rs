@@ -108,7 +108,9 @@ pub async fn run(config: Config, shutdown: CancellationToken) -> Result<(), Erro
     state.and(output)
 }
 
-/// Checks one host, with no aggregator and no state directory. The gravest findings come first.
+/// Checks one host, with no aggregator. The gravest findings come first.
+///
+/// The state directory is used only for its list of withheld requests, and may be an empty path.
 pub async fn diagnose(config: Config) -> Vec<Finding> {
     let failure = |code: &str, error: Error| {
         let (problem, remedy) = error.0.split_once("; ").unwrap_or((&error.0, "try again"));
@@ -120,7 +122,11 @@ pub async fn diagnose(config: Config) -> Vec<Finding> {
         Err(error) => return failure("wrong-agent-address", Error::new(error)),
     };
     let poll = match agent(address, &config).await {
-        Ok(agent) => Poller::new(agent, None).poll(true).await,
+        Ok(agent) => {
+            Poller::new(agent, Some(&*config.state_dir).filter(|path| !path.as_os_str().is_empty()))
+                .poll(true)
+                .await
+        }
         Err(error) => return failure("unusable-credentials", error),
     };
     let findings = spawn_blocking(move || runs::examine(config, poll)).await;

@@ -183,7 +183,11 @@ fn unmeasured(agent: &Agent) -> Option<(usize, usize)> {
     let settled_ms = agent.progress.time_ms - agent.patience_ms();
     let running: Vec<_> = (agent.runs.values())
         .filter(|live| {
-            live.run.is_live() && !live.run.is_nested() && live.run.record.started_at_ms < settled_ms
+            let is_launching = live.newest_cpu_ms().is_none() && live.run.is_launching();
+            live.run.is_live()
+                && !live.run.is_nested()
+                && live.run.record.started_at_ms < settled_ms
+                && !is_launching
         })
         .collect();
     let fresh_ms = agent.progress.heard_ms - agent.patience_ms();

@@ -38,6 +38,16 @@ impl Run {
         self.record.end.is_none()
     }
 
+    /// Whether Mesos is still fetching its files or pulling its image, so that it has no container yet.
+    pub(crate) fn is_launching(&self) -> bool {
+        let is_early = |task: &TaskRecord| {
+            // A task is without a state while it is queued, and then has its name, unlike one known by id alone.
+            matches!(&task.state[..], "TASK_STAGING" | "TASK_STARTING")
+                || (task.state.is_empty() && !task.name.is_empty())
+        };
+        !self.record.tasks.is_empty() && self.record.tasks.iter().all(is_early)
+    }
+
     /// Whether its figures and files can be those of several tasks.
     pub(crate) fn hosts_many_tasks(&self) -> bool {
         self.record.kind() == RunKind::Custom || self.record.tasks.len() > 1

@@ -92,6 +92,24 @@ async fn get_containers_is_sent_only_where_clusterd_with_docker_is_ruled_out() {
 }
 
 #[tokio::test]
+async fn an_old_agent_that_has_become_clusterd_between_two_polls_is_not_sent_get_containers() {
+    let agent = Fake::start(json!({ "/state": { "version": "1.11.0", "frameworks": [] } }), 403).await;
+    let mut poller = Poller { predates_clusterd: true, ..agent.poller() };
+    poller.poll(true).await;
+    assert!(!agent.take_asked().contains(&"GET_CONTAINERS".to_owned()));
+}
+
+#[tokio::test]
+async fn a_diagnosis_withholds_what_the_sidecar_does() {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("withheld-requests"), "/containers\n").unwrap();
+    let mut agent = Fake::start(json!({ "/state": { "frameworks": [] } }), 404).await;
+    agent.config.state_dir = dir.path().to_owned();
+    assert!(agent.codes().await.contains(&"request-withheld".to_owned()));
+    assert_eq!(agent.take_asked(), ["/flags", "/monitor/statistics", "/state"]);
+}
+
+#[tokio::test]
 async fn a_proxy_that_drops_every_connection_while_the_agent_is_down_gets_no_request_withheld() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let config = Config::new(&listener.local_addr().unwrap().to_string(), "", "");

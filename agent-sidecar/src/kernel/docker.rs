@@ -307,18 +307,21 @@ impl Searcher {
         *due = Instant::now() + (age / AGE_PER_PAUSE).clamp(MIN_PAUSE, MAX_PAUSE);
         self.sight.saw_container = true;
         if processes.is_empty() {
-            let counters = self.cgroups.find(path)?.counters(reader, &mut Default::default());
-            self.sight.saw_hidden |= counters.cpu_nanos > Some(0);
+            // Anonymous memory goes with its processes, so some are there.
+            let sample = self.cgroups.find(path)?.read(reader, &mut Default::default());
+            self.sight.saw_hidden |= sample.rss_bytes > Some(0);
         }
 
-        let identity = processes.iter().take(MAX_WITNESSES).find_map(|process| {
+        let (identity, witness) = processes.iter().take(MAX_WITNESSES).find_map(|process| {
             let mountinfo = reader.bytes(&self.proc.directory(process.pid).join("mountinfo")).ok()?;
-            Some(identify(mountinfo, own_id, &self.scope.sandbox_mount))
-                .filter(|known| *known != Identity::Unknown)
+            let identity = identify(mountinfo, own_id, &self.scope.sandbox_mount);
+            (identity != Identity::Unknown).then_some((identity, *process))
         })?;
+        // The runtime's own first processes may have exited since they were listed.
+        let process =
+            processes.into_iter().find(|process| !self.proc.has_exited(process, reader)).unwrap_or(witness);
         node.role = Role::Parent;
         let Identity::Run { container_id, sandbox, borrows_network } = identity else { return None };
-        let process = processes[0];
         let network = Network::of(&process, &self.proc, reader).filter(|_| !borrows_network);
         // Only now has the runtime made the cgroup in every hierarchy.
         let probe = Probe { cgroup: Some(self.cgroups.find(path)?), process: Some(process), network };

@@ -39,8 +39,14 @@ pub(super) fn identify(mountinfo: &[u8], own_id: &[u8], sandbox_mount: &Path) ->
         |place: &Path| mounts.iter().rfind(|(_, target)| target == place).map(|(source, _)| source);
     let hostname_owner =
         source_at(Path::new("/etc/hostname")).and_then(|source| source.iter().rev().find_map(engine_id));
-    let sandbox =
-        source_at(sandbox_mount).filter(|source| source.parent().is_some_and(|runs| runs.ends_with("runs")));
+    // A link in the image, such as from `/mnt` to `/var/mnt`, moves the mount point. Before the runtime has
+    // entered the container's root, though, any container's mount can end so.
+    let moved = || {
+        let ending = sandbox_mount.strip_prefix("/").ok().filter(|_| hostname_owner == Some(own_id))?;
+        mounts.iter().rfind(|(_, target)| target.ends_with(ending)).map(|(source, _)| source)
+    };
+    let is_sandbox = |source: &&PathBuf| source.parent().is_some_and(|runs| runs.ends_with("runs"));
+    let sandbox = source_at(sandbox_mount).or_else(moved).filter(is_sandbox);
     let Some((sandbox, container_id)) = sandbox.and_then(|sandbox| Some((sandbox, sandbox.file_name()?)))
     else {
         return if hostname_owner == Some(own_id) { Identity::Other } else { Identity::Unknown };

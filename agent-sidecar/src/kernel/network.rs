@@ -29,6 +29,15 @@ impl Network {
         (!is_shared).then(|| Self { counters: counters(&pid), inode: own })
     }
 
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        self.inode == other.inode
+    }
+
+    /// Whether the process that it was found by is still in it.
+    pub(crate) fn exists(&self) -> bool {
+        fs::metadata(&self.counters).is_ok_and(|file| file.ino() == self.inode)
+    }
+
     /// Bytes received and sent.
     pub(super) fn traffic(&self, reader: &mut Reader) -> Option<(u64, u64)> {
         let file = File::open(&self.counters).ok()?;

@@ -176,7 +176,7 @@ impl Tracker {
             return;
         }
         let Some(run) = self.runs.get_mut(&key) else { return };
-        (run.listed, run.was_seen_live) = (true, run.was_seen_live || !executor.completed);
+        run.listed = true;
         run.docker |= !run.has_runtime_dir && executor.tasks.iter().any(|task| task.docker);
         run.set(|record| &mut record.role, &executor.role);
         run.set(|record| &mut record.executor_name, &executor.name);
@@ -209,6 +209,8 @@ impl Tracker {
         if executor.completed {
             self.note_completed(key);
         } else {
+            // A Docker task is still listed as running for a while after its container has gone.
+            self.runs.entry(key).and_modify(|run| run.was_seen_live |= !run.docker || run.is_launching());
             self.attach(key);
         }
     }

@@ -41,7 +41,7 @@ use watches::Watches;
 use crate::Config;
 use crate::agent_poll::Poll;
 use crate::file_events::FileEvents;
-use crate::kernel::{Cgroups, ExitWatch, Proc, Reader};
+use crate::kernel::{Cgroups, ExitWatch, Network, Proc, Reader};
 
 struct Tracker {
     config: Config,
@@ -64,6 +64,8 @@ struct Tracker {
     proc: Proc,
     cgroups: Cgroups,
     docker: Docker,
+    /// A network namespace that several runs were found in.
+    shared_network: Option<Network>,
     reader: Reader,
     /// `None` when only diagnosing.
     exits: Option<Arc<ExitWatch>>,
@@ -106,6 +108,7 @@ impl Tracker {
             watches,
             proc,
             docker: Docker::default(),
+            shared_network: None,
             reader,
             exits: exits.map(Arc::new),
             has_looked: false,

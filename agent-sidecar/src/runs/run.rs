@@ -54,7 +54,7 @@ pub(super) struct Run {
     pub(super) anonymous: bool,
     /// Its task or its cgroup shows that it is the Docker containerizer's.
     pub(super) docker: bool,
-    /// This sidecar saw it begin, or the agent listed it as running.
+    /// This sidecar saw it begin, or listed while its container cannot have been over.
     pub(super) was_seen_live: bool,
     /// Its framework checkpoints, so it outlives a restart of the agent.
     pub(super) is_checkpointed: bool,

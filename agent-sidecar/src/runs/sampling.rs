@@ -63,7 +63,8 @@ impl Tracker {
         // A nested container is in its parent's network.
         let network = process
             .filter(|_| run.parent_key().is_none())
-            .and_then(|process| Network::of(&process, &self.proc, &mut self.reader));
+            .and_then(|process| Network::of(&process, &self.proc, &mut self.reader))
+            .filter(|network| !self.disown_if_shared(key, network));
 
         let Some(run) = self.runs.get_mut(&key) else { return };
         run.pid_unconfirmed = pid_file.is_some() && process.is_none();
@@ -72,6 +73,17 @@ impl Tracker {
             exits.watch(Target { key, probe: run.probe.clone(), runtime_dir, is_docker: false });
             run.watched = true;
         }
+    }
+
+    /// Says whether a network is known to hold several runs, as the agent's own can, and takes it from the others.
+    fn disown_if_shared(&mut self, key: u64, network: &Network) -> bool {
+        let mut others = self.runs.values_mut().filter(|run| run.key != key);
+        // The kernel gives an inode number out again once its namespace has gone.
+        let is_same = |own: &mut Network| own.is_same_as(network) && own.exists();
+        if let Some(shared) = others.find_map(|run| run.probe.network.take_if(is_same)) {
+            self.shared_network = Some(shared);
+        }
+        self.shared_network.as_ref().is_some_and(|shared| shared.is_same_as(network) && shared.exists())
     }
 
     /// Looks again for the runs that have not been found. With `only_new`, just for young ones.

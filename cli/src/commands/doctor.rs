@@ -29,6 +29,9 @@ pub(crate) struct Args {
     /// Check this host and its Mesos agent instead, with no aggregator; run it as the sidecar's user
     #[arg(long, value_name = "URL", conflicts_with = "host")]
     agent: Option<String>,
+    /// With --agent: the sidecar's state directory, which lists the requests that must not be sent
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/sidelight-sidecar")]
+    state_dir: std::path::PathBuf,
     /// Only findings about this agent, by host name or id
     #[arg(long)]
     host: Vec<String>,
@@ -45,8 +48,8 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result {
     let answer = if let Some(agent) = &args.agent {
-        // A diagnosis uses neither an aggregator nor a state directory.
-        let mut config = sidelight_sidecar::Config::new(agent, DEFAULT_SERVER, "");
+        // A diagnosis uses no aggregator.
+        let mut config = sidelight_sidecar::Config::new(agent, DEFAULT_SERVER, &args.state_dir);
         args.directories.apply(&mut config);
         config.agent_credentials = args.agent_credentials.credentials();
         DiagnoseResponse { findings: sidelight_sidecar::diagnose(config).await, ..Default::default() }

@@ -253,12 +253,20 @@ fn a_container_that_cannot_be_matched_has_the_true_reason_live_and_ended() {
     let cases: [(Obstacle, _, _); 3] = [
         (|_| {}, "cgroups-not-found", UnmeasuredReason::CgroupsHidden),
         (
-            |bench| bench.set_files(&bench.start_run("live", 10, 5), &[("cgroup.procs", "0\n")]),
+            |bench| {
+                bench.set_files(
+                    &bench.start_run("live", 10, 5),
+                    &[("cgroup.procs", ""), ("memory.stat", "anon 4096")],
+                )
+            },
             "wrong-pid-namespace",
             UnmeasuredReason::ProcessesHidden,
         ),
         (
-            |bench| drop(bench.start_container("docker/ID", 10, 5, "")),
+            |bench| {
+                bench.start_container("docker/ID", 10, 5, "");
+                bench.exit(&bench.start_container("docker/ID", 11, 5, ""));
+            },
             "docker-unmatched",
             UnmeasuredReason::NotMatched,
         ),
@@ -282,6 +290,24 @@ fn a_container_that_cannot_be_matched_has_the_true_reason_live_and_ended() {
             [reason, UnmeasuredReason::NeverStarted, UnmeasuredReason::NotSeen]
         );
     }
+}
+
+#[test]
+fn a_container_that_went_just_before_the_sidecar_started_was_not_seen_and_nothing_is_blamed() {
+    let mut bench = Bench::with_docker();
+    bench.poll(&[docker_run("c", "TASK_RUNNING")], &[]);
+    bench.poll(&[exited("c", 1)], &[]);
+    assert_eq!(bench.record("c").unmeasured_reason(), UnmeasuredReason::NotSeen);
+}
+
+#[test]
+fn a_mount_point_that_a_link_in_the_image_has_moved_is_found() {
+    let mut bench = Bench::with_docker();
+    bench.start_container("docker/ID", 10, 5, &sandbox_mount("c", "/var/mnt/mesos/sandbox"));
+    bench.start_run("c", 11, 77);
+    bench.poll(&[docker_run("c", "TASK_RUNNING")], &[]);
+    bench.round();
+    assert_eq!(bench.cpu_ms("c"), [5]);
 }
 
 #[test]

@@ -266,15 +266,19 @@ fn limits_are_those_of_the_cgroup_now_but_not_the_quota_that_is_left_after_a_com
 fn a_container_has_the_traffic_of_its_own_network_and_none_of_the_agents() {
     let mut bench = Bench::new(CGROUPS);
     bench.set_traffic(1, 9000, 9000);
-    for (id, pid) in [("own", 10), ("shared", 20)] {
+    for (id, pid) in [("own", 10), ("shared", 20), ("x", 30), ("y", 31), ("z", 32)] {
         bench.set_cgroup(&format!("mesos/{id}"), 100, &format!("{pid}\n"));
         bench.launch(id, pid);
     }
     bench.set_traffic(10, 300, 40);
     bench.join_network(20, 1);
-    bench.poll(&[command("a", "own"), command("b", "shared")], &[]);
+    // These share the network of an agent that has one of its own, and is no longer their parent.
+    bench.set_traffic(30, 5000, 5000);
+    [31, 32].into_iter().for_each(|pid| bench.join_network(pid, 30));
+    let ids = ["own", "shared", "x", "y", "z"];
+    bench.poll(&ids.map(|id| command(id, id)), &[]);
     bench.round();
-    assert_eq!([bench.traffic("own"), bench.traffic("shared")], [Some((600, 80)), None]);
+    assert_eq!(ids.map(|id| bench.traffic(id)), [Some((600, 80)), None, None, None, None]);
 }
 
 #[test]
