@@ -21,6 +21,9 @@ const ROUTES: [&str; 13] = [
     "/tasks",
 ];
 
+/// Mesos serves each route both with and without its process's id in front.
+const PROCESSES: [&str; 2] = ["/slave(1)", "/master"];
+
 /// The kind of Mesos process that an address should lead to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Daemon {
@@ -67,6 +70,9 @@ pub struct Address {
 
 impl Address {
     /// Reads `host`, `host:port`, a URL, or a libprocess id such as `slave(1)@host:port`.
+    ///
+    /// The port defaults to Mesos's own, but to the scheme's in a URL with a proxy's prefix, such as
+    /// `https://host/mesos`.
     pub fn parse(text: &str, daemon: Daemon) -> Result<Self, AddressError> {
         let text = text.trim();
         let text = ["slave(1)@", "master@"].iter().find_map(|id| text.strip_prefix(id)).unwrap_or(text);
@@ -88,15 +94,22 @@ impl Address {
         // A scheme with no default port, so that an explicit `:80` is not dropped.
         let url = Url::parse(&format!("bare://{rest}")).map_err(|error| refuse(&error.to_string()))?;
         let host = url.host_str().filter(|host| !host.is_empty()).ok_or_else(|| refuse("it has no host"))?;
-        let origin = format!("{scheme}://{host}:{}", url.port().unwrap_or(daemon.default_port()));
+        let (prefix, route) = split_path(url.path());
+        // Mesos itself serves a further agent of one process as `/slave(2)`.
+        let is_proxy = text.contains("://") && !prefix.is_empty() && !prefix.starts_with("/slave(");
+        let default_port = match &*scheme {
+            "https" if is_proxy => 443,
+            "http" if is_proxy => 80,
+            _ => daemon.default_port(),
+        };
+        let origin = format!("{scheme}://{host}:{}", url.port().unwrap_or(default_port));
         Url::parse(&origin).map_err(|error| refuse(&error.to_string()))?;
 
-        let path = url.path().trim_end_matches('/');
-        if ROUTES.iter().any(|route| path.trim_end_matches(".json").ends_with(route)) {
-            return Err(AddressError { example: origin, ..refuse(&format!("leave out {path}")) });
+        let base = format!("{origin}{prefix}");
+        if !route.is_empty() {
+            return Err(AddressError { example: base, ..refuse(&format!("leave out {route}")) });
         }
-        let prefix = if matches!(path, "/slave(1)" | "/master") { "" } else { path };
-        Ok(Self { daemon, host: host.to_owned(), base: format!("{origin}{prefix}") })
+        Ok(Self { daemon, host: host.to_owned(), base })
     }
 
     /// What should be listening there.
@@ -127,6 +140,17 @@ impl Address {
     }
 }
 
+/// Splits a URL's path into a proxy's prefix and one of Mesos's routes. Either may be empty.
+pub(crate) fn split_path(path: &str) -> (&str, &str) {
+    let path = path.trim_end_matches('/');
+    let Some(before) = ROUTES.iter().find_map(|route| path.trim_end_matches(".json").strip_suffix(route))
+    else {
+        return (if PROCESSES.contains(&path) { "" } else { path }, "");
+    };
+    let prefix = PROCESSES.iter().find_map(|process| before.strip_suffix(process)).unwrap_or(before);
+    path.split_at(prefix.len())
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.base)
@@ -155,10 +179,27 @@ mod tests {
     }
 
     #[test]
+    fn a_url_with_a_prefix_is_a_proxy_on_the_port_of_its_scheme() {
+        for (text, base) in [
+            ("https://dcos/mesos", "https://dcos:443/mesos"),
+            ("http://dcos/mesos/#/", "http://dcos:80/mesos"),
+            ("https://dcos/agent/S0", "https://dcos:443/agent/S0"),
+            ("https://dcos:5050/mesos", "https://dcos:5050/mesos"),
+            ("https://box/", "https://box:5050"),
+            ("https://box/master", "https://box:5050"),
+            ("http://box/slave(2)", "http://box:5050/slave(2)"),
+            ("box/mesos", "http://box:5050/mesos"),
+        ] {
+            assert_eq!(Address::parse(text, Daemon::Master).unwrap().to_string(), base);
+        }
+    }
+
+    #[test]
     fn mistakes_get_the_likely_fix_and_passwords_stay_out() {
         for (text, fix) in [
             ("box:5052/metrics/snapshot", "leave out /metrics/snapshot; write it like http://box:5052"),
             ("http://box/slave(1)/state.json", "write it like http://box:5051"),
+            ("https://dcos/agent/S0/state", "leave out /state; write it like https://dcos:443/agent/S0"),
             ("zk://box/mesos", "scheme"),
             ("box:port", "port"),
             ("", "no host"),

@@ -50,6 +50,7 @@ mod tests {
         for (text, url) in [
             ("box", "http://box:7450"),
             ("box:80/", "http://box:80"),
+            ("http://box", "http://box:80"),
             (" https://box/ ", "https://box:443"),
             ("[::1]:9", "http://[::1]:9"),
         ] {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Trouble;
 use super::zookeeper::Ensemble;
-use crate::address::{Address, AddressError, Daemon};
+use crate::address::{Address, AddressError, Daemon, split_path};
 
 /// The masters that the operator named. Only they are sent credentials.
 #[derive(Clone, Debug)]
@@ -76,10 +76,16 @@ impl fmt::Display for Masters {
 }
 
 /// The master that a redirect names. Since Mesos 0.23 the location has no scheme.
+///
+/// A proxy's own redirect keeps its prefix. One to anything but a route, such as a login page, names no master.
 pub(super) fn redirect_target(from: &Address, location: &str) -> Option<Address> {
     let target = url::Url::parse(&from.url("/")).ok()?.join(location).ok()?;
     let origin = format!("{}://{}:{}", target.scheme(), target.host_str()?, target.port_or_known_default()?);
-    Address::parse(&origin, Daemon::Master).ok()
+    let (prefix, route) = split_path(target.path());
+    if route.is_empty() && !prefix.is_empty() {
+        return None;
+    }
+    Address::parse(&format!("{origin}{prefix}"), Daemon::Master).ok()
 }
 
 #[cfg(test)]
@@ -116,5 +122,18 @@ mod tests {
         let target = |location| redirect_target(&from, location).unwrap().to_string();
         assert_eq!(target("//master-1:5050/master/api/v1"), "https://master-1:5050");
         assert_eq!(target("http://master-1:5060"), "http://master-1:5060");
+    }
+
+    #[test]
+    fn a_redirect_through_a_proxy_has_a_prefix_only_if_its_location_does() {
+        let from = Address::parse("http://dcos/mesos", Daemon::Master).unwrap();
+        for (location, target) in [
+            ("//master-1:5050/master/api/v1", Some("http://master-1:5050")),
+            ("https://dcos/mesos/api/v1", Some("https://dcos:443/mesos")),
+            ("//other/mesos/master/state.json", Some("http://other:80/mesos")),
+            ("/login?next=/mesos/api/v1", None),
+        ] {
+            assert_eq!(redirect_target(&from, location).map(|to| to.to_string()).as_deref(), target);
+        }
     }
 }
