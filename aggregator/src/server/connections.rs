@@ -5,6 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Router;
+use axum::http::{HeaderValue, Version};
+use axum::response::Response;
+use futures_util::FutureExt;
+use hyper::body::{Body, Incoming};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -14,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
+use super::socket::Socket;
 use crate::Shared;
 use crate::access::gate::Peer;
 
@@ -69,14 +74,17 @@ async fn greet(socket: TcpStream, peer: Peer, routes: Router, shared: Arc<Shared
     if !matches!(spoken, Some(Ok(Ok(1)))) {
         return;
     }
+    let socket = Socket::new(socket);
     match shared.access.tls() {
-        None => converse(socket, peer, routes, &shared.shutdown).await,
+        None => converse(socket.clone(), socket, peer, routes, &shared.shutdown).await,
         Some(_) if first[0] != TLS_HANDSHAKE => drop(timeout(DRAIN_TIME, refuse_plain(socket)).await),
         Some(tls) => {
             // Boxed, so that a plain connection does not carry the size of an encrypted one.
-            let handshake = Box::pin(timeout(HEADER_TIMEOUT, tls.accept(socket)));
+            let handshake = Box::pin(timeout(HEADER_TIMEOUT, tls.accept(socket.clone())));
             match shared.shutdown.run_until_cancelled(handshake).await {
-                Some(Ok(Ok(socket))) => Box::pin(converse(socket, peer, routes, &shared.shutdown)).await,
+                Some(Ok(Ok(stream))) => {
+                    Box::pin(converse(stream, socket, peer, routes, &shared.shutdown)).await
+                }
                 Some(Ok(Err(error))) => tracing::debug!(%error, peer = %peer.0, "the TLS handshake failed"),
                 _ => {}
             }
@@ -84,7 +92,7 @@ async fn greet(socket: TcpStream, peer: Peer, routes: Router, shared: Arc<Shared
     }
 }
 
-async fn refuse_plain(mut socket: TcpStream) -> std::io::Result<u64> {
+async fn refuse_plain(mut socket: Socket) -> std::io::Result<u64> {
     socket
         .write_all(
             b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\nThis port speaks TLS; use https://\n",
@@ -95,15 +103,18 @@ async fn refuse_plain(mut socket: TcpStream) -> std::io::Result<u64> {
     tokio::io::copy(&mut socket.take(MAX_HEADER_BYTES.into()), &mut tokio::io::sink()).await
 }
 
+/// `stream` is `socket` itself, or TLS over it.
 async fn converse(
-    socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    socket: Socket,
     peer: Peer,
     routes: Router,
     shutdown: &CancellationToken,
 ) {
-    let service = hyper::service::service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
+    let service = hyper::service::service_fn(move |mut request: hyper::Request<Incoming>| {
         request.extensions_mut().insert(peer);
-        routes.clone().oneshot(request)
+        let without_chunks = (request.version() == Version::HTTP_10).then(|| socket.clone());
+        routes.clone().oneshot(request).map(move |Ok(response)| guard_stream(response, without_chunks))
     });
     let mut builder = Builder::new(TokioExecutor::new());
     builder
@@ -118,9 +129,18 @@ async fn converse(
         .keep_alive_timeout(PING_TIMEOUT)
         .max_header_list_size(MAX_HEADER_BYTES)
         .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
         connection.as_mut().graceful_shutdown();
         let _ = timeout(DRAIN_TIME, connection).await;
     }
+}
+
+/// Keeps a proxy from holding a streamed body back, and from taking one that was cut for whole.
+fn guard_stream(mut response: Response, without_chunks: Option<Socket>) -> std::io::Result<Response> {
+    if response.body().size_hint().exact().is_none() {
+        response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
+        without_chunks.as_ref().map(Socket::reset_unless_shut_down).transpose()?;
+    }
+    Ok(response)
 }

@@ -8,6 +8,7 @@ mod output;
 mod page;
 pub(crate) mod query;
 pub(crate) mod reply;
+mod socket;
 #[cfg(test)]
 mod tests;
 
