@@ -1,7 +1,9 @@
 //! Makes the S3 client from `--blocks`, the environment and AWS's files, in that order.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
+use http::Uri;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
 use object_store::{BackoffConfig, Certificate, ClientOptions, RetryConfig};
@@ -65,32 +67,55 @@ pub(super) fn build(url: &str, variable: Environment) -> Result<(AmazonS3, Path,
     let is_plain = endpoint.as_ref().is_some_and(|endpoint| endpoint.starts_with("http://"));
     if let Some(endpoint) = endpoint {
         let is_web = is_plain || endpoint.starts_with("https://");
-        if !is_web || endpoint.contains(['@', '?']) || endpoint.parse::<http::Uri>().is_err() {
-            return Err("write its endpoint like https://HOST:PORT".into());
-        }
+        let uri = endpoint.parse::<Uri>().ok().filter(|_| is_web && !endpoint.contains(['@', '?']));
+        let uri = uri.ok_or("write its endpoint like https://HOST:PORT")?;
         title = format!("{title} at {endpoint}");
-        builder = builder.with_endpoint(endpoint);
+        // These are the words that the library takes for true.
+        let is_virtual_hosted = variable("AWS_VIRTUAL_HOSTED_STYLE_REQUEST")
+            .is_some_and(|value| matches!(&*value.to_lowercase(), "1" | "true" | "on" | "yes" | "y"));
+        builder =
+            builder.with_endpoint(if is_virtual_hosted { with_bucket(&uri, &url.hosts) } else { endpoint });
     }
-    builder = builder.with_client_options(options(is_plain, ca_file)?);
     for name in PASSED_ON {
         if let (Ok(key), Some(value)) = (name.to_lowercase().parse::<AmazonS3ConfigKey>(), variable(name)) {
             builder = builder.with_config(key, value);
         }
     }
-    let client = with_keys(builder, url, &profile, variable)?.build();
-    Ok((client.map_err(|error| root_cause(&error))?, prefix, title))
+    let options = options(is_plain, ca_file.as_deref())?;
+    let builder = with_keys(builder, url, &profile, variable)?.with_client_options(options.clone());
+    let finish = |builder: AmazonS3Builder| builder.build().map_err(|error| root_cause(&error));
+    let mut client = finish(builder.clone())?;
+    if ca_file.is_some() {
+        // The bucket's server must be from that CA alone, but credentials may come from AWS's own STS.
+        let builder = builder.with_credentials(client.credentials().clone());
+        client = finish(builder.with_client_options(options.with_no_system_certificates(true)))?;
+    }
+    Ok((client, prefix, title))
 }
 
-fn options(is_plain: bool, ca_file: Option<String>) -> Result<ClientOptions, String> {
+/// In virtual-hosted style the library uses an endpoint as it is, so that must name the bucket.
+fn with_bucket(endpoint: &Uri, bucket: &str) -> String {
+    let (scheme, host) = (endpoint.scheme_str().unwrap_or_default(), endpoint.host().unwrap_or_default());
+    let authority = endpoint.authority().map_or("", |authority| authority.as_str());
+    let path = endpoint.path().trim_end_matches('/');
+    if format!("{host}.").starts_with(&format!("{bucket}.")) || path.ends_with(&format!("/{bucket}")) {
+        format!("{scheme}://{authority}{path}")
+    } else if host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() {
+        format!("{scheme}://{authority}{path}/{bucket}")
+    } else {
+        format!("{scheme}://{bucket}.{authority}{path}")
+    }
+}
+
+/// These options trust both the system's CAs and those of `ca_file`.
+fn options(is_plain: bool, ca_file: Option<&str>) -> Result<ClientOptions, String> {
     let _ = secret_file::crypto().install_default();
     let mut options = ClientOptions::new()
         .with_connect_timeout(CONNECT_TIMEOUT)
         .with_timeout(REQUEST_TIMEOUT)
         .with_allow_http(is_plain)
         // A host with no CA certificates can still speak plain HTTP, or trust a CA of its own.
-        .with_no_system_certificates(
-            ca_file.is_some() || rustls_native_certs::load_native_certs().certs.is_empty(),
-        );
+        .with_no_system_certificates(rustls_native_certs::load_native_certs().certs.is_empty());
     if let Some(path) = ca_file {
         for certificate in secret_file::certificates(path.as_ref()).map_err(|error| error.to_string())? {
             let certificate =
@@ -117,8 +142,15 @@ fn with_keys(
         ("the AWS profile", if has_web_identity { Default::default() } else { in_profile }),
     ];
     for (source, keys) in sources {
-        if keys.iter().flatten().any(|key| !key.bytes().all(|byte| byte.is_ascii_graphic())) {
+        // The id and the token travel in headers. The secret only signs, and some servers let users choose it.
+        let [id, secret, token] = &keys;
+        if id.iter().chain(token).any(|key| !key.bytes().all(|byte| byte.is_ascii_graphic())) {
             return Err(format!("a key in {source} holds a space or is not plain ASCII; copy it again"));
+        }
+        if secret.as_ref().is_some_and(|secret| secret.trim() != secret) {
+            return Err(format!(
+                "the secret key in {source} has a space or a line break at an end; copy it again"
+            ));
         }
         match keys {
             [None, None, _] => {}
@@ -144,53 +176,4 @@ fn with_keys(
 }
 
 #[cfg(test)]
-mod tests {
-    use object_store::aws::AwsCredential;
-
-    use super::*;
-
-    const ENDPOINT: &str = "endpoint=http://127.0.0.1:1";
-
-    async fn keys(url: &str, variables: &[(&str, &str)]) -> Result<(String, String), String> {
-        let variable =
-            |name: &str| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned());
-        let (client, _, title) = build(url, &variable)?;
-        assert_eq!(title, "s3://bucket/a/b at http://127.0.0.1:1");
-        let AwsCredential { key_id, secret_key, .. } = &*client.credentials().get_credential().await.unwrap();
-        Ok((key_id.clone(), secret_key.clone()))
-    }
-
-    #[tokio::test]
-    async fn keys_come_from_the_url_then_the_environment_then_a_profile() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let text = "\u{feff}[default]\r\naws_access_key_id=no\r\n; ours\r\n[ work ]\r\nAWS_ACCESS_KEY_ID = p # note\r\n\
-                    aws_secret_access_key = q=\r\n";
-        std::fs::write(&file, text).unwrap();
-        let variables = [
-            ("AWS_ACCESS_KEY_ID", "e"),
-            ("AWS_SECRET_ACCESS_KEY", "f"),
-            ("AWS_SHARED_CREDENTIALS_FILE", file.path().to_str().unwrap()),
-            ("AWS_PROFILE", "work"),
-        ];
-        let (with, without) =
-            (format!("s3://u:v/w@bucket/a/b/?{ENDPOINT}"), format!("s3://bucket/a/b?{ENDPOINT}"));
-        assert_eq!(keys(&with, &variables).await.unwrap(), ("u".into(), "v/w".into()));
-        assert_eq!(keys(&without, &variables).await.unwrap(), ("e".into(), "f".into()));
-        assert_eq!(keys(&without, &variables[2..]).await.unwrap(), ("p".into(), "q=".into()));
-        assert!(keys(&without, &variables[1..]).await.unwrap_err().contains("give both"));
-    }
-
-    #[test]
-    fn a_mistake_names_its_remedy_and_never_the_secret() {
-        for (url, hint) in [
-            ("https://id:secret@bucket", "s3://BUCKET"),
-            ("s3://id:secret@host:9000/bucket", "endpoint="),
-            ("s3://id:secret@bucket/a//b", "prefix"),
-            ("s3://id:secret@bucket?endpoint=127.0.0.1:1", "https://"),
-            ("s3://id:x?secret@bucket", "%3F"),
-        ] {
-            let message = build(url, &|_| None).unwrap_err();
-            assert!(message.contains(hint) && !message.contains("secret"), "{url}: {message}");
-        }
-    }
-}
+mod tests;

@@ -25,10 +25,13 @@ impl Profile {
                 if let Some((title, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
                     is_inside = title.trim().trim_start_matches("profile ").trim() == name;
                 } else if let Some((key, value)) = line.split_once('=').filter(|_| is_inside) {
+                    let key = key.trim().to_lowercase();
+                    // A secret may begin with the mark of a comment.
+                    let value = if key == "aws_secret_access_key" { value.trim_start() } else { value };
                     let value = [" #", " ;"]
                         .iter()
                         .fold(value, |value, mark| value.split(mark).next().unwrap_or(value));
-                    settings.insert(key.trim().to_lowercase(), value.trim().to_owned());
+                    settings.insert(key, value.trim().to_owned());
                 }
             }
         }
