@@ -181,6 +181,14 @@ mod tests {
     }
 
     #[test]
+    fn a_secret_may_begin_with_a_hash_and_hold_any_letter() {
+        for text in ["ops #café", r##"{"principal": "ops", "secret": "#café"}"##] {
+            let value = header(text, |files| &mut files.basic_file).unwrap();
+            assert_eq!(value, format!("Basic {}", STANDARD.encode("ops:#café")));
+        }
+    }
+
+    #[test]
     fn a_mistake_is_named_without_the_secret() {
         for (text, problem) in [
             ("\nops:hunter2", "line 2: it is neither"),

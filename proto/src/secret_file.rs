@@ -50,20 +50,31 @@ pub fn text(path: &Path) -> Result<String, FileError> {
     Ok(text.replace("\r\n", "\n").split(['\n', '\r']).flat_map(|line| [line.trim_end(), "\n"]).collect())
 }
 
-/// The one line of a file that is neither blank nor a `#` comment.
+/// A secret that travels in a header, and so must be ASCII. It is found as a [`password`] is.
 pub fn one_line(path: &Path, what: &str) -> Result<String, FileError> {
+    let (number, line) = secret_line(path, what)?;
+    if !line.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ') {
+        return Err(FileError::new(path, Some(number), format!("{what} must be plain ASCII; copy it again")));
+    }
+    Ok(line)
+}
+
+/// A file's only line that is not blank, whatever it holds. Of several, those that begin with `#` are comments.
+pub fn password(path: &Path) -> Result<String, FileError> {
+    secret_line(path, "the password").map(|(_, line)| line)
+}
+
+fn secret_line(path: &Path, what: &str) -> Result<(usize, String), FileError> {
     let text = text(path)?;
-    let mut lines =
-        (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
+    let lines = (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty());
+    let has_comments = lines.clone().any(|(_, line)| !line.starts_with('#'));
+    let mut lines = lines.filter(|(_, line)| !(has_comments && line.starts_with('#')));
     match (lines.next(), lines.next()) {
         (None, _) => Err(FileError::new(path, None, format!("it is empty; put {what} in it"))),
         (_, Some((number, _))) => {
             Err(FileError::new(path, Some(number), format!("it must hold only {what}, on one line")))
         }
-        (Some((number, line)), None) if !line.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ') => {
-            Err(FileError::new(path, Some(number), format!("{what} must be plain ASCII; copy it again")))
-        }
-        (Some((_, line)), None) => Ok(line.to_owned()),
+        (Some((number, line)), None) => Ok((number, line.to_owned())),
     }
 }
 
@@ -133,11 +144,24 @@ mod tests {
     }
 
     #[test]
+    fn a_secret_may_begin_with_a_hash_and_a_password_may_hold_any_letter() {
+        assert_eq!(read(b"\n#abc\r\n").as_deref(), Ok("#abc"));
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for (saved, meant) in
+            [("\u{feff}#caf\u{e9} 1\r\n", "#caf\u{e9} 1"), ("# ours\n\u{5bc6}#\n", "\u{5bc6}#")]
+        {
+            std::fs::write(&file, saved).unwrap();
+            assert_eq!(password(file.path()).unwrap(), meant);
+        }
+    }
+
+    #[test]
     fn a_mistake_names_the_line_and_not_the_secret() {
         for (bytes, hint) in [
             (&b"\n"[..], "it is empty"),
             (b"secret\r\n\r\nsecret", "line 3"),
             ("\nsecret\u{201d}".as_bytes(), "line 2"),
+            (b"# ours\n#secret", "line 2: it must hold only the token"),
             (b"secret\xff", "UTF-8"),
         ] {
             let message = read(bytes).unwrap_err();

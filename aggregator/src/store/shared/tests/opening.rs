@@ -2,6 +2,8 @@ use std::fs;
 
 use futures_util::future::join_all;
 use tempfile::NamedTempFile;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
 
 use super::*;
 
@@ -16,6 +18,7 @@ async fn several_that_start_at_once_make_one_store() {
     assert!(stores.iter().all(|store| store.id() == stores[0].id() && !store.id().is_empty()));
     assert_eq!(stores[0].count_rows("store, shared_store, output_state").await, 1);
     assert_eq!(text(&stores[0], "SELECT current_setting('synchronous_commit')").await, "on");
+    assert_eq!(text(&stores[0], "SELECT coalesce(current_setting('jit', true), 'off')").await, "off");
 }
 
 #[tokio::test]
@@ -54,7 +57,7 @@ async fn a_password_may_be_in_a_file_and_a_wrong_one_is_not_repeated() {
     let mut from_file =
         SharedStore::new(config.store.replace(&format!("sidelight:{password}"), "scram"), &config.blocks);
     from_file.password_file = Some(file.path().into());
-    fs::write(&file, format!("{password}\r\n")).unwrap();
+    fs::write(&file, format!("#é{password}\r\n")).unwrap();
     open(&config).await;
     open(&from_file).await;
     let wrong = |url: &str| url.replace(password, "hunter22");
@@ -68,6 +71,31 @@ async fn a_password_may_be_in_a_file_and_a_wrong_one_is_not_repeated() {
             "{message}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_server_that_is_too_old_is_named_as_such() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let store = format!("postgres://me@{}/db?sslmode=disable", listener.local_addr().unwrap());
+    // It lets anybody in, and answers the one query that asks whether it is read-only.
+    let login: [(u8, &[u8]); 3] = [(b'R', &[0; 4]), (b'S', b"server_version\09.6.24\0"), (b'Z', b"I")];
+    let column = [&b"\0\x01c\0"[..], &[0; 18]].concat();
+    let answer: [(u8, &[u8]); 4] =
+        [(b'T', &column), (b'D', b"\0\x01\0\0\0\x03off"), (b'C', b"SHOW\0"), (b'Z', b"I")];
+    let serve = async {
+        let (mut socket, _) = listener.accept().await.unwrap();
+        for messages in [&login[..], &answer] {
+            assert_ne!(socket.read(&mut [0; 1024]).await.unwrap(), 0);
+            for (kind, body) in messages {
+                let length = (body.len() as u32 + 4).to_be_bytes();
+                socket.write_all(&[&[*kind], &length[..], body].concat()).await.unwrap();
+            }
+        }
+        socket
+    };
+    let config = SharedStore::new(store, "s3://id:secret@bucket?endpoint=http://127.0.0.1:1");
+    let (message, _socket) = tokio::join!(refusal(&config), serve);
+    assert!(message.contains("PostgreSQL 9.6.24") && message.contains("10 or later"), "{message}");
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! What `--store` says: the hosts, who to log in as, and how to secure the connection.
 
 use std::fmt;
+use std::net::Ipv6Addr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ const PARAMETERS: [&str; 14] = [
     "target_session_attrs",
     "user",
 ];
+const DEFAULT_PORT: u16 = 5432;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(in crate::store) struct Address {
@@ -85,25 +87,47 @@ impl Address {
     }
 }
 
+/// As in libpq, `host` and `port` each replace that part of the URL, and one port serves every host.
+/// `tokio_postgres::Config` does neither, and takes `host=a,b` in a URL for one name.
 fn hosts(url: &mut Url) -> Result<Vec<(String, u16)>, String> {
-    let port = |text: &str| {
-        text.parse()
-            .map_err(|_| "a port is not a number; write it like postgres://USER:PASSWORD@HOST:5432/DATABASE")
+    let in_url = decode(&url.hosts)?.unwrap_or_default();
+    let list = url.take("host").unwrap_or_else(|| in_url.clone());
+    let hosts: Vec<_> = list.split(',').map(split_port).collect();
+    let given = url.take("port");
+    let ports: Vec<_> = match &given {
+        Some(ports) => ports.split(',').collect(),
+        None => in_url.split(',').map(|host| split_port(host).1.unwrap_or_default()).collect(),
     };
-    let usual_port = port(&url.take("port").unwrap_or_else(|| "5432".into()))?;
-    let list = url.take("host").or(decode(&url.hosts)?).unwrap_or_default();
-    list.split(',')
-        .map(|host| {
-            let (name, port) = match host.rsplit_once(':') {
-                Some((name, number)) if !host.ends_with(']') => (name, port(number)?),
-                _ => (host, usual_port),
-            };
-            match name.trim_matches([' ', '[', ']']) {
-                "" => Err("it names no host; write it like postgres://USER@HOST/DATABASE".into()),
-                name => Ok((name.to_owned(), port)),
-            }
-        })
-        .collect()
+    if given.is_some() && ports.len() != 1 && ports.len() != hosts.len() {
+        return Err(format!(
+            "`port` lists {} ports for {} host(s); give one port, or one for each host",
+            ports.len(),
+            hosts.len()
+        ));
+    }
+    let host = |((name, own_port), listed_port): ((&str, Option<&str>), &str)| {
+        let port = match own_port.unwrap_or(listed_port).trim() {
+            "" => DEFAULT_PORT,
+            number => number.parse().map_err(
+                |_| "a port is not a number; write it like postgres://USER:PASSWORD@HOST:5432/DATABASE",
+            )?,
+        };
+        match name.trim_matches([' ', '[', ']']) {
+            "" => Err("it names no host; write it like postgres://USER@HOST/DATABASE".into()),
+            name => Ok((name.to_owned(), port)),
+        }
+    };
+    hosts.into_iter().zip(ports.into_iter().cycle()).map(host).collect()
+}
+
+/// The colons of an IPv6 address, or of a socket's folder such as `/cloudsql/a:b:c`, bring no port.
+fn split_port(host: &str) -> (&str, Option<&str>) {
+    let is_ipv6 = |text: &str| text.trim().parse::<Ipv6Addr>().is_ok();
+    let has_port = |(name, port): &(&str, &str)| {
+        let is_folder = host.starts_with('/') && port.parse::<u16>().is_err();
+        !(is_folder || host.ends_with(']') || (is_ipv6(host) && !is_ipv6(name)))
+    };
+    host.rsplit_once(':').filter(has_port).map_or((host, None), |(name, port)| (name, Some(port)))
 }
 
 /// With libpq's meanings and defaults.
@@ -161,6 +185,24 @@ mod tests {
     }
 
     #[test]
+    fn hosts_and_ports_are_paired_as_libpq_pairs_them() {
+        for (rest, hosts) in [
+            ("/db?host=a,b&port=1,2", &[("a", 1), ("b", 2)][..]),
+            ("a,b/db?port=1,2", &[("a", 1), ("b", 2)]),
+            ("/db?host=a,b&port=1", &[("a", 1), ("b", 1)]),
+            ("/db?host=a,b&port=,2", &[("a", 5432), ("b", 2)]),
+            ("/db?host=a:7,b&port=1", &[("a", 7), ("b", 1)]),
+            ("a:7,b/db", &[("a", 7), ("b", 5432)]),
+            (":7/db?host=/run/postgresql", &[("/run/postgresql", 7)]),
+            ("/db?host=::1,/cloudsql/a:b:c&port=1,2", &[("::1", 1), ("/cloudsql/a:b:c", 2)]),
+        ] {
+            let address = parse(&format!("postgres://me@{rest}")).unwrap();
+            let found: Vec<_> = address.hosts.iter().map(|(host, port)| (&**host, *port)).collect();
+            assert_eq!(found, hosts, "{rest}");
+        }
+    }
+
+    #[test]
     fn a_mistake_names_its_remedy_and_never_the_password() {
         for (url, hint) in [
             ("mysql://me:secret@a/db", "postgres://"),
@@ -168,6 +210,7 @@ mod tests {
             ("postgres://me:secret%ff@a/db", "%25"),
             ("postgres://me:secret/db?user=me", "port"),
             ("postgres://me:secret@/db", "no host"),
+            ("postgres://me:secret@/db?host=a,b,c&port=1,2", "one for each host"),
             ("postgres://a/db?password=secret", "no user"),
             ("postgres://me:secret@a/db?schema=a%22b", "lower-case"),
             ("postgres://me:secret@a/db?sslmode=verify-full", "sslrootcert"),

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use sidelight_proto::secret_file;
 use tokio_postgres::config::TargetSessionAttrs;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::{Client, Config, Error};
+use tokio_postgres::tls::MakeTlsConnect;
+use tokio_postgres::{Client, Config, Connection, Error, Socket};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Address;
@@ -22,15 +23,19 @@ const SILENCE: Duration = Duration::from_secs(5);
 /// After a failure to connect, others fail at once for this long, so that queues drain.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 
+/// The schema has identity columns, which came with this version.
+const OLDEST_VERSION: u32 = 10;
+
 /// An acknowledgement promises a synced commit, so `synchronous_commit = off` is overridden. The
 /// queries are all written for indexes, and a plan that was made while a table was empty is kept.
+/// Settings that only some versions have are set through `pg_settings`.
 const SETTINGS: &str = "
-    SET enable_seqscan = off; SET jit = off; SET max_parallel_workers_per_gather = 0;
+    SET enable_seqscan = off; SET max_parallel_workers_per_gather = 0;
     SET standard_conforming_strings = on;
     SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES
         ('synchronous_commit', 'on'), ('default_toast_compression', 'lz4'), ('idle_session_timeout', '0'),
         ('client_connection_check_interval', '1000'), ('tcp_keepalives_idle', '10'),
-        ('tcp_keepalives_interval', '2'), ('tcp_keepalives_count', '5')
+        ('tcp_keepalives_interval', '2'), ('tcp_keepalives_count', '5'), ('jit', 'off')
     ) settings (name, wanted) USING (name)
     WHERE (name <> 'synchronous_commit' OR setting = 'off') AND (enumvals IS NULL OR wanted = ANY (enumvals))";
 
@@ -69,13 +74,17 @@ impl Server {
         for position in (first..hosts.len()).chain(0..first) {
             let (host, port) = &hosts[position];
             let attempt = async {
-                let connected = self.log_in(config.clone(), host, *port, &tls).await?;
-                connected.0.batch_execute(&settings).await.map(|()| connected)
+                let (client, connection) = self.log_in(config.clone(), host, *port, &tls).await?;
+                if let Err(too_old) = check_version(connection.parameter("server_version"), host, *port) {
+                    return Ok(Err(too_old));
+                }
+                let connection = AbortOnDropHandle::new(tokio::spawn(connection));
+                client.batch_execute(&settings).await.map(|()| Ok((client, connection)))
             };
             let problem = match tokio::time::timeout(*connect_timeout, attempt).await {
                 Ok(Ok(connected)) => {
                     self.primary.store(position, Ordering::Relaxed);
-                    return Ok(connected);
+                    return connected;
                 }
                 Ok(Err(error)) => {
                     is_refused |= !is_outage(&error);
@@ -102,7 +111,7 @@ impl Server {
         config.user(&address.user).dbname(&address.database).application_name(&address.application);
         config.target_session_attrs(TargetSessionAttrs::ReadWrite).tcp_user_timeout(SILENCE);
         config.keepalives_idle(SILENCE / 2).keepalives_interval(Duration::from_secs(1));
-        let in_file = address.password_file.as_ref().map(|path| secret_file::one_line(path, "the password"));
+        let in_file = address.password_file.as_deref().map(secret_file::password);
         if let Some(password) = in_file.transpose()?.or_else(|| address.password.clone()) {
             config.password(password);
         }
@@ -118,7 +127,7 @@ impl Server {
         host: &str,
         port: u16,
         tls: &Connector,
-    ) -> Result<Connected, Error> {
+    ) -> Result<(Client, Connection<Socket, <Connector as MakeTlsConnect<Socket>>::Stream>), Error> {
         let (first, second) = self.address.tls.attempts(host);
         let mut outcome = config.host(host).port(port).ssl_mode(first).connect(tls.clone()).await;
         if let (Err(error), Some(second)) = (&outcome, second)
@@ -126,9 +135,24 @@ impl Server {
         {
             outcome = config.ssl_mode(second).connect(tls.clone()).await.or(outcome);
         }
-        let (client, connection) = outcome?;
-        Ok((client, AbortOnDropHandle::new(tokio::spawn(connection))))
+        outcome
     }
+}
+
+/// The server gives its version as in `9.6.24` or `15.4 (Debian 15.4-1)`.
+fn check_version(version: Option<&str>, host: &str, port: u16) -> Result<()> {
+    let is_old = |version: &&str| {
+        version
+            .split('.')
+            .next()
+            .and_then(|major| major.parse().ok())
+            .is_some_and(|major: u32| major < OLDEST_VERSION)
+    };
+    version.filter(is_old).map_or(Ok(()), |version| {
+        Err(StoreError::Failed(format!(
+            "{host}:{port} runs PostgreSQL {version}; give --store a server of version {OLDEST_VERSION} or later"
+        )))
+    })
 }
 
 /// Whether waiting may mend it, and the connection is of no further use.
