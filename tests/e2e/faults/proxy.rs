@@ -105,7 +105,7 @@ async fn a_whole_body_passes_nginx_to_its_last_byte_for_a_slow_reader() {
     let proxied = Proxied::start("head -c 20000000 /dev/zero").await;
     let mut calls = proxied.curl(FOLLOW, "before").await;
     proxied.gate.open();
-    // The call with HTTP/1.0 is read last, so its sockets are full when its body ends.
+    // The call with HTTP/1.0 is read last, so the aggregator has to wait for it.
     calls.reverse();
     assert_eq!(finish(calls).await, (vec![20_000_000; 3], vec![0; 3]));
 }
