@@ -63,7 +63,7 @@ async fn the_cluster_matches_the_masters_summary_through_a_failover() {
 
 /// Waits until Sidelight follows `leader` and agrees with it, with `cpus` allocated on two agents.
 async fn agreement(sidelight: &Sidelight, leader: &Master, cpus: f64) -> Value {
-    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
     eventually("the cluster to match the master's summary", async || {
         let summary =
             async { client.get(format!("{}/master/state-summary", leader.url)).send().await?.json().await };

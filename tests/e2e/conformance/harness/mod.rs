@@ -172,7 +172,7 @@ pub(crate) fn free_port() -> u16 {
 }
 
 fn http_client() -> reqwest::Client {
-    reqwest::Client::builder().no_proxy().read_timeout(PATIENCE).build().unwrap()
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).read_timeout(PATIENCE).build().unwrap()
 }
 
 /// The body of a successful reply.
