@@ -21,3 +21,15 @@ tests:
       - expr: count(ALERTS{alertstate="firing", alertname="SidelightDown"})
         eval_time: 45m
         exp_samples: [{labels: "{}", value: 1}]
+  # The first kill of a new app fires for 15 minutes. An old kill and a new app with none do not.
+  - interval: 1m
+    input_series:
+      - {series: 'sidelight_aggregator_info{job="j", instance="i", version="1"}', values: 1x40}
+      - {series: 'sidelight_app_oom_kills_total{job="j", instance="i", app="new"}', values: _x5 1x35}
+      - {series: 'sidelight_app_oom_kills_total{job="j", instance="i", app="old"}', values: 1x40}
+      - {series: 'sidelight_app_oom_kills_total{job="j", instance="i", app="well"}', values: _x5 0x35}
+    promql_expr_test:
+      - expr: count by (app) (ALERTS{alertstate="firing", alertname="MesosAppOutOfMemory"})
+        eval_time: 6m
+        exp_samples: [{labels: '{app="new"}', value: 1}]
+      - {expr: count(ALERTS), eval_time: 22m, exp_samples: []}

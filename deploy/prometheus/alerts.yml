@@ -43,7 +43,12 @@ groups:
         annotations:
           summary: "{{ $labels.app }}{{ $labels.executor_id }} failed {{ $value }} times in ten minutes."
       - alert: MesosAppOutOfMemory
-        expr: increase(sidelight_app_oom_kills_total[15m]) > 0
+        # An app's series can begin at 1, which is no increase. Such a series is missing from earlier scrapes.
+        expr: |
+          increase(sidelight_app_oom_kills_total[15m]) > 0
+          or sidelight_app_oom_kills_total > 0
+            and count_over_time(sidelight_app_oom_kills_total[15m]) < on (job, instance) group_left ()
+              sum by (job, instance) (count_over_time(sidelight_aggregator_info[15m]))
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.app }} of {{ $labels.framework }} was killed at its memory limit."
