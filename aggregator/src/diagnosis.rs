@@ -71,8 +71,12 @@ pub(crate) async fn diagnose(
     findings.extend(crate::cluster::findings(shared));
     // Without the database nothing is known of the sidecars, and they are not at fault.
     let is_in_touch = shared.fleet.trouble().is_none();
+    let replaced = shared.cluster.replaced_agents(&shared.live);
     for agent in shared.live.agents().iter().filter(|_| is_in_touch) {
-        findings.extend(about_agent(&agent.lock(), now));
+        let agent = agent.lock();
+        if !replaced.contains(&agent.agent_id) {
+            findings.extend(about_agent(&agent, now));
+        }
     }
     findings.retain(|finding| selection.matches_agent(&finding.agent_id, &finding.hostname));
     if coverage.agents_expected == 0 && findings.is_empty() && is_in_touch {

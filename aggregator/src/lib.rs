@@ -87,6 +87,7 @@ pub(crate) struct Shared {
     pub(crate) history: history::History,
     pub(crate) planning_turns: planning::Turns,
     pub(crate) troubles: diagnosis::Troubles,
+    pub(crate) foreign_runs: ingest::ForeignRuns,
     pub(crate) counters: exports::Counters,
     pub(crate) graphite_failure: exports::graphite::PushFailure,
     /// Cancelled when the aggregator is to stop.
@@ -143,6 +144,7 @@ impl Aggregator {
             history: Default::default(),
             planning_turns: Default::default(),
             troubles: Default::default(),
+            foreign_runs: Default::default(),
             counters: Default::default(),
             graphite_failure: Default::default(),
             shutdown: CancellationToken::new(),

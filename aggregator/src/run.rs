@@ -133,8 +133,10 @@ impl Run {
         let cpu_seconds = self.cpu_nanos().map(|nanos| nanos as f64 / 1e9);
         let peak_rss_bytes = self.tally.peak_rss_bytes.map(|bytes| bytes as f64);
         let mean_rss_bytes = self.tally.rss_bytes.get().or(peak_rss_bytes);
-        let life_seconds = (record.started_at_ms > 0 && !record.start_is_unknown)
-            .then(|| (self.ended_at_ms().unwrap_or(self.tally.until_ms) - record.started_at_ms) as f64 / 1e3);
+        let life_seconds = (record.started_at_ms > 0 && !record.start_is_unknown).then(|| {
+            (self.ended_at_ms().unwrap_or(0).max(self.tally.sampled_until_ms()) - record.started_at_ms) as f64
+                / 1e3
+        });
         v1::Run {
             container_id: record.container_id.clone(),
             parent_container_id: record.parent_container_id.clone(),

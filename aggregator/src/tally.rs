@@ -26,6 +26,11 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
+    /// As `until_ms`, but 0 for a run that has never had a reading.
+    pub(crate) fn sampled_until_ms(&self) -> i64 {
+        if self.cpu_nanos.or(self.peak_rss_bytes).is_some() { self.until_ms } else { 0 }
+    }
+
     pub(crate) fn add(&mut self, interval: &Interval) {
         self.until_ms = interval.end_ms;
         if let Some(nanos) = interval.cpu_nanos.or(interval.cpu_baseline_nanos) {

@@ -100,6 +100,20 @@ impl TestServer {
         http_client().build().unwrap().get(self.url() + path).send().await.unwrap()
     }
 
+    pub(crate) async fn json(&self, path: &str) -> serde_json::Value {
+        self.get(path).await.error_for_status().unwrap().json().await.unwrap()
+    }
+
+    /// The sum of all series of a metric, which is named without `sidelight_`.
+    pub(crate) async fn metric_sum(&self, name: &str) -> f64 {
+        let text = self.get("/metrics").await.text().await.unwrap();
+        let is_wanted = |line: &&str| line.split(['{', ' ']).next() == Some(&format!("sidelight_{name}"));
+        text.lines()
+            .filter(is_wanted)
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .sum()
+    }
+
     pub(crate) async fn sidecar(&self, agent_id: &str) -> TestSidecar {
         self.sidecar_with(hello(agent_id)).await
     }

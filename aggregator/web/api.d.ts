@@ -18,6 +18,8 @@ declare namespace Api {
     limit?: number;
     peak?: number;
     percent_of_allocated?: number;
+    waste?: number;
+    unmeasured_allocated?: number;
   }
   interface Resources {
     cpu?: Amounts;

@@ -15,13 +15,15 @@ use super::State;
 use crate::grouping::{Dimension, Grouping};
 use crate::run::percent;
 use crate::selection::Selection;
-use crate::usage::{self, DEFAULT_WINDOW_MS, Usage};
+use crate::usage::{self, DEFAULT_WINDOW_MS, Usage, thousandths};
 use crate::{Shared, live, paging};
 
 const DEFAULT_PAGE: usize = 1000;
 const MAX_PAGE: usize = 5000;
 /// Frameworks are not paged. Past this many, those with the most tasks are listed.
 const MAX_FRAMEWORKS: usize = 2000;
+const NOTHING: Resources =
+    Resources { cpus: Some(0.0), memory_bytes: Some(0.0), disk_bytes: Some(0.0), gpus: Some(0.0) };
 
 /// Usage rows by the one id that they are grouped by.
 type Rows = HashMap<String, UsageRow>;
@@ -62,11 +64,22 @@ pub(crate) async fn whole(shared: &Arc<Shared>) -> Result<GetClusterResponse, St
     tokio::task::spawn_blocking(assemble).await.map_err(|error| Status::internal(error.to_string()))
 }
 
+/// The capacity of the cluster and of the agents that count towards it. It has no figures of use.
+pub(crate) async fn capacities(shared: &Arc<Shared>) -> Result<GetClusterResponse, Status> {
+    let shared = shared.clone();
+    let assemble = move || {
+        let mut cluster = assemble(&shared, Usage::default(), Usage::default());
+        cluster.agents.retain(|agent| is_counted(agent, cluster.master.as_ref()));
+        cluster
+    };
+    tokio::task::spawn_blocking(assemble).await.map_err(|error| Status::internal(error.to_string()))
+}
+
 fn assemble(shared: &Shared, by_agent: Usage, by_framework: Usage) -> GetClusterResponse {
     let rows =
         |usage: Usage| -> Rows { usage.rows.into_iter().map(|(group, row)| (group.concat(), row)).collect() };
-    let (coverage, by_agent, now) = (by_agent.coverage, rows(by_agent), now_ms());
-    let (mut agents, mut running) = (HashMap::new(), BTreeMap::new());
+    let (coverage, measured, now) = (by_agent.coverage, by_agent.total.clone(), now_ms());
+    let (by_agent, mut agents, mut running) = (rows(by_agent), HashMap::new(), BTreeMap::new());
     for agent in shared.live.agents() {
         let agent = agent.lock();
         agents.insert(agent.agent_id.clone(), reported(&agent, by_agent.get(&agent.agent_id), now));
@@ -74,6 +87,7 @@ fn assemble(shared: &Shared, by_agent: Usage, by_framework: Usage) -> GetCluster
     }
 
     let state = shared.cluster.state.read();
+    let successors = state.successors(&shared.live);
     for listed in state.view.agents().values() {
         let agent = agents.entry(listed.id.clone()).or_default();
         (agent.agent_id, agent.hostname) = (listed.id.clone(), listed.hostname.clone());
@@ -82,36 +96,42 @@ fn assemble(shared: &Shared, by_agent: Usage, by_framework: Usage) -> GetCluster
         if !listed.version.is_empty() {
             agent.mesos_version.clone_from(&listed.version);
         }
-        set_amounts(agent, listed.capacity, listed.allocated);
+        // A host's capacity counts once, under the id that it has now.
+        let successor = successors.get(&*listed.id);
+        agent.replaced_by = successor.copied().unwrap_or_default().to_owned();
+        set_amounts(agent, if successor.is_some() { NOTHING } else { listed.capacity }, listed.allocated);
     }
     let mut agents: Vec<Agent> = agents.into_values().collect();
     agents.sort_unstable_by(|a, b| (&a.hostname, &a.agent_id).cmp(&(&b.hostname, &b.agent_id)));
-    // An agent that the leader does not list can run nothing new, so it is no capacity.
-    let counted: Vec<&Agent> = agents
-        .iter()
-        .filter(|agent| {
-            agent.active.is_some() || !state.connected && (agent.reporting || state.heard_ms.is_none())
-        })
-        .collect();
-    let total = |resource: fn(&Agent) -> Option<Capacity>| {
-        Some(add_up(counted.iter().filter_map(|agent| resource(agent)).collect(), state.connected))
+    let master = (!shared.config.masters.is_empty()).then(|| Master {
+        leader: state.leader.clone(),
+        connected: state.connected,
+        last_heard_at: state.heard_ms.map(from_ms),
+        cluster_name: state.view.cluster_name().to_owned(),
+    });
+    let counted: Vec<&Agent> = agents.iter().filter(|agent| is_counted(agent, master.as_ref())).collect();
+    let total = |resource: fn(&Agent) -> Option<Capacity>, measured: Option<ResourceUsage>| {
+        let sum = add_up(counted.iter().filter_map(|agent| resource(agent)).collect(), state.connected);
+        Some(Capacity { percent_of_allocated: measured.and_then(|it| it.percent_of_allocated), ..sum })
     };
     GetClusterResponse {
-        cpu: total(|agent| agent.cpu),
-        memory: total(|agent| agent.memory),
-        disk: total(|agent| agent.disk),
-        gpus: total(|agent| agent.gpus),
+        cpu: total(|agent| agent.cpu, measured.cpu),
+        memory: total(|agent| agent.memory, measured.memory),
+        disk: total(|agent| agent.disk, measured.disk),
+        gpus: total(|agent| agent.gpus, None),
         coverage: Some(coverage),
         frameworks: frameworks(&state, running, &rows(by_framework)),
-        master: (!shared.config.masters.is_empty()).then(|| Master {
-            leader: state.leader.clone(),
-            connected: state.connected,
-            last_heard_at: state.heard_ms.map(from_ms),
-            cluster_name: state.view.cluster_name().to_owned(),
-        }),
+        master,
         next_page_token: String::new(),
         agents,
     }
+}
+
+/// An agent that the leader does not list can run nothing new, so it is no capacity.
+fn is_counted(agent: &Agent, master: Option<&Master>) -> bool {
+    agent.active.is_some()
+        || master
+            .is_none_or(|master| !master.connected && (agent.reporting || master.last_heard_at.is_none()))
 }
 
 /// An agent as its sidecar describes it.
@@ -119,7 +139,8 @@ fn reported(agent: &live::Agent, row: Option<&UsageRow>, now_ms: i64) -> Agent {
     let reporting = agent.is_reporting(now_ms);
     let used = |resource: fn(&UsageRow) -> Option<ResourceUsage>| {
         let used = row.map_or(reporting.then_some(0.0), |row| resource(row)?.used);
-        Some(Capacity { used, ..Capacity::default() })
+        let percent_of_allocated = row.and_then(|row| resource(row)?.percent_of_allocated);
+        Some(Capacity { used, percent_of_allocated, ..Capacity::default() })
     };
     let mut described = Agent {
         agent_id: agent.agent_id.clone(),
@@ -134,13 +155,11 @@ fn reported(agent: &live::Agent, row: Option<&UsageRow>, now_ms: i64) -> Agent {
         mesos_version: agent.status.mesos_version.clone(),
         ..Agent::default()
     };
-    let nothing =
-        Resources { cpus: Some(0.0), memory_bytes: Some(0.0), disk_bytes: Some(0.0), gpus: Some(0.0) };
     let runs = agent.runs.values().map(|live| &live.run).filter(|run| run.is_live() && !run.is_nested());
     let allocated = runs.filter_map(|run| run.record.allocation).map(amounts).sum::<Resources>();
     let capacity =
-        agent.status.capacity.map_or_else(Resources::default, |capacity| nothing + amounts(capacity));
-    set_amounts(&mut described, capacity, nothing + allocated);
+        agent.status.capacity.map_or_else(Resources::default, |capacity| NOTHING + amounts(capacity));
+    set_amounts(&mut described, capacity, NOTHING + allocated);
     described
 }
 
@@ -159,7 +178,8 @@ fn set_amounts(agent: &mut Agent, capacity: Resources, allocated: Resources) {
         let before = resource.unwrap_or_default();
         let allocated = allocated.or(before.allocated);
         let unallocated = capacity.zip(allocated).map(|(all, taken)| thousandths(all - taken).max(0.0));
-        *resource = Some(Capacity { capacity, allocated, unallocated, used: before.used });
+        let percent_of_capacity = percent(before.used, capacity);
+        *resource = Some(Capacity { capacity, allocated, unallocated, percent_of_capacity, ..before });
     }
 }
 
@@ -173,12 +193,12 @@ fn add_up(parts: Vec<Capacity>, has_master: bool) -> Capacity {
         allocated: sum(|part| part.allocated).map(thousandths),
         unallocated: sum(|part| part.unallocated).map(thousandths),
         used: sum(|part| part.used),
+        percent_of_allocated: None,
+        percent_of_capacity: percent(
+            sum(|part| part.capacity.and(part.used)),
+            sum(|part| part.used.and(part.capacity)),
+        ),
     }
-}
-
-/// Mesos keeps three decimals.
-fn thousandths(amount: f64) -> f64 {
-    (amount * 1000.0).round() / 1000.0
 }
 
 /// The roles and the number of unfinished tasks of a framework that has live runs.
@@ -197,9 +217,7 @@ fn frameworks(state: &State, mut running: Running, rows: &Rows) -> Vec<Framework
     for listed in state.view.frameworks().values() {
         let (row, tasks) = (rows.get(&listed.id), state.view.task_count(&listed.id) as u32);
         let usage = |measured: Option<ResourceUsage>, allocated: Option<f64>| {
-            let measured = measured.unwrap_or_default();
-            let percent_of_allocated = measured.percent_of_allocated.or(percent(measured.used, allocated));
-            Some(ResourceUsage { allocated, percent_of_allocated, ..measured })
+            Some(ResourceUsage { allocated, ..measured.unwrap_or_default() })
         };
         if running.remove(&listed.id).is_some() || listed.active || tasks > 0 {
             frameworks.push(Framework {

@@ -33,7 +33,17 @@ pub(crate) fn findings(shared: &Shared) -> Vec<Finding> {
             "Start `sidelight sidecar --aggregator URL` on it, with this aggregator's URL.",
         )
     });
-    about_master.chain(about_agents).collect()
+    let about_replaced = state.successors(&shared.live).into_iter().map(|(old, new)| Finding {
+        agent_id: old.to_owned(),
+        hostname: state.view.agents()[old].hostname.clone(),
+        ..finding(
+            Severity::Info,
+            "agent-replaced",
+            format!("The agent id {old} was replaced by {new}, and the master still lists it as inactive."),
+            "None is needed. The master drops the old id when it times out, or when it is marked gone.",
+        )
+    });
+    about_master.chain(about_agents).chain(about_replaced).collect()
 }
 
 fn sentence(clause: &str) -> String {

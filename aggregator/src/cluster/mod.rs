@@ -5,28 +5,23 @@
 mod capacity;
 mod endings;
 mod findings;
+mod listed;
 #[cfg(test)]
 mod tests;
 
-use std::borrow::Cow;
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use sidelight_mesos::credentials::Credentials;
-use sidelight_mesos::master::{self, Changes, Follower, Masters, Pace, Trouble, Update, View};
+use sidelight_mesos::master::{Changes, Follower, Masters, Pace, Trouble, Update, View};
 use sidelight_proto::time::now_ms;
-use sidelight_proto::v1::{Key, ResourceUsage, Selector, UsageRow};
 use tokio::sync::mpsc;
 
-pub(crate) use self::capacity::{get, whole};
+pub(crate) use self::capacity::{capacities, get, whole};
 use self::endings::Endings;
 pub(crate) use self::findings::findings;
 use crate::fleet::Duty;
-use crate::grouping::{Dimension, GroupId, Grouping};
-use crate::live::Live;
-use crate::selection::Selection;
 use crate::{Config, Error, Shared};
 
 /// Updates that wait to be applied. Beyond this the master's stream is not read.
@@ -114,42 +109,6 @@ impl Cluster {
         }
         self.endings.lock().newest(framework_id, task_id).map(crate::run::task_to_api)
     }
-
-    /// The selected agents that the master lists and no sidecar has lately reported for.
-    pub(crate) fn agents_without_sidecar(&self, live: &Live, selection: &Selection) -> u32 {
-        let state = self.state.read();
-        let selected = |agent: &&master::Agent| selection.matches_agent(&agent.id, &agent.hostname);
-        state.without_sidecar(live).filter(selected).count() as u32
-    }
-
-    /// In an answer by framework, gives a row to each active framework that has no measured run.
-    pub(crate) fn add_framework_rows(
-        &self,
-        selection: &Selection,
-        grouping: &Grouping,
-        rows: &mut Vec<(GroupId<'static>, UsageRow)>,
-    ) {
-        let Selector { role, executor, run, agent, .. } = &selection.selector;
-        let picks_runs = selection.needs_task() || [executor, run, agent].iter().any(|ids| !ids.is_empty());
-        if picks_runs || grouping.dimensions != [Dimension::Framework] {
-            return;
-        }
-        let present: HashSet<String> = rows.iter().map(|(group, _)| group.concat()).collect();
-        let state = self.state.read();
-        for framework in state.view.frameworks().values() {
-            let has_role = role.is_empty() || framework.roles.iter().any(|own| role.contains(own));
-            // What a framework holds may be charged to roles other than the selected ones.
-            let is_whole =
-                role.is_empty() || is_idle(framework) || framework.roles.iter().all(|own| role.contains(own));
-            let is_selected = has_role
-                && is_whole
-                && selection.reaches_framework(&framework.id)
-                && selection.matches_framework(&framework.id, &framework.name);
-            if framework.active && is_selected && !present.contains(&framework.id) {
-                rows.push((vec![Cow::Owned(framework.id.clone())], unmeasured_row(framework)));
-            }
-        }
-    }
 }
 
 impl State {
@@ -181,28 +140,5 @@ impl State {
         };
         self.heard_ms = Some(now_ms());
         changes
-    }
-
-    fn without_sidecar<'a>(&'a self, live: &'a Live) -> impl Iterator<Item = &'a master::Agent> {
-        self.view.agents().values().filter(|agent| live.by_id(&agent.id).is_none())
-    }
-}
-
-fn is_idle(framework: &master::Framework) -> bool {
-    framework.allocated.cpus == Some(0.0) && framework.allocated.memory_bytes == Some(0.0)
-}
-
-/// A framework that holds nothing uses nothing. The use of any other is unknown.
-fn unmeasured_row(framework: &master::Framework) -> UsageRow {
-    let used = is_idle(framework).then_some(0.0);
-    let usage = |allocated| Some(ResourceUsage { used, allocated, ..ResourceUsage::default() });
-    UsageRow {
-        key: Some(Key { framework_id: framework.id.clone(), ..Key::default() }),
-        name: if framework.name.is_empty() { &framework.id } else { &framework.name }.clone(),
-        framework_name: framework.name.clone(),
-        cpu: usage(framework.allocated.cpus),
-        memory: usage(framework.allocated.memory_bytes),
-        disk: usage(framework.allocated.disk_bytes),
-        ..UsageRow::default()
     }
 }

@@ -115,7 +115,7 @@ async fn report_web(server: &TestServer, now: i64) -> TestSidecar {
 }
 
 fn figures(capacity: Option<Capacity>) -> [Option<f64>; 4] {
-    let Capacity { capacity, allocated, unallocated, used } = capacity.unwrap();
+    let Capacity { capacity, allocated, unallocated, used, .. } = capacity.unwrap();
     [capacity, allocated, unallocated, used]
 }
 
@@ -178,6 +178,92 @@ async fn an_idle_framework_uses_nothing_and_an_unmeasured_one_is_unknown() {
     assert_eq!(rows("&framework=idle").await, json!([["idle", 0.0, 0.0]]));
     assert_eq!(rows("&role=idle").await, json!([["idle", 0.0, 0.0]]));
     assert_eq!(rows("&agent=a").await, json!([["shop", 0.5, 1.0]]));
+}
+
+#[tokio::test]
+async fn capacity_and_allocation_are_the_same_on_every_route_and_their_parts_add_up() {
+    let master = ScriptedMaster::start().await;
+    let server = master.aggregator().await;
+    let _sidecar = report_web(&server, now_ms()).await;
+    master.send("TASK_ADDED", json!({"task": master_task("shop", "unseen", "b")}));
+    eventually(async || (cluster(&server).await.cpu?.allocated == Some(3.0)).then_some(())).await;
+
+    for (metric, expected) in [
+        ("agent_cpu_capacity_cores", 8.0),
+        ("cluster_cpu_capacity_cores", 8.0),
+        ("agent_memory_capacity_bytes", (2048 * MIB) as f64),
+        ("cluster_cpu_allocated_cores", 3.0),
+        ("agent_cpu_allocated_cores", 3.0),
+        ("framework_cpu_allocated_cores", 3.0),
+        ("cluster_cpu_unmeasured_cores", 2.0),
+        ("framework_cpu_waste_cores", 0.5),
+    ] {
+        assert_eq!(server.metric_sum(metric).await, expected, "{metric}");
+    }
+    for (query, allocated, has_every_part) in [
+        ("", 3.0, true),
+        ("group_by=framework", 3.0, true),
+        ("group_by=role", 3.0, true),
+        ("group_by=agent", 3.0, true),
+        ("group_by=task", 3.0, false),
+        ("framework=shop", 2.0, true),
+        ("agent=b", 2.0, true),
+        ("task=web", 1.0, true),
+    ] {
+        let usage = server.json(&format!("/v1/usage?{query}")).await;
+        assert_eq!(usage["total"]["cpu"]["allocated"], allocated, "{query}");
+        let parts =
+            usage["rows"].as_array().unwrap().iter().filter_map(|row| row["cpu"]["allocated"].as_f64());
+        assert_eq!(parts.sum::<f64>() == allocated, has_every_part, "{query}");
+    }
+    assert_eq!(server.json("/v1/usage?agent=b").await["total"]["cpu"]["used"], Value::Null);
+    let warnings = server.json("/v1/usage?since=1h").await["warnings"].to_string();
+    assert!(warnings.contains("No sidecar reports for 1 of the agents"), "{warnings}");
+    let cpu = &server.json("/v1/cluster").await["cpu"];
+    assert_eq!((&cpu["percent_of_allocated"], &cpu["percent_of_capacity"]), (&json!(50.0), &json!(12.5)));
+}
+
+#[tokio::test]
+async fn an_inactive_id_beside_its_hosts_new_one_was_replaced() {
+    for had_sidecar in [false, true] {
+        let master = ScriptedMaster::start().await;
+        let server = master.aggregator().await;
+        if had_sidecar {
+            server.sidecar("old").await.send(now_ms() - 60_000, vec![], vec![]).await;
+        }
+        let (_a, mut b) = (report_web(&server, now_ms()).await, server.sidecar("b").await);
+        for (agent_id, hostname) in [("old", "host-a"), ("lone", "host-c")] {
+            let agent = json!({"agent_info": {"id": id(agent_id), "hostname": hostname},
+                               "total_resources": resources(4.0, 1024.0), "active": false});
+            master.send("AGENT_ADDED", json!({"agent": agent}));
+        }
+        eventually(async || (cluster(&server).await.agents.len() == 4).then_some(())).await;
+        b.send(now_ms(), vec![], vec![]).await;
+        let expected = [("no-sidecar", "lone"), ("agent-replaced", "old")].map(|(a, b)| (a.into(), b.into()));
+        assert_eq!(findings(&server).await, expected);
+
+        master.send("AGENT_REMOVED", json!({"agent_id": id("lone")}));
+        eventually(async || (cluster(&server).await.agents.len() == 3).then_some(())).await;
+        let answer = cluster(&server).await;
+        let coverage = answer.coverage.unwrap();
+        assert_eq!((coverage.agents_reporting, coverage.agents_expected), (2, 2));
+        assert_eq!(answer.cpu.unwrap().capacity, Some(8.0));
+        assert_eq!(server.json("/v1/cluster").await["agents"][1]["replaced_by"], "a");
+        assert!(!server.json("/v1/advice").await.to_string().contains("Coverage is too poor"));
+    }
+}
+
+#[tokio::test]
+async fn an_out_of_memory_kill_that_only_the_master_tells_of_is_counted() {
+    let (master, now) = (ScriptedMaster::start().await, now_ms());
+    let server = master.aggregator().await;
+    let mut sidecar = report_web(&server, now).await;
+    sidecar
+        .send(now, vec![ended(command_run("a", "shop", "web", "c1", now), now, "TASK_FAILED")], vec![])
+        .await;
+    master.update("web", "TASK_FAILED", "REASON_CONTAINER_LIMITATION_MEMORY", now - 1);
+    eventually(async || (server.metric_sum("app_oom_kills_total").await == 1.0).then_some(())).await;
+    assert_eq!(server.metric_sum("app_runs_ended_total").await, 1.0);
 }
 
 #[tokio::test]

@@ -22,7 +22,7 @@ const ROUNDS_PER_WHOLE: u64 = 20;
 /// A series that has had no run for this long is dropped. If it returns, it starts from zero.
 const IDLE_LIFE: Duration = Duration::from_secs(3600);
 
-type Counter = (&'static str, &'static str, fn(&Growth) -> f64);
+type Counter = (&'static str, &'static str, fn(&Totals) -> f64);
 
 const COUNTERS: [Counter; 5] = [
     ("cpu_seconds_total", "CPU time, that of ended runs included.", |sum| sum.cpu_nanos as f64 / 1e9),
@@ -39,8 +39,28 @@ pub(crate) struct Counters(Mutex<[HashMap<GroupId<'static>, Series>; Scope::ALWA
 
 struct Series {
     labels: Arc<Labels>,
-    sum: Growth,
+    sum: Totals,
     seen: Instant,
+}
+
+/// Wider than one run's [`Growth`]: 10,000 cores fill 64 bits of nanoseconds in three weeks.
+#[derive(Default)]
+struct Totals {
+    cpu_nanos: u128,
+    cpu_periods: u128,
+    cpu_throttled_periods: u128,
+    ends: u64,
+    oom_kills: u64,
+}
+
+impl Totals {
+    fn add(&mut self, growth: Growth) {
+        self.cpu_nanos += u128::from(growth.cpu_nanos);
+        self.cpu_periods += u128::from(growth.cpu_periods);
+        self.cpu_throttled_periods += u128::from(growth.cpu_throttled_periods);
+        self.ends += u64::from(growth.ends);
+        self.oom_kills += u64::from(growth.oom_kills);
+    }
 }
 
 pub(crate) async fn collect_regularly(shared: Arc<Shared>) {
@@ -105,14 +125,14 @@ impl Counters {
                     };
                     let series = table.entry(group).or_insert_with(|| Series {
                         labels: labels(),
-                        sum: Growth::default(),
+                        sum: Totals::default(),
                         seen: now,
                     });
                     // The first label is a name, which can be learnt late.
                     if series.labels[0].1.is_empty() {
                         series.labels = labels();
                     }
-                    series.sum += family[placed.carrier].growth;
+                    series.sum.add(family[placed.carrier].growth);
                     series.seen = now;
                 }
             }

@@ -22,14 +22,23 @@ pub(super) enum Scope {
 
 type Gauge = (&'static str, &'static str, fn(&UsageRow) -> Option<f64>);
 
-const GAUGES: [Gauge; 8] = [
+const GAUGES: [Gauge; 12] = [
     ("cpu_used_cores", "CPU used over the last 10 seconds.", |row| row.cpu?.used),
     ("cpu_allocated_cores", "CPU that the master charges.", |row| row.cpu?.allocated),
+    ("cpu_waste_cores", "CPU that measured containers hold and do not use.", |row| row.cpu?.waste),
+    ("cpu_unmeasured_cores", "Allocated CPU whose use is unknown.", |row| row.cpu?.unmeasured_allocated),
     ("memory_used_bytes", "Resident memory.", |row| row.memory?.used),
     ("memory_allocated_bytes", "Memory that the master charges.", |row| row.memory?.allocated),
+    ("memory_waste_bytes", "Memory that measured containers hold and do not use.", |row| row.memory?.waste),
+    ("memory_unmeasured_bytes", "Allocated memory whose use is unknown.", |row| {
+        row.memory?.unmeasured_allocated
+    }),
     ("memory_cache_bytes", "Page cache.", |row| row.memory_cache_bytes),
     ("disk_used_bytes", "Disk used in sandboxes.", |row| row.disk?.used),
-    ("containers", "Running containers.", |row| Some(row.containers.into())),
+    ("containers", "Running containers.", |row| {
+        // An allocation with no container is one that only the master knows of.
+        (row.containers > 0 || row.cpu?.allocated? == 0.0).then_some(row.containers.into())
+    }),
     ("containers_measured", "Running containers whose CPU use is known.", |row| {
         Some(row.containers_measured.into())
     }),

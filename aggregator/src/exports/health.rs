@@ -1,4 +1,4 @@
-//! The health of the aggregator and the sidecars, and what the agents offer.
+//! The health of the aggregator and the sidecars.
 
 use std::sync::Arc;
 
@@ -14,11 +14,7 @@ use crate::{Shared, run_list};
 
 type Figure = (&'static str, &'static str, &'static str, fn(&Agent, i64) -> Option<f64>);
 
-const OF_AGENTS: [Figure; 13] = [
-    ("agent", "cpu_capacity_cores", "CPU that the agent offers.", |agent, _| agent.status.capacity?.cpus),
-    ("agent", "memory_capacity_bytes", "Memory that it offers.", |agent, _| {
-        agent.status.capacity?.memory_bytes
-    }),
+const OF_AGENTS: [Figure; 11] = [
     ("sidecar", "reporting", "1 if it is connected and its data is fresh.", |agent, now| {
         Some(agent.is_reporting(now).into())
     }),

@@ -1,5 +1,6 @@
 //! Usage and health as metrics, for Prometheus to scrape and for pushing to Graphite.
 
+mod capacity;
 mod counters;
 mod families;
 pub(crate) mod graphite;
@@ -61,6 +62,7 @@ pub(crate) async fn metrics(State(shared): App, RawQuery(query): RawQuery) -> Ht
 
 async fn gather(shared: &Arc<Shared>, with_tasks: bool) -> Result<Vec<Family>, Status> {
     let mut all = families::usage(shared, with_tasks).await?;
+    all.extend(capacity::families(shared).await?);
     all.extend(counters::families(shared).await?);
     all.extend(health::families(shared).await?);
     Ok(all)

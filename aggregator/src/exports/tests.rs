@@ -6,6 +6,7 @@ use tokio::net::TcpListener;
 
 use super::MAX_TASK_SERIES;
 use crate::GraphiteConfig;
+use crate::live::Growth;
 use crate::testing::*;
 
 async fn scrape(server: &TestServer, query: &str) -> String {
@@ -43,6 +44,38 @@ async fn counters_keep_what_ended_runs_used_and_skip_what_came_before() {
     let text = totals(1.25).await;
     assert_eq!(value(&text, "sidelight_framework_runs_ended_total{"), Some(2.0));
     assert_eq!(value(&text, "sidelight_sidecar_reporting{hostname=\"host-s0\""), Some(1.0));
+}
+
+#[tokio::test]
+async fn counters_go_on_past_the_range_of_one_runs_figures() {
+    let server = TestServer::start().await;
+    server
+        .sidecar("s0")
+        .await
+        .send(now_ms(), vec![command_run("s0", "web", "t", "c", now_ms())], vec![])
+        .await;
+    let most = Growth { ends: u32::MAX, oom_kills: u32::MAX, cpu_nanos: u64::MAX, ..Growth::default() };
+    for _ in 0..2 {
+        let agent = server.shared().live.by_id("s0").unwrap();
+        agent.lock().runs.values_mut().for_each(|live| live.growth = most);
+        scrape(&server, "").await;
+    }
+    assert_eq!(server.metric_sum("app_runs_ended_total").await, 2.0 * f64::from(u32::MAX));
+    assert_eq!(server.metric_sum("app_oom_kills_total").await, 2.0 * f64::from(u32::MAX));
+    assert_near(Some(server.metric_sum("app_cpu_seconds_total").await), 2.0 * u64::MAX as f64 / 1e9);
+}
+
+#[tokio::test]
+async fn an_out_of_memory_kill_that_is_learnt_after_the_end_counts_once() {
+    let (server, now) = (TestServer::start().await, now_ms());
+    let mut sidecar = server.sidecar("s0").await;
+    let mut run = ended(command_run("s0", "web", "t", "c", now - 1000), now, "TASK_FAILED");
+    for oom_killed in [false, true, true] {
+        run.oom_killed = oom_killed;
+        sidecar.send(now, vec![run.clone()], vec![]).await;
+        assert_eq!(server.metric_sum("app_oom_kills_total").await, f64::from(oom_killed));
+    }
+    assert_eq!(server.metric_sum("app_runs_ended_total").await, 1.0);
 }
 
 #[tokio::test]

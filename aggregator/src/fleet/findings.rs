@@ -57,6 +57,7 @@ fn own(shared: &Shared) -> Vec<Finding> {
         }
     }
     findings.extend(shared.troubles.findings(now_ms()));
+    findings.extend(shared.foreign_runs.findings(now_ms()));
     findings
 }
 

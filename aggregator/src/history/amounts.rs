@@ -22,6 +22,10 @@ pub(crate) struct Amounts {
     pub(super) rss_byte_seconds: f64,
     pub(super) allocated_core_seconds: f64,
     pub(super) allocated_byte_seconds: f64,
+    /// The part of the allocation for which CPU use is known. It is not stored, nor is the next.
+    pub(super) measured_core_seconds: f64,
+    /// The part of the allocation for which RSS is known.
+    pub(super) measured_byte_seconds: f64,
 }
 
 impl Amounts {
@@ -51,6 +55,8 @@ impl Amounts {
             rss_byte_seconds: over_piece(rss_bytes.map(|bytes| bytes as f64)),
             allocated_core_seconds: over_piece(interval.allocated_cpus),
             allocated_byte_seconds: over_piece(interval.allocated_memory_bytes),
+            measured_core_seconds: over_piece(interval.cpu_nanos.and(interval.allocated_cpus)),
+            measured_byte_seconds: over_piece(rss_bytes.and(interval.allocated_memory_bytes)),
         }
     }
 
@@ -95,16 +101,21 @@ impl Amounts {
             cpus,
             memory,
         ] = columns;
+        let (cpu_ms, rss_ms) = (present_ms.wrapping_sub(no_cpu_ms), present_ms.wrapping_sub(no_rss_ms));
+        // This is exact for one run of one size, and an estimate for a sum of runs that differ in size.
+        let share = |measured_ms: u64| measured_ms as f64 / present_ms.max(1) as f64;
         Self {
             present_ms,
-            cpu_ms: present_ms.wrapping_sub(no_cpu_ms),
-            rss_ms: present_ms.wrapping_sub(no_rss_ms),
+            cpu_ms,
+            rss_ms,
             cpu_nanos,
             cpu_periods,
             cpu_throttled_periods,
             rss_byte_seconds: rss as f64,
             allocated_core_seconds: cpus as f64 / 1e6,
             allocated_byte_seconds: memory as f64,
+            measured_core_seconds: cpus as f64 / 1e6 * share(cpu_ms),
+            measured_byte_seconds: memory as f64 * share(rss_ms),
         }
     }
 }
@@ -124,6 +135,8 @@ impl AddAssign for Amounts {
         self.rss_byte_seconds += other.rss_byte_seconds;
         self.allocated_core_seconds += other.allocated_core_seconds;
         self.allocated_byte_seconds += other.allocated_byte_seconds;
+        self.measured_core_seconds += other.measured_core_seconds;
+        self.measured_byte_seconds += other.measured_byte_seconds;
     }
 }
 

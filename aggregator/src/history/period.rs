@@ -6,12 +6,14 @@ use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{Consumption, ResourceUsage, UsageRow};
 use tonic::Status;
 
+use super::amounts::Amounts;
 use super::answer::{check_range, not_kept_at_all, too_much};
 use super::point::coverage;
 use super::query::{Answer, Group, Known, Query, Reader, Refusal, kind_of};
 use super::time::{SLOT_MS, Span, Steps, Tier, round_down, round_up, show};
 use crate::Shared;
 use crate::grouping::Grouping;
+use crate::live::MAX_WINDOW_MS;
 use crate::run::percent;
 use crate::selection::Selection;
 use crate::usage::Usage;
@@ -19,6 +21,8 @@ use crate::usage::Usage;
 const GIB: f64 = (1u64 << 30) as f64;
 /// A period that is widened by no more than this share of it gets no warning.
 const QUIET_WIDENING: f64 = 0.01;
+/// An answer that rests on less than this much of its time gets a warning.
+const WHOLE_PERCENT: f64 = 99.0;
 /// The rows of all pages together.
 const MAX_GROUPS: usize = 100_000;
 
@@ -60,11 +64,48 @@ pub(crate) async fn usage_between(
     let row = |group: &Group| row(group, &known, steps.step_ms as u64);
     let rows: Vec<_> = answer.groups.iter().map(|(id, group)| (id.clone(), row(group))).collect();
     let whole = total.as_ref().map_or(&answer.groups, |total| &total.groups).first();
+    warnings.extend(whole.and_then(|(_, group)| partly_measured(&group.cells[0].sums.amounts)));
     let total = whole.map_or_else(|| row(&Group::empty(1)), |(_, group)| row(group));
     let mut coverage = coverage(&Default::default(), &known, steps.step_ms as u64);
     (coverage.containers_running, coverage.containers_measured) =
         (total.containers, total.containers_measured);
+    let due_ms = period.span.end.min(reader.horizon_ms).min(now) - period.span.start;
+    let share = percent(Some(known.measured_ms as f64), Some(due_ms as f64)).unwrap_or(0.0).min(100.0);
+    (coverage.seconds_with_data, coverage.percent_with_data) =
+        (Some(known.measured_ms as f64 / 1e3), Some(share));
+    if share < WHOLE_PERCENT {
+        warnings.push(format!(
+            "There is data for {} of the period ({}). Totals and means leave out the rest.",
+            crate::planning::words::duration((known.measured_ms / 1000) as f64),
+            show_percent(share)
+        ));
+    }
+    // The master tells only of the present, which a period reaches if it has no end or a recent one.
+    let unseen = shared.cluster.agents_without_sidecar(&shared.live, &period.selection);
+    if unseen > 0 && now - asked.end < MAX_WINDOW_MS {
+        warnings.push(format!(
+            "No sidecar reports for {unseen} of the agents that the master lists, so what runs there is left out."
+        ));
+    }
     Ok((Usage { rows, total, coverage }, steps.step_ms, warnings))
+}
+
+/// The warning for containers whose use is unknown for some of the time that they ran.
+fn partly_measured(amounts: &Amounts) -> Option<String> {
+    let share = |known_ms: u64| percent(Some(known_ms as f64), Some(amounts.present_ms as f64));
+    let (cpu, memory) = (share(amounts.cpu_ms)?, share(amounts.rss_ms)?);
+    (cpu.min(memory) < WHOLE_PERCENT).then(|| {
+        format!(
+            "CPU use is known for {} of the time that containers ran, and memory use for {}. Use, waste and \
+             percentages are of that time.",
+            show_percent(cpu),
+            show_percent(memory)
+        )
+    })
+}
+
+fn show_percent(share: f64) -> String {
+    if share > 0.0 && share < 1.0 { "under 1%".to_owned() } else { format!("{}%", share.floor()) }
 }
 
 struct Period<'a> {
@@ -133,16 +174,17 @@ fn row(group: &Group, known: &Known, length_ms: u64) -> UsageRow {
     );
     let memory =
         (known_if(amounts.rss_ms > 0, amounts.rss_byte_seconds), allocated(amounts.allocated_byte_seconds));
-    let mean = |total: Option<f64>| total.map(|total| total * 1e3 / length_ms as f64);
-    let resource = |(used, allocated): (Option<f64>, Option<f64>), measured_ms: u64| {
-        // Use is set against the share of the allocation for which it is known.
-        let while_measured =
-            allocated.map(|total| total * measured_ms as f64 / amounts.present_ms.max(1) as f64);
-        let percent_of_allocated = percent(used, while_measured);
+    // Time of which nothing is known was not idle, so it is in no mean.
+    let mean = |total: Option<f64>, known_ms: u64| {
+        total.map(|total| total * 1e3 / if known_ms > 0 { known_ms } else { length_ms } as f64)
+    };
+    let resource = |(used, allocated): (Option<f64>, Option<f64>), measured: f64| {
         Some(ResourceUsage {
-            used: mean(used),
-            allocated: mean(allocated),
-            percent_of_allocated,
+            used: mean(used, known.measured_ms),
+            allocated: mean(allocated, known.listed_ms),
+            waste: mean(allocated.and(used).map(|used| measured - used), known.measured_ms),
+            unmeasured_allocated: mean(allocated.map(|all| (all - measured).max(0.0)), known.listed_ms),
+            percent_of_allocated: percent(used, Some(measured)),
             ..Default::default()
         })
     };
@@ -157,8 +199,8 @@ fn row(group: &Group, known: &Known, length_ms: u64) -> UsageRow {
         shared: group.shared,
         containers,
         containers_measured,
-        cpu: resource(cpu, amounts.cpu_ms),
-        memory: resource(memory, amounts.rss_ms),
+        cpu: resource(cpu, amounts.measured_core_seconds),
+        memory: resource(memory, amounts.measured_byte_seconds),
         disk: Some(ResourceUsage::default()),
         cpu_throttled_percent: amounts.throttled_percent(),
         consumption: Some(Consumption {

@@ -2,6 +2,7 @@
 
 mod checks;
 mod committer;
+mod foreign_runs;
 #[cfg(test)]
 mod large_tests;
 mod output;
@@ -25,6 +26,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 pub(crate) use self::checks::check_record;
 pub(crate) use self::committer::Committer;
+pub(crate) use self::foreign_runs::ForeignRuns;
 use crate::Shared;
 use crate::access::Caller;
 

@@ -310,7 +310,9 @@ impl<'a> Session<'a> {
             keys.retain(|key| !agent.runs.contains_key(key));
         }
         let runs = self.shared.store.runs_by_key(keys.into_iter().collect()).await?;
-        self.agent.lock().recall(runs);
+        let mut agent = self.agent.lock();
+        self.shared.foreign_runs.note(&agent, &runs);
+        agent.recall(runs);
         Ok(())
     }
 

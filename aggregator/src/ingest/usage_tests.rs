@@ -196,3 +196,40 @@ async fn doubtful_figures_are_explained() {
     sidecar.send_batch(UsageBatch { status, ..batch(late, vec![], vec![]) }).await.unwrap();
     assert_eq!(finding_codes(&server).await, ["containers-unmeasured", "clock-skew"]);
 }
+
+#[tokio::test]
+async fn an_end_is_no_earlier_than_the_last_sample() {
+    for end_after_ms in [0, 3] {
+        let (server, start_ms) = (TestServer::start().await, now_ms() - 60_000);
+        let mut sidecar = server.sidecar("s0").await;
+        for n in 0..=5 {
+            sidecar.send_batch(second(start_ms, n)).await.unwrap();
+        }
+        drop(sidecar);
+        let server = server.crash().await;
+        let end = Some(RunEnd { at_ms: start_ms + end_after_ms, ..RunEnd::default() });
+        let orphan = RunRecord { container_id: "c".into(), end, ..RunRecord::default() };
+        server.sidecar("s0").await.send(now_ms(), vec![orphan], vec![]).await;
+        let run = runs(&server).await.remove(0);
+        assert_eq!(run.ended_at, Some(sidelight_proto::time::from_ms(start_ms + 5000)));
+        assert_near(run.cpu_percent_of_allocated, 50.0);
+    }
+}
+
+#[tokio::test]
+async fn runs_that_another_host_reported_first_are_counted_and_named() {
+    let (server, now) = (TestServer::start().await, now_ms());
+    let of = |agent_id| {
+        ["c", "d"].map(|id| ended(command_run(agent_id, "web", id, id, now), now, "TASK_FINISHED"))
+    };
+    let (mut first, mut second) = (server.sidecar("s0").await, server.sidecar("s1").await);
+    first.send(now, of("s0").into(), vec![]).await;
+    for _ in 0..2 {
+        second.send(now, of("s1").into(), vec![]).await;
+    }
+    let diagnosis = server.usage().await.diagnose(DiagnoseRequest::default()).await.unwrap().into_inner();
+    let [found] = &diagnosis.findings[..] else { panic!("{diagnosis:?}") };
+    assert_eq!((&*found.code, &*found.hostname), ("runs-of-another-host", "host-s1"));
+    assert!(found.problem.contains("2 runs") && found.problem.contains("of host-s0"), "{}", found.problem);
+    assert!(runs(&server).await.iter().all(|run| run.hostname == "host-s0"));
+}

@@ -187,7 +187,7 @@ impl Agent {
         pending: &mut Pending,
     ) {
         let ends: Vec<_> = records.iter_mut().map(|record| record.end.take()).collect();
-        let accepted: Vec<bool> = records.iter().map(|record| self.describe(record)).collect();
+        let accepted: Vec<bool> = records.iter().map(|record| self.describe(record, pending)).collect();
 
         let pace = self.pace();
         pending.intervals.expect_runs(samples.len().min(self.runs.len()));
@@ -209,7 +209,7 @@ impl Agent {
 
         for ((mut record, end), accepted) in records.into_iter().zip(ends).zip(accepted) {
             record.end = end;
-            let tally = if accepted { self.finish(&record, pending) } else { None };
+            let tally = if accepted { self.finish(&mut record, pending) } else { None };
             pending.runs.push((record, tally));
         }
     }
@@ -260,11 +260,13 @@ impl Agent {
     }
 
     /// Merges a record, and says whether memory holds its run.
-    fn describe(&mut self, record: &RunRecord) -> bool {
+    fn describe(&mut self, record: &RunRecord, pending: &mut Pending) -> bool {
         let has_room = self.runs.len() < MAX_RUNS;
         match self.runs.entry(run_key(&record.container_id)) {
             Entry::Occupied(mut known) => {
+                let oom_kill = Growth::of_late_oom_kill(&known.get().run.record, record);
                 let is_merged = known.get_mut().run.merge(record);
+                pending.growth.extend(oom_kill.filter(|_| is_merged).map(|growth| (*known.key(), growth)));
                 known.get_mut().note_description();
                 is_merged
             }
@@ -279,11 +281,14 @@ impl Agent {
     }
 
     /// Applies a record's end, if it has one, and gives the run's final tally.
-    fn finish(&mut self, record: &RunRecord, pending: &mut Pending) -> Option<Tally> {
-        let (end, pace) = (record.end?, self.pace());
+    fn finish(&mut self, record: &mut RunRecord, pending: &mut Pending) -> Option<Tally> {
+        let (mut end, pace) = (record.end?, self.pace());
         let live = self.runs.get_mut(&run_key(&record.container_id))?;
         if live.run.is_live() {
             let until_ms = live.run.tally.until_ms;
+            // A sidecar that outlives its host's crash has only the sandbox's times to go by.
+            end.at_ms = end.at_ms.max(live.run.tally.sampled_until_ms());
+            record.end = Some(end);
             // An old sandbox that a sidecar finds at its first start is no news.
             if self.progress.time_ms - end.at_ms < RECENT_END_MS {
                 pending.growth.push((live.run.key(), Growth::of_end(&live.run.record)));

@@ -80,7 +80,8 @@ impl Change {
         let mut keys: Vec<u64> = news.iter().map(|(record, _)| run_key(&record.container_id)).collect();
         keys.sort_unstable();
         keys.dedup();
-        let ended: crate::hash::HashSet<u64> = ends.iter().map(|(key, _)| *key).collect();
+        let ended: crate::hash::HashSet<u64> =
+            ends.iter().filter(|(_, growth)| growth.ends > 0).map(|(key, _)| *key).collect();
         let whole = |key: u64| {
             let Run { record, tally, .. } = agent.runs.get(&key)?.run.clone();
             Some(WholeRun { record, tally, end_is_news: ended.contains(&key) })
@@ -163,6 +164,7 @@ impl Agent {
         }
         for whole in &change.runs {
             if let Some(live) = self.runs.get_mut(&run_key(&whole.record.container_id)) {
+                live.growth += Growth::of_late_oom_kill(&live.run.record, &whole.record).unwrap_or_default();
                 live.run = run_of(whole);
                 live.note_description();
             }

@@ -19,6 +19,12 @@ impl Growth {
     pub(super) fn of_end(record: &RunRecord) -> Self {
         Self { ends: 1, oom_kills: record.oom_killed.into(), ..Self::default() }
     }
+
+    /// The kill that `news` tells of, if the run's end was counted without it.
+    pub(super) fn of_late_oom_kill(known: &RunRecord, news: &RunRecord) -> Option<Self> {
+        let is_late = known.end.is_some() && !known.oom_killed && news.oom_killed;
+        is_late.then(|| Self { oom_kills: 1, ..Self::default() })
+    }
 }
 
 impl From<&Interval> for Growth {

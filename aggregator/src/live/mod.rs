@@ -207,6 +207,7 @@ impl Live {
         if let Some(agent) = self.by_id(&record.agent_id)
             && let Some(live) = agent.lock().runs.get_mut(&run_key(&record.container_id))
         {
+            live.growth += Growth::of_late_oom_kill(&live.run.record, &record).unwrap_or_default();
             live.run.merge(&record);
         }
         self.announce(Arc::new(record));

@@ -216,8 +216,9 @@ impl Adviser<'_> {
         }
         needs.push(allocation_need(disk, |bytes| format!("{} of disk", words::bytes(bytes))));
         needs.push(allocation_need(gpus, |count| format!("{count} GPUs")));
-        let is_counted =
-            |agent: &&sidelight_proto::v1::Agent| cluster.master.is_none() || agent.active.is_some();
+        let is_counted = |agent: &&sidelight_proto::v1::Agent| {
+            cluster.master.is_none() || agent.active.is_some() && agent.replaced_by.is_empty()
+        };
         let current = cluster.agents.iter().filter(is_counted).count() as u32;
         let advice = rules::agents(current, &needs).map(|(recommended, reason)| AgentAdvice {
             current,

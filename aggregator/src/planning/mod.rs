@@ -7,7 +7,7 @@ mod past;
 mod rules;
 #[cfg(test)]
 mod tests;
-mod words;
+pub(crate) mod words;
 
 use std::time::Duration;
 

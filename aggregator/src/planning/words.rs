@@ -18,7 +18,7 @@ pub(super) fn bytes(bytes: f64) -> String {
     }
 }
 
-pub(super) fn duration(seconds: f64) -> String {
+pub(crate) fn duration(seconds: f64) -> String {
     match seconds {
         ..120.0 => format!("{} s", trimmed(seconds, 3)),
         ..3_600.0 => format!("{} min", trimmed(seconds / 60.0, 0)),

@@ -9,8 +9,9 @@ use tonic::Status;
 use super::Usage;
 use super::overview::Round;
 use super::sums::{Figures, Sums, Total};
+use super::unreported::{Unreported, holds_nothing};
 use crate::Shared;
-use crate::grouping::{self, GroupId, Grouping, Placement};
+use crate::grouping::{self, Dimension, GroupId, Grouping, Placement};
 use crate::hash::HashMap;
 use crate::live::{Agent, LiveRun};
 use crate::run::Run;
@@ -24,7 +25,9 @@ pub(crate) async fn current(
     window_ms: i64,
 ) -> Result<Usage, Status> {
     let round = shared.overview.answering(&selection, &grouping, window_ms);
-    let mut table = Table { selection, grouping, window_ms, now_ms: now_ms(), ..Table::default() };
+    let unreported = Unreported::new(shared, &selection, &grouping);
+    let mut table =
+        Table { selection, grouping, window_ms, now_ms: now_ms(), unreported, ..Table::default() };
     if let Some(round) = round {
         table.add_round(&round);
         return Ok(table.into_usage(shared));
@@ -47,6 +50,7 @@ struct Table {
     now_ms: i64,
     groups: HashMap<GroupId<'static>, (UsageRow, Sums)>,
     total: Total,
+    unreported: Unreported,
     coverage: Coverage,
 }
 
@@ -57,6 +61,7 @@ impl Table {
         for (run, total) in round.owners.values() {
             if let Some(placed) = self.grouping.place(&self.selection, &[run], 0).pop() {
                 self.total.merge(total);
+                self.unreported.subtract(&run.record.framework_id, total.sums.allocation());
                 self.sums_of(&placed).merge(&total.sums);
             }
         }
@@ -83,7 +88,10 @@ impl Table {
         counted.dedup();
         let (window_ms, now_ms) = (self.window_ms, self.now_ms);
         let figures = |carrier: usize| Figures::of(family[carrier], agent, window_ms, until_ms, now_ms);
-        counted.into_iter().filter_map(figures).for_each(|figures| self.total.add(&figures, agent));
+        for figures in counted.into_iter().filter_map(figures) {
+            self.total.add(&figures, agent);
+            self.unreported.subtract(&runs[0].record.framework_id, figures.allocation());
+        }
         for placed in &placements {
             if let Some(figures) = figures(placed.carrier) {
                 self.sums_of(placed).add(&figures);
@@ -105,9 +113,30 @@ impl Table {
         sums
     }
 
-    fn into_usage(self, shared: &Shared) -> Usage {
+    /// In an answer by framework alone, a framework that holds nothing gets a row of zeros.
+    fn add_unreported(&mut self) {
+        let (unreported, everything) = (std::mem::take(&mut self.unreported), Selection::default());
+        for run in unreported.stand_ins() {
+            let held = run.record.allocation.filter(|_| !holds_nothing(run));
+            held.into_iter().for_each(|held| self.total.sums.add_unreported(held));
+            if unreported.has_rows
+                && (held.is_some() || self.grouping.dimensions == [Dimension::Framework])
+                && let Some(placed) = self.grouping.place(&everything, &[run], 0).pop()
+            {
+                let sums = self.sums_of(&placed);
+                held.into_iter().for_each(|held| sums.add_unreported(held));
+            }
+        }
+    }
+
+    fn into_usage(mut self, shared: &Shared) -> Usage {
+        // With no agent reporting, finding nothing does not mean that nothing runs.
+        let is_blind = self.coverage.agents_reporting == 0 && self.groups.is_empty();
+        self.add_unreported();
         let Self { groups, total, mut coverage, grouping, selection, now_ms, .. } = self;
-        coverage.agents_expected += shared.cluster.agents_without_sidecar(&shared.live, &selection);
+        coverage.agents_expected = (coverage.agents_expected
+            + shared.cluster.agents_without_sidecar(&shared.live, &selection))
+        .saturating_sub(shared.cluster.replaced_agents_in_memory(&shared.live, &selection));
         coverage.outage = crate::fleet::readiness::outage(shared).map(Into::into);
         coverage.containers_starting = total.starting;
         coverage.oldest_sample_age_seconds =
@@ -119,16 +148,17 @@ impl Table {
                 row.framework_name.clear();
             }
         }
-        // With no agent reporting, finding nothing does not mean that nothing runs.
-        let is_blind = coverage.agents_reporting == 0 && rows.is_empty();
-        let total = if is_blind { Sums::unknown_row() } else { total.sums.into_row(UsageRow::default()) };
+        let total = if is_blind && !total.sums.has_unreported() {
+            Sums::unknown_row()
+        } else {
+            total.sums.into_row(UsageRow::default())
+        };
         if grouping.dimensions.is_empty() && !rows.is_empty() {
             let shared = rows[0].1.shared;
             rows = vec![(GroupId::new(), UsageRow { shared, ..total.clone() })];
         }
         (coverage.containers_running, coverage.containers_measured) =
             (total.containers, total.containers_measured);
-        shared.cluster.add_framework_rows(&selection, &grouping, &mut rows);
         Usage { rows, total, coverage }
     }
 }

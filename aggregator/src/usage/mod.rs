@@ -5,6 +5,7 @@ pub(crate) mod overview;
 mod sums;
 #[cfg(test)]
 mod tests;
+mod unreported;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,6 +19,7 @@ use tokio::time::MissedTickBehavior;
 use tonic::Status;
 
 pub(crate) use self::current::current;
+pub(crate) use self::sums::thousandths;
 use crate::access::Caller;
 use crate::grouping::{GroupId, Grouping};
 use crate::live::MAX_WINDOW_MS;
@@ -125,15 +127,12 @@ fn parse_order(order: &str) -> Result<Rank, Status> {
     fn largest(resource: Option<ResourceUsage>, figure: fn(ResourceUsage) -> Option<f64>) -> f64 {
         resource.and_then(figure).map_or(f64::MAX, |figure| -figure)
     }
-    fn waste(resource: ResourceUsage) -> Option<f64> {
-        Some(resource.allocated? - resource.used?)
-    }
     Ok(match order {
         "" | "key" => |_| 0.0,
         "cpu" => |row| largest(row.cpu, |cpu| cpu.used),
         "memory" => |row| largest(row.memory, |memory| memory.used),
-        "cpu_waste" => |row| largest(row.cpu, waste),
-        "memory_waste" => |row| largest(row.memory, waste),
+        "cpu_waste" => |row| largest(row.cpu, |cpu| cpu.waste),
+        "memory_waste" => |row| largest(row.memory, |memory| memory.waste),
         other => {
             return Err(Status::invalid_argument(format!(
                 "cannot order by {other:?}; the choices are key, cpu, memory, cpu_waste and memory_waste"

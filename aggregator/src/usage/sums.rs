@@ -1,5 +1,6 @@
 //! Adds runs up into a row, keeping unknown apart from zero.
 
+use sidelight_proto::ingest::v1::Allocation;
 use sidelight_proto::v1::{ResourceUsage, UsageRow};
 
 use crate::live::{Agent, Counter, CpuUse, LiveRun, MAX_WINDOW_MS, Size};
@@ -26,6 +27,11 @@ impl<'a> Figures<'a> {
         let is_known = live.heard_ms.is_some_and(|ms| now_ms - ms <= agent.patience_ms() + MAX_WINDOW_MS);
         let cpu = live.cpu_use(window_ms, until_ms).filter(|_| is_known);
         (live.run.is_live() || cpu.is_some()).then_some(Self { live, cpu, is_known })
+    }
+
+    /// What the run holds now.
+    pub(super) fn allocation(&self) -> Allocation {
+        self.live.run.record.allocation.filter(|_| self.live.run.is_live()).unwrap_or_default()
     }
 }
 
@@ -59,6 +65,8 @@ impl Total {
 pub(super) struct Sums {
     containers: u32,
     measured: u32,
+    /// The master charges something to it that no sidecar reports.
+    has_unreported: bool,
     cpu: Resource,
     memory: Resource,
     disk: Resource,
@@ -76,6 +84,8 @@ pub(super) struct Sums {
 struct Resource {
     used: Option<f64>,
     allocated: Option<f64>,
+    waste: Option<f64>,
+    unmeasured_allocated: f64,
     limit: Option<f64>,
     some_without_limit: bool,
     unlimited: bool,
@@ -111,10 +121,14 @@ impl Sums {
             allocation.memory_unlimited,
         );
         self.disk.add_allocation(allocation.disk_bytes, allocation.disk_limit_bytes, false);
+        let size = |size| live.readings.size(size).filter(|_| is_known).map(|bytes| bytes as f64);
+        // A run did not waste the part of the window before its start.
+        self.cpu.add_waste(allocation.cpus, cpu.map(|cpu| cpu.cores / cpu.presence));
+        self.memory.add_waste(allocation.memory_bytes, size(Size::Rss));
+        self.disk.add_waste(allocation.disk_bytes, size(Size::Disk));
         if !is_known {
             return;
         }
-        let size = |size| live.readings.size(size).map(|bytes| bytes as f64);
         if let Some(bytes) = size(Size::Rss) {
             self.memory.add_use(bytes, allocation.memory_bytes, allocation.memory_limit_bytes);
         }
@@ -132,7 +146,34 @@ impl Sums {
         add(&mut self.network_tx, rate(Counter::NetworkTx));
     }
 
+    /// Adds an allocation that only the master knows of.
+    pub(super) fn add_unreported(&mut self, allocation: Allocation) {
+        self.has_unreported = true;
+        for (resource, allocated) in [
+            (&mut self.cpu, allocation.cpus),
+            (&mut self.memory, allocation.memory_bytes),
+            (&mut self.disk, allocation.disk_bytes),
+        ] {
+            resource.add_allocation(allocated, None, false);
+            resource.add_waste(allocated, None);
+        }
+    }
+
+    pub(super) fn allocation(&self) -> Allocation {
+        Allocation {
+            cpus: self.cpu.allocated,
+            memory_bytes: self.memory.allocated,
+            disk_bytes: self.disk.allocated,
+            ..Allocation::default()
+        }
+    }
+
+    pub(super) fn has_unreported(&self) -> bool {
+        self.has_unreported
+    }
+
     pub(super) fn merge(&mut self, other: &Self) {
+        self.has_unreported |= other.has_unreported;
         self.containers += other.containers;
         self.measured += other.measured;
         self.cpu.merge(&other.cpu);
@@ -150,7 +191,7 @@ impl Sums {
 
     /// Fills in a row's figures.
     pub(super) fn into_row(self, row: UsageRow) -> UsageRow {
-        let is_idle = self.containers == 0;
+        let is_idle = self.containers == 0 && !self.has_unreported;
         UsageRow {
             key: Some(row.key.unwrap_or_default()),
             containers: self.containers,
@@ -185,6 +226,8 @@ impl Resource {
     fn merge(&mut self, other: &Self) {
         add(&mut self.used, other.used);
         add(&mut self.allocated, other.allocated);
+        add(&mut self.waste, other.waste);
+        self.unmeasured_allocated += other.unmeasured_allocated;
         add(&mut self.limit, other.limit);
         self.some_without_limit |= other.some_without_limit;
         self.unlimited |= other.unlimited;
@@ -213,6 +256,13 @@ impl Resource {
         self.unlimited |= unlimited;
     }
 
+    fn add_waste(&mut self, allocated: Option<f64>, used: Option<f64>) {
+        match used {
+            Some(used) => add(&mut self.waste, allocated.map(|allocated| allocated - used)),
+            None => self.unmeasured_allocated += allocated.unwrap_or(0.0),
+        }
+    }
+
     /// With nothing running, zero is known to be the answer.
     fn finish(self, is_idle: bool) -> ResourceUsage {
         let zero = is_idle.then_some(0.0);
@@ -221,6 +271,8 @@ impl Resource {
         ResourceUsage {
             used: self.used.or(zero),
             allocated: self.allocated.map(thousandths).or(zero),
+            waste: self.waste.or(zero),
+            unmeasured_allocated: self.allocated.or(zero).map(|_| thousandths(self.unmeasured_allocated)),
             limit: limit.map(thousandths),
             unlimited: self.unlimited,
             percent_of_allocated: share(self.of_allocated),
@@ -236,6 +288,6 @@ fn add(sum: &mut Option<f64>, value: Option<f64>) {
 }
 
 /// Mesos keeps three decimals, so anything finer in a sum of allocations is rounding error.
-fn thousandths(amount: f64) -> f64 {
+pub(crate) fn thousandths(amount: f64) -> f64 {
     (amount * 1000.0).round() / 1000.0
 }

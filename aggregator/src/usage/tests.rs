@@ -346,6 +346,40 @@ async fn stale_data_shows_in_the_coverage_and_then_becomes_unknown() {
 }
 
 #[tokio::test]
+async fn waste_is_of_what_is_measured() {
+    let server = TestServer::start().await;
+    let (mut well, mut silent) = (server.sidecar("s0").await, server.sidecar("s1").await);
+    let big = RunRecord {
+        allocation: Some(allocation(5.0, 4096)),
+        ..command_run("s1", "busy", "b", "b", long_ago())
+    };
+    let then = now_ms() - 100_000;
+    silent
+        .send(then, vec![big], vec![sample("b", then - 1000, 5.0, 4000), sample("b", then, 10.0, 4000)])
+        .await;
+    let runs = [("busy", "a"), ("lazy", "c")].map(|(name, id)| command_run("s0", name, id, id, long_ago()));
+    send_steady(&mut well, runs.into(), &[("a", 0.8), ("c", 0.1)]).await;
+
+    let answer = server.json("/v1/usage?group_by=framework&order_by=cpu_waste").await;
+    let (first, second) = (&answer["rows"][0], &answer["rows"][1]);
+    assert_eq!([&first["name"], &second["name"]], ["lazy", "busy"]);
+    for (row, waste, unmeasured) in [(first, 0.9, 0.0), (second, 0.2, 5.0), (&answer["total"], 1.1, 5.0)] {
+        assert_near(row["cpu"]["waste"].as_f64(), waste);
+        assert_near(row["cpu"]["unmeasured_allocated"].as_f64(), unmeasured);
+    }
+    assert_near(second["memory"]["waste"].as_f64(), (64 * MIB) as f64);
+    assert!(server.json("/v1/usage?run=b").await["total"]["cpu"]["waste"].is_null());
+}
+
+#[tokio::test]
+async fn a_new_run_did_not_waste_the_time_before_its_start() {
+    let (server, now) = (TestServer::start().await, now_ms());
+    let samples = vec![start_sample("c", now - 2000), sample("c", now, 1.5, 1)];
+    server.sidecar("s0").await.send(now, vec![command_run("s0", "web", "t", "c", now - 2000)], samples).await;
+    assert_near(server.json("/v1/usage").await["total"]["cpu"]["waste"].as_f64(), 0.25);
+}
+
+#[tokio::test]
 async fn a_run_with_no_reading_counts_as_starting_only_at_first() {
     let server = TestServer::start().await;
     let (mut sidecar, now) = (server.sidecar("s0").await, now_ms());

@@ -53,6 +53,9 @@ pub(crate) async fn run(args: Args) -> Result {
     }
     let width = terminal::width().filter(|_| !args.wide);
     let mut sections = vec![totals(&answer).render(width)];
+    if answer.coverage.is_some_and(|it| (1..it.agents_expected).contains(&it.agents_reporting)) {
+        sections[0] += &(paint(DIM, "USED and its % are of the agents that are measured.") + "\n");
+    }
     if !answer.agents.is_empty() {
         sections.push(agents(&answer.agents, args.wide).render(width));
     }
@@ -74,7 +77,7 @@ fn totals(answer: &GetClusterResponse) -> Table {
             show(of.allocated),
             share(of.allocated),
             show(of.used),
-            share(of.used),
+            of.percent_of_capacity.map_or_else(|| share(of.used), |share| units::percent(Some(share))),
             show(of.unallocated),
         ];
         table.row([name.into()].into_iter().chain(figures.map(Cell::figure)));
@@ -100,6 +103,7 @@ fn agents(agents: &[Agent], wide: bool) -> Table {
     for agent in agents {
         let runs = if agent.reporting { agent.containers.to_string() } else { units::UNKNOWN.to_owned() };
         let state = match (agent.active, agent.reporting) {
+            _ if !agent.replaced_by.is_empty() => "replaced by a new id",
             (Some(false), true) => "inactive",
             (Some(false), false) => "inactive, not reporting",
             (_, false) => "not reporting",

@@ -6,6 +6,8 @@ use crate::terminal::{DIM, DOUBTFUL, paint, units};
 
 /// Samples older than this are called out.
 const STALE_SECONDS: f64 = 30.0;
+/// A period with data for less than this much of it is called out.
+const WHOLE_PERCENT: f64 = 99.0;
 /// A UUID's first group, which is enough to select a run by.
 const SHORT_ID: usize = 8;
 
@@ -37,9 +39,13 @@ fn counts(coverage: Option<Coverage>) -> (String, bool) {
     if let Some(age) = stale {
         words += &format!(", oldest sample {} old", units::duration(age));
     }
+    let is_short = coverage.percent_with_data.is_some_and(|share| share < WHOLE_PERCENT);
+    if let Some(seconds) = coverage.seconds_with_data.filter(|_| is_short) {
+        words += &format!(", data for only {} of the period", units::duration(seconds));
+    }
     let whole = coverage.agents_reporting >= coverage.agents_expected
         && coverage.containers_measured + coverage.containers_starting >= coverage.containers_running;
-    (words, whole && stale.is_none())
+    (words, whole && stale.is_none() && !is_short)
 }
 
 pub(crate) fn coverage_line(of: Option<Coverage>) -> String {

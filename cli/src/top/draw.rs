@@ -13,7 +13,10 @@ use unicode_width::UnicodeWidthStr;
 use super::{app::App, list::List, output::Output};
 use crate::{
     commands::{
-        usage::{Sort, view::NOW},
+        usage::{
+            Sort,
+            view::{NOW, is_partly_unmeasured},
+        },
         words,
     },
     terminal::{text, units},
@@ -112,6 +115,10 @@ fn draw_list(frame: &mut Frame, area: Rect, list: &mut List, sort: Sort) {
 fn name_cell(name: &str, row: &UsageRow, width: usize) -> Line<'static> {
     let remark = match row.containers {
         _ if row.shared => " shared",
+        _ if is_partly_unmeasured(row) && row.cpu.is_some_and(|cpu| cpu.used.is_some()) => {
+            " partly unmeasured"
+        }
+        _ if is_partly_unmeasured(row) => " unmeasured",
         0 => " ended",
         _ => "",
     };

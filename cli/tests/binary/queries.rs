@@ -63,6 +63,41 @@ Incomplete: 1/2 agents reporting, 2/3 containers measured. `sidelight doctor` sa
 }
 
 #[tokio::test]
+async fn waste_is_ranked_and_shown_for_what_is_measured() {
+    let with = |name, containers, used, allocated, waste, unmeasured| {
+        let (allocated, unmeasured_allocated) = (Some(allocated), Some(unmeasured));
+        let cpu = Some(ResourceUsage { used, allocated, waste, unmeasured_allocated, ..Default::default() });
+        UsageRow { cpu, containers, ..row(name, used) }
+    };
+    let rows = vec![
+        with("busy", 1, Some(0.8), 6.0, Some(0.2), 5.0),
+        with("dark", 0, None, 3.0, None, 3.0),
+        with("lazy", 1, Some(0.1), 1.0, Some(0.9), 0.0),
+    ];
+    let coverage = Coverage {
+        agents_expected: 1,
+        agents_reporting: 1,
+        seconds_with_data: Some(240.0),
+        percent_with_data: Some(0.01),
+        ..Default::default()
+    };
+    let usage = GetUsageResponse { rows, coverage: Some(coverage), ..Default::default() };
+    let served = Mock { usage, ..Default::default() }.serve().await;
+    let stdout = run(&served.address, "usage --sort cpu-waste").await.exited(0).stdout;
+    let lines: Vec<_> =
+        stdout.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    let expected = [
+        "lazy 1 0.100 1.000 - - - - 0.900",
+        "busy 1 0.800 6.000 - - - - 0.200 partly unmeasured",
+        "dark - - 3.000 - - - - - unmeasured",
+    ];
+    assert_eq!(lines[1..4], expected);
+
+    let stdout = run(&served.address, "usage --since 30d").await.exited(0).stdout;
+    assert!(stdout.contains("Incomplete: ") && stdout.contains("data for only 4m of the period"), "{stdout}");
+}
+
+#[tokio::test]
 async fn json_joins_all_pages() {
     let served = serve_usage().await;
     for (args, list) in [("usage --json", "rows"), ("runs --json", "runs")] {

@@ -231,6 +231,51 @@ async fn a_period_gives_hours_used_against_hours_allocated() {
 }
 
 #[tokio::test]
+async fn a_period_says_how_much_of_it_has_data_and_its_means_are_of_that_time() {
+    let (server, start) = (TestServer::start().await, hours_ago(2));
+    let web = Life(command_run("a", "shop", "web.1", "c1", start), vec![(0.25, 64); 24]);
+    report(&server, "a", start..start + 4 * MINUTE_MS, STEP_MS, &[web]).await;
+    before_and_after_sealing(server, async |server| {
+        let month = server.json("/v1/usage?since=30d").await;
+        assert_eq!(month["warnings"].as_array().unwrap().len(), 1, "{month}");
+        assert!(month["warnings"][0].as_str().unwrap().contains("data for 4 min of the period"), "{month}");
+        assert_near(month["coverage"]["seconds_with_data"].as_f64(), 240.0);
+        assert_near(month["total"]["cpu"]["used"].as_f64(), 0.25);
+        assert_near(month["total"]["cpu"]["allocated"].as_f64(), 1.0);
+
+        let whole =
+            server.json(&format!("/v1/usage?since={}&until={}", start / 1000, start / 1000 + 240)).await;
+        assert_eq!(whole["warnings"], serde_json::json!([]));
+        assert_near(whole["coverage"]["percent_with_data"].as_f64(), 100.0);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_periods_percent_and_waste_are_of_the_allocation_that_was_measured() {
+    let (server, start) = (TestServer::start().await, hours_ago(2));
+    let web = Life(command_run("lost", "shop", "web.1", "c1", start), vec![(0.29, 64); 9]);
+    report(&server, "lost", start..start + 2 * STEP_MS, STEP_MS, &[web]).await;
+    // A large run beside it is listed, and never sampled.
+    let large = RunRecord {
+        allocation: Some(allocation(10.0, 4096)),
+        ..command_run("b", "shop", "db.1", "c2", start)
+    };
+    let end = start + 2 * STEP_MS;
+    sidecar(&server, "b", STEP_MS).await.send(end, vec![ended(large, end, "TASK_FINISHED")], vec![]).await;
+    before_and_after_sealing(server, async |server| {
+        for select in ["app=web", "framework=shop"] {
+            let usage = server.json(&format!("/v1/usage?since=4h&{select}")).await;
+            assert_near(usage["total"]["cpu"]["percent_of_allocated"].as_f64(), 29.0);
+            assert_near(usage["total"]["memory"]["percent_of_allocated"].as_f64(), 50.0);
+            assert_near(usage["total"]["cpu"]["waste"].as_f64(), 0.71);
+            assert!(usage["warnings"].to_string().contains("CPU use is known for"), "{usage}");
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn an_apps_statistics_are_those_of_its_single_instances() {
     let (server, start) = (TestServer::start().await, hours_ago(3));
     let life =

@@ -1,7 +1,7 @@
 // The headline figures: what is used, out of what, and how much of it is measured.
 
 import { h } from "../core/dom.js";
-import { RESOURCES, RESOURCE_NAMES, bytes, number, percent, percentOf } from "../core/format.js";
+import { RESOURCES, RESOURCE_NAMES, bytes, number, percent } from "../core/format.js";
 import { Panel, badge, bar } from "./controls.js";
 
 /** @import { Child } from "../core/dom.js" */
@@ -24,8 +24,7 @@ export class Gauges {
 
 /** @param {Api.Amounts} amounts @param {(value?: number) => string} show */
 function gauge(amounts, show) {
-  const { used, allocated, capacity, limit } = amounts;
-  const share = amounts.percent_of_allocated ?? percentOf(used, allocated);
+  const { used, allocated, capacity, limit, percent_of_allocated: share } = amounts;
   const words = used === undefined ? "not measured" : share === undefined ? "used" : `used, ${percent(share)} of allocated`;
   return [
     h("p", "figure", h("strong", {}, show(used)), h("span", {}, words)),

@@ -14,17 +14,12 @@ const MORE_ROWS = 100;
 const MAX_ROWS = 50_000;
 const NOTABLE_THROTTLING_PERCENT = 5;
 
-/** @param {Api.Amounts} [amounts] */
-function waste({ used, allocated } = {}) {
-  return used === undefined || allocated === undefined ? undefined : Math.max(0, allocated - used);
-}
-
 /** By the aggregator's names for them. @type {Record<string, { title: string, of: (row: Api.UsageRow) => number | undefined }>} */
 const RANKINGS = {
   cpu: { title: "CPU used", of: (row) => row.cpu?.used },
-  cpu_waste: { title: "CPU waste", of: (row) => waste(row.cpu) },
+  cpu_waste: { title: "CPU waste", of: (row) => row.cpu?.waste },
   memory: { title: "Memory used", of: (row) => row.memory?.used },
-  memory_waste: { title: "Memory waste", of: (row) => waste(row.memory) },
+  memory_waste: { title: "Memory waste", of: (row) => row.memory?.waste },
 };
 
 /** @typedef {{ title: string, groupBy: string, name: (row: Api.UsageRow) => string, target: (row: Api.UsageRow) => Api.Selector | false }} Kind */
@@ -81,7 +76,7 @@ export function usageTable(noun, selector, signal) {
       saveSetting(sortName, order().column === column && !order().isReversed ? `-${column}` : column);
       reload();
     };
-    const hint = column.endsWith("waste") && "Allocated and not used";
+    const hint = column.endsWith("waste") && "Allocated and not used, of what is measured";
     return h("th", { scope: "col", title: hint, "aria-sort": order().column === column && direction }, button(title, sort));
   };
 
@@ -89,7 +84,7 @@ export function usageTable(noun, selector, signal) {
   const arrange = (rows) => {
     const { column, isReversed } = order();
     const [size, names] = [RANKINGS[column]?.of, new Intl.Collator("en", { numeric: true })];
-    const sorted = rows.toSorted((a, b) => (size ? (size(b) ?? -1) - (size(a) ?? -1) : names.compare(kind.name(a), kind.name(b))));
+    const sorted = rows.toSorted((a, b) => (size ? (size(b) ?? -Number.MAX_VALUE) - (size(a) ?? -Number.MAX_VALUE) : names.compare(kind.name(a), kind.name(b))));
     const top = (isReversed ? sorted.reverse() : sorted).slice(0, shown);
     const place = (/** @type {Api.UsageRow} */ row) => places.get(JSON.stringify(row.key)) ?? shown;
     if (isBeingPicked(panel.body)) top.sort((a, b) => place(a) - place(b));
@@ -122,11 +117,11 @@ export function usageTable(noun, selector, signal) {
 function tableRows(rows, kind) {
   /** @param {Api.Amounts} amounts @param {Api.Resource} name */
   const cells = (amounts, name) => {
-    const { show } = RESOURCES[name];
+    const [{ show }, unmeasured] = [RESOURCES[name], amounts.unmeasured_allocated ?? 0];
     const allocated = name === "cpu" ? number(amounts.allocated) : bytes(amounts.allocated);
     return [
       h("td", {}, show(amounts.used), amounts.allocated ? [h("span", "of", ` of ${allocated}`), bar(amounts)] : []),
-      h("td", {}, show(waste(amounts))),
+      h("td", {}, show(amounts.waste && Math.max(0, amounts.waste)), unmeasured > 0 && h("span", "detail", `${show(unmeasured)} unmeasured`)),
     ];
   };
   return rows.map((row) =>
@@ -137,10 +132,11 @@ function tableRows(rows, kind) {
 function nameCell(row, kind) {
   const [name, target, throttled] = [kind.name(row), kind.target(row), row.cpu_throttled_percent ?? 0];
   const isTask = kind === KINDS.task;
+  const isUnreported = row.containers === 0 && Boolean(row.cpu?.unmeasured_allocated);
   return h("th", { scope: "row" },
     target ? link(name, target) : h("span", "name", name),
     h("span", "detail",
-      isTask ? row.name !== name && row.name : count(row.containers, "container"),
+      isTask ? row.name !== name && row.name : !isUnreported && count(row.containers, "container"),
       isTask && row.containers === 0 && badge("", "Ended"),
       row.shared && badge("", "Shared", "The figures are those of a container that serves other tasks too"),
       throttled >= NOTABLE_THROTTLING_PERCENT && badge("warning", `Throttled ${percent(throttled)}`)));

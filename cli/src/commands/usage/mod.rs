@@ -10,7 +10,7 @@ use std::{
 use clap::ValueEnum;
 use sidelight_proto::{
     time::Timestamp,
-    v1::{GetUsageRequest, GetUsageResponse, ResourceUsage, UsageRow},
+    v1::{GetUsageRequest, GetUsageResponse, UsageRow},
 };
 
 use self::view::View;
@@ -47,7 +47,7 @@ pub(crate) struct Args {
     /// The end of that period [default: now]
     #[arg(long, value_name = "TIME", value_parser = moment, requires = "since")]
     until: Option<Timestamp>,
-    /// What to put first; waste is what is allocated and not used
+    /// What to put first; waste is what measured containers are allocated and do not use
     #[arg(long, value_name = "BY", default_value = "cpu")]
     sort: Sort,
     /// Show only the first rows; the total still holds them all
@@ -97,12 +97,11 @@ impl Sort {
 
     /// Puts the largest first and the unknown last, and equals in order of name.
     pub(crate) fn apply(self, rows: &mut [UsageRow]) {
-        let waste = |usage: ResourceUsage| Some(usage.allocated? - usage.used?);
         let figure = |row: &UsageRow| match self {
             Self::Cpu => row.cpu?.used,
             Self::Memory => row.memory?.used,
-            Self::CpuWaste => waste(row.cpu?),
-            Self::MemoryWaste => waste(row.memory?),
+            Self::CpuWaste => view::waste(row, row.cpu?),
+            Self::MemoryWaste => view::waste(row, row.memory?),
             Self::Name => None,
         };
         let size = |row: &UsageRow| figure(row).unwrap_or(f64::NEG_INFINITY);
@@ -121,7 +120,12 @@ pub(crate) async fn run(args: Args) -> Result {
         until: args.since.map(|_| args.until.unwrap_or_else(units::now)),
         ..Default::default()
     };
-    let view = View { groupings: &args.group_by, wide: args.wide, period: request.since.zip(request.until) };
+    let view = View {
+        groupings: &args.group_by,
+        wide: args.wide,
+        sort: args.sort,
+        period: request.since.zip(request.until),
+    };
     let answer = fetch(&client, request.clone(), args.sort, args.limit).await?;
     answer.warnings.iter().for_each(terminal::warn);
     if args.watch {

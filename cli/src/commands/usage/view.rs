@@ -5,6 +5,7 @@ use sidelight_proto::{
     v1::{Consumption, GetUsageResponse, ResourceUsage, UsageRow},
 };
 
+use super::Sort;
 use crate::{
     commands::{
         grouping::{self, Grouping, Names},
@@ -21,7 +22,10 @@ use crate::{
 pub(crate) type Figure = (&'static str, fn(&UsageRow) -> String);
 
 pub(crate) const NOW: [Figure; 7] = [
-    ("RUNS", |row| row.containers.to_string()),
+    ("RUNS", |row| match row.containers {
+        0 if is_partly_unmeasured(row) => units::UNKNOWN.to_owned(),
+        containers => containers.to_string(),
+    }),
     ("CPU", |row| decimal(cpu(row).used)),
     ("ALLOC", |row| while_running(row, decimal(cpu(row).allocated))),
     ("%ALLOC", |row| percent(cpu(row).percent_of_allocated)),
@@ -39,6 +43,9 @@ const PERIOD: [Figure; 7] = [
     ("ALLOC", |row| decimal(consumption(row).gib_hours_allocated)),
     ("%ALLOC", |row| percent(memory(row).percent_of_allocated)),
 ];
+
+const CPU_WASTE: Figure = ("CPU-WASTE", |row| decimal(waste(row, cpu(row)).map(|cores| cores.max(0.0))));
+const MEMORY_WASTE: Figure = ("MEM-WASTE", |row| bytes(waste(row, memory(row)).map(|size| size.max(0.0))));
 
 const WIDE_PERIOD: [Figure; 2] =
     [("MEAN-CPU", |row| decimal(cpu(row).used)), ("MEAN-MEMORY", |row| bytes(memory(row).used))];
@@ -70,9 +77,20 @@ fn consumption(row: &UsageRow) -> Consumption {
     row.consumption.unwrap_or_default()
 }
 
+/// An older aggregator gives neither waste nor what is unmeasured, but a wholly measured row implies it.
+pub(super) fn waste(row: &UsageRow, usage: ResourceUsage) -> Option<f64> {
+    let is_implied = usage.unmeasured_allocated.is_none() && row.containers_measured == row.containers;
+    if is_implied { usage.waste.or(Some(usage.allocated? - usage.used?)) } else { usage.waste }
+}
+
+/// Whether the use of some of the row's CPU allocation is unknown.
+pub(crate) fn is_partly_unmeasured(row: &UsageRow) -> bool {
+    cpu(row).unmeasured_allocated > Some(0.0)
+}
+
 /// A row whose runs have all ended holds nothing, and is there for the CPU that they used.
 fn while_running(row: &UsageRow, figure: String) -> String {
-    if row.containers == 0 { String::new() } else { figure }
+    if row.containers == 0 && !is_partly_unmeasured(row) { String::new() } else { figure }
 }
 
 fn limit(usage: ResourceUsage, show: fn(Option<f64>) -> String) -> String {
@@ -82,6 +100,7 @@ fn limit(usage: ResourceUsage, show: fn(Option<f64>) -> String) -> String {
 pub(crate) struct View<'a> {
     pub(crate) groupings: &'a [Grouping],
     pub(crate) wide: bool,
+    pub(crate) sort: Sort,
     pub(crate) period: Option<(Timestamp, Timestamp)>,
 }
 
@@ -122,6 +141,10 @@ impl View<'_> {
                 answer.row_count
             ));
         }
+        if self.waste_column().is_some() {
+            notes
+                .push("Waste is of what is measured. An unmeasured allocation is left out of it.".to_owned());
+        }
         if answer.rows.iter().any(|row| row.shared) {
             notes.push("A shared row shows its whole container, which the total counts once.".to_owned());
         }
@@ -134,7 +157,8 @@ impl View<'_> {
         let keys = grouping::columns(self.groupings);
         let (figures, extra): (_, &[Figure]) =
             if self.period.is_some() { (PERIOD, &WIDE_PERIOD) } else { (NOW, &WIDE) };
-        let figures: Vec<_> = figures.iter().chain(extra.iter().filter(|_| self.wide)).collect();
+        let figures: Vec<_> =
+            figures.iter().chain(self.waste_column()).chain(extra.iter().filter(|_| self.wide)).collect();
         let titles = figures.iter().map(|(title, _)| (*title).to_owned());
         let mut table = Table::new(keys.iter().map(Grouping::title).chain(titles).chain([String::new()]));
         if !self.wide {
@@ -161,6 +185,15 @@ impl View<'_> {
         table
     }
 
+    /// The figure that rows are ranked by is shown.
+    fn waste_column(&self) -> Option<&'static Figure> {
+        match self.sort {
+            Sort::CpuWaste => Some(&CPU_WASTE),
+            Sort::MemoryWaste => Some(&MEMORY_WASTE),
+            Sort::Cpu | Sort::Memory | Sort::Name => None,
+        }
+    }
+
     fn names(&self, keys: &[Grouping], row: &UsageRow) -> Vec<String> {
         // The row's name has a part for each grouping, and is the only place that gives the host name.
         let parts: Vec<_> = row.name.split(" / ").collect();
@@ -174,9 +207,16 @@ impl View<'_> {
     fn remark(&self, row: &UsageRow) -> Cell {
         let unmeasured = row.containers.saturating_sub(row.containers_measured);
         let shared = if row.shared { "shared" } else { "" };
+        let ranked = if self.sort == Sort::MemoryWaste { memory(row) } else { cpu(row) };
+        // Over a period nearly every row lacks a moment, which is not worth a remark.
+        let least = if self.period.is_some() { ranked.allocated.unwrap_or(0.0) / 100.0 } else { 0.0 };
         match (self.period, unmeasured) {
             (None, 1..) => {
                 Cell::from(format!("{unmeasured} unmeasured {shared}").trim_end()).styled(DOUBTFUL)
+            }
+            _ if ranked.unmeasured_allocated > Some(least) => {
+                let extent = if ranked.used.is_some() { "partly " } else { "" };
+                Cell::from(format!("{extent}unmeasured {shared}").trim_end()).styled(DOUBTFUL)
             }
             (None, 0) if row.containers == 0 && !row.shared => Cell::from("ended").styled(DIM),
             _ => Cell::from(shared).styled(DIM),

@@ -174,8 +174,8 @@ async fn greet(cluster: &Cluster, server: &str, credentials: &Credentials) -> Re
     ))?;
     let groupings = [Grouping::Framework, Grouping::App];
     let answer = first_usage(&Client::new(server, credentials)?, &groupings, cluster.agents().len()).await?;
-    let mut words =
-        View { groupings: &groupings, wide: false, period: None }.render(&answer, terminal::width());
+    let mut words = View { groupings: &groupings, wide: false, sort: Sort::Cpu, period: None }
+        .render(&answer, terminal::width());
 
     words += &format!("\n{}\n", paint(BOLD, "Try these in another terminal:"));
     let program = program();

@@ -1,0 +1,71 @@
+//! What the master charges and no sidecar reports, so that `allocated` is the same in every answer.
+
+use sidelight_proto::ingest::v1::Allocation;
+
+use super::thousandths;
+use crate::Shared;
+use crate::grouping::{Dimension, Grouping};
+use crate::hash::HashMap;
+use crate::run::Run;
+use crate::selection::Selection;
+
+/// The master has sums for each agent and for each framework. Each sum is held as a stand-in run.
+#[derive(Default)]
+pub(super) struct Unreported {
+    of_agents: Vec<Run>,
+    /// By framework id. What sidecars report is taken off these.
+    of_frameworks: HashMap<String, Run>,
+    /// Without such an agent, the master and the sidecars differ only while a task starts or ends.
+    some_agent_is_unreported: bool,
+    /// The grouping asks for no more than the stand-ins can tell. Otherwise only the total has them.
+    pub(super) has_rows: bool,
+}
+
+impl Unreported {
+    pub(super) fn new(shared: &Shared, selection: &Selection, grouping: &Grouping) -> Self {
+        use Dimension::{Agent, Framework, FrameworkName, Role};
+        let (selector, by) = (&selection.selector, &grouping.dimensions);
+        let may_be_by_agent = selection.reach.is_none() && selection.value_count() == selector.agent.len();
+        let may_be_by_framework = selection.value_count() == selector.framework.len() + selector.role.len();
+        let mut agents = shared.cluster.unreported_agents(&shared.live, selection);
+        agents.retain(|run| !holds_nothing(run));
+        if may_be_by_agent && (by.contains(&Agent) || !may_be_by_framework) {
+            return Self { of_agents: agents, has_rows: by.iter().all(|by| *by == Agent), ..Self::default() };
+        }
+        if !may_be_by_framework || (agents.is_empty() && *by != [Framework]) {
+            return Self::default();
+        }
+        let frameworks = shared.cluster.selected_frameworks(selection).into_iter();
+        Self {
+            of_agents: Vec::new(),
+            of_frameworks: frameworks.map(|run| (run.record.framework_id.clone(), run)).collect(),
+            some_agent_is_unreported: !agents.is_empty(),
+            has_rows: by.iter().all(|by| matches!(by, Framework | FrameworkName | Role)),
+        }
+    }
+
+    /// Takes off what sidecars report of a framework.
+    pub(super) fn subtract(&mut self, framework_id: &str, reported: Allocation) {
+        let Some(run) = self.of_frameworks.get_mut(framework_id) else { return };
+        if !self.some_agent_is_unreported {
+            self.of_frameworks.remove(framework_id);
+            return;
+        }
+        let left = run.record.allocation.get_or_insert_default();
+        for (left, reported) in [
+            (&mut left.cpus, reported.cpus),
+            (&mut left.memory_bytes, reported.memory_bytes),
+            (&mut left.disk_bytes, reported.disk_bytes),
+        ] {
+            *left = left.map(|left| thousandths(left - reported.unwrap_or(0.0)).max(0.0));
+        }
+    }
+
+    pub(super) fn stand_ins(&self) -> impl Iterator<Item = &Run> {
+        self.of_agents.iter().chain(self.of_frameworks.values())
+    }
+}
+
+pub(super) fn holds_nothing(stand_in: &Run) -> bool {
+    stand_in.record.allocation.is_some_and(|held| held.cpus == Some(0.0) && held.memory_bytes == Some(0.0))
+}
