@@ -63,7 +63,7 @@ pub async fn run(config: Config, shutdown: CancellationToken) -> Result<(), Erro
     let link = Link::new(&config.aggregator, config.credentials.clone()).map_err(Error::new)?;
     let (interval, output_config) = (config.interval, config.output.clone());
     let service = spawn_blocking(move || open(config)).await.map_err(Error::new)?.map_err(Error::new)?;
-    let spool = service.spool.clone();
+    let (spool, first_sequence) = (service.spool.clone(), service.first_sequence);
 
     let (inbox, events) = runs::inbox();
     let (polls, poll_requests) = mpsc::channel(1);
@@ -81,6 +81,7 @@ pub async fn run(config: Config, shutdown: CancellationToken) -> Result<(), Erro
         appended: appended_seen,
         tracker: inbox.clone(),
         interval,
+        first_sequence,
     };
 
     // Either half's failure stops the other, as does dropping this future.

@@ -14,6 +14,7 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use prost::Message;
 use sidelight_proto::time::now_ms;
@@ -34,8 +35,6 @@ pub(crate) enum StateError {
         "the state directory {0} was written by a newer Sidelight (format {1}); upgrade, or give another --state-dir"
     )]
     Newer(PathBuf, u32),
-    #[error("{0} is damaged; delete the state directory, which loses only usage that was not yet delivered")]
-    Damaged(PathBuf),
     #[error("cannot use the state directory {0}: {1}; give a --state-dir that this user can write to")]
     Io(PathBuf, io::Error),
 }
@@ -47,6 +46,8 @@ pub(crate) struct StateDir {
     pub(crate) id: String,
     /// Higher than any number that an earlier start used, even if the spool lost its end.
     pub(crate) first_sequence: u64,
+    /// The identity could not be read, and is a new one.
+    pub(crate) was_damaged: bool,
     _lock: File,
 }
 
@@ -60,11 +61,18 @@ impl StateDir {
             TryLockError::Error(error) => failed(error),
         })?;
         let file = path.join("identity");
-        let (id, first_sequence) = match fs::read(&file) {
-            Ok(line) => continue_identity(&String::from_utf8_lossy(&line), path)?,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => (uuid::Uuid::new_v4().to_string(), 1),
+        let (known, was_damaged) = match fs::read(&file) {
+            Ok(line) => {
+                let age = fs::metadata(&file).and_then(|file| file.modified()).map_err(failed)?.elapsed();
+                let known =
+                    continue_identity(&String::from_utf8_lossy(&line), age.unwrap_or_default(), path)?;
+                let was_damaged = known.is_none();
+                (known, was_damaged)
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => (None, false),
             Err(error) => return Err(failed(error)),
         };
+        let (id, first_sequence) = known.unwrap_or_else(|| (uuid::Uuid::new_v4().to_string(), 1));
         let written = replace(&file, format!("{FORMAT} {id} {first_sequence}\n").as_bytes(), true);
         // On a full disk the clock alone keeps sequence numbers rising, so a sidecar that has an id runs on.
         if let Err(error) = written
@@ -72,22 +80,23 @@ impl StateDir {
         {
             return Err(failed(error));
         }
-        Ok(Self { path: path.to_owned(), id, first_sequence, _lock: lock })
+        Ok(Self { path: path.to_owned(), id, first_sequence, was_damaged, _lock: lock })
     }
 }
 
-fn continue_identity(line: &str, path: &Path) -> Result<(String, u64), StateError> {
-    let damaged = || StateError::Damaged(path.join("identity"));
+/// The id and this start's first sequence number, or `None` if the line is damaged. `age` is the file's.
+fn continue_identity(line: &str, age: Duration, path: &Path) -> Result<Option<(String, u64)>, StateError> {
     let mut words = line.split_whitespace();
-    let format = words.next().and_then(|format| format.parse().ok()).ok_or_else(damaged)?;
+    let Some(format) = words.next().and_then(|format| format.parse().ok()) else { return Ok(None) };
     if format > FORMAT {
         return Err(StateError::Newer(path.to_owned(), format));
     }
-    let id = words.next().ok_or_else(damaged)?;
-    let last = words.next().and_then(|sequence| sequence.parse::<u64>().ok());
-    let last = last.filter(|last| *last < u64::MAX / 4).ok_or_else(damaged)?;
-    // The clock keeps the numbers rising when the directory was restored from a copy.
-    Ok((id.to_owned(), last.saturating_add(SEQUENCES_PER_START).max(now_ms().unsigned_abs() * 1000)))
+    let (id, last) = (words.next(), words.next().and_then(|sequence| sequence.parse::<u64>().ok()));
+    // No start makes a batch each microsecond. So the age puts this start ahead of those that could not
+    // write the file, and the clock ahead of most that came after a copy of it was made.
+    let next =
+        |last: u64| (last + SEQUENCES_PER_START + age.as_micros() as u64).max(now_ms().unsigned_abs() * 1000);
+    Ok(id.map(str::to_owned).zip(last.filter(|last| *last < u64::MAX / 4).map(next)))
 }
 
 /// Replaces a file in one step. With `durably`, the new one also survives a power cut.
@@ -113,18 +122,29 @@ pub(crate) fn frame(message: &impl Message, bytes: &mut Vec<u8>) {
     bytes.extend(body);
 }
 
-/// The message in each frame that is whole and undamaged.
-pub(crate) fn unframe<M: Message + Default>(mut bytes: &[u8]) -> impl Iterator<Item = M> {
-    let frames = std::iter::from_fn(move || {
-        let (length, rest) = bytes.split_first_chunk()?;
-        let (checksum, rest) = rest.split_first_chunk()?;
-        let (body, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-        bytes = rest;
-        Some((u32::from_le_bytes(*checksum), body))
-    });
+/// The messages in the frames that are whole and undamaged, and the number of damaged stretches between them.
+pub(crate) fn unframe<M: Message + Default>(mut bytes: &[u8]) -> (Vec<M>, u64) {
+    let (mut messages, mut damaged, mut is_in_damage) = (Vec::new(), 0, false);
+    while !bytes.is_empty() {
+        let sound = first_frame(bytes);
+        damaged += u64::from(sound.is_none() && !is_in_damage);
+        is_in_damage = sound.is_none();
+        // A length can be damaged too, so the next frame is looked for at every byte.
+        bytes = sound.map_or(&bytes[1..], |(message, rest)| {
+            messages.push(message);
+            rest
+        });
+    }
+    (messages, damaged)
+}
+
+fn first_frame<M: Message + Default>(bytes: &[u8]) -> Option<(M, &[u8])> {
+    let (length, rest) = bytes.split_first_chunk()?;
+    let (checksum, rest) = rest.split_first_chunk()?;
+    let (body, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
     // A file can hold zeros after a power cut, and they would pass for empty frames.
-    let sound = frames.filter(|(checksum, body)| !body.is_empty() && crc32fast::hash(body) == *checksum);
-    sound.filter_map(|(_, body)| M::decode(body).ok())
+    let is_sound = !body.is_empty() && crc32fast::hash(body) == u32::from_le_bytes(*checksum);
+    Some((is_sound.then(|| M::decode(body).ok())??, rest))
 }
 
 #[cfg(test)]
@@ -150,19 +170,47 @@ mod tests {
     fn damage_drops_frames_and_never_alters_one() {
         let (messages, mut sound) = (["one", "two", "three"].map(str::to_owned), Vec::new());
         messages.iter().for_each(|message| frame(message, &mut sound));
-        assert!(unframe::<String>(&sound).eq(messages.clone()));
+        assert_eq!(unframe::<String>(&sound), (messages.to_vec(), 0));
+        for place in 0..sound.len() {
+            let mut damaged = sound.clone();
+            damaged[place] ^= 0x40;
+            let (read, stretches) = unframe::<String>(&damaged);
+            assert_eq!((read.len(), stretches), (2, 1), "byte {place}");
+        }
         crate::fuzz::fuzz(&[sound], |input| {
-            assert!(unframe::<String>(input).all(|read| messages.contains(&read)))
+            assert!(unframe::<String>(input).0.iter().all(|read| messages.contains(read)))
         });
     }
 
     #[test]
     fn a_damaged_identity_is_refused_or_leaves_room_to_count() {
         crate::fuzz::fuzz(&["1 an-id 4294967297\n"], |input| {
-            if let Ok((_, first)) = continue_identity(&String::from_utf8_lossy(input), Path::new("")) {
+            if let Ok(Some((_, first))) =
+                continue_identity(&String::from_utf8_lossy(input), Duration::ZERO, Path::new(""))
+            {
                 assert!(first > SEQUENCES_PER_START && i64::try_from(first).is_ok());
             }
         });
+    }
+
+    #[test]
+    fn starts_that_could_not_write_the_identity_do_not_share_their_numbers() {
+        let ahead_of_the_clock = format!("1 an-id {}", now_ms() * 2000);
+        let first = |seconds| {
+            continue_identity(&ahead_of_the_clock, Duration::from_secs(seconds), Path::new(""))
+                .unwrap()
+                .unwrap()
+                .1
+        };
+        assert_eq!(first(21) - first(1), 20_000_000);
+    }
+
+    #[test]
+    fn a_damaged_identity_is_replaced_and_costs_nothing_else() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("identity"), "1 an-id 42\094967297\n").unwrap();
+        let state = StateDir::open(dir.path()).unwrap();
+        assert!(state.was_damaged && state.id != "an-id");
     }
 
     #[test]

@@ -92,3 +92,61 @@ async fn a_sidecars_own_health_is_exported_while_it_is_connected() {
     scene.sidecar.stop().await;
     until(async || figures(&scene.sidelight).await, |all| *all == [None; 4]).await;
 }
+
+/// Runs a task to its end and waits until its container, the cluster's `containers`th, has gone.
+async fn run_job(scene: &Scene, id: &str, containers: usize) {
+    scene.launch(id, "sleep 0.5; exit 3");
+    scene.end_of(id).await;
+    scene.until_destroyed(containers).await;
+}
+
+#[tokio::test]
+async fn a_damaged_batch_in_the_spool_is_reported_and_its_run_still_gets_its_end() {
+    let mut scene = Scene::start().await;
+    scene.sidelight.stop().await;
+    run_job(&scene, "job", 1).await;
+    let spool = scene.sidecar.state_dir().join("spool");
+    let damage_the_end = async || {
+        let mut files = std::fs::read_dir(&spool).unwrap().map(|entry| entry.unwrap().path());
+        files.find_map(|path| {
+            let bytes = std::fs::read(&path).ok()?;
+            let place = bytes.windows(13).rposition(|window| window == b"with status 3")?;
+            let file = std::fs::File::options().write(true).open(path).ok()?;
+            std::os::unix::fs::FileExt::write_at(&file, b"?", place as u64).ok()
+        })
+    };
+    until(damage_the_end, Option::is_some).await;
+    scene.sidelight.resume().await;
+
+    let run = async || scene.sidelight.runs(&[]).await.runs.pop();
+    until(run, |run| {
+        run.as_ref().is_some_and(|run| run.ended_at.is_some() && run.tasks[0].exit_code == Some(3))
+    })
+    .await;
+    let findings = async || scene.sidelight.findings().await;
+    until(findings, |findings| findings.iter().any(|finding| finding.code == "state-dir-damaged")).await;
+}
+
+#[tokio::test]
+async fn runs_are_recorded_after_a_start_whose_identity_was_never_saved() {
+    let mut scene = Scene::start().await;
+    let identity = scene.sidecar.state_dir().join("identity");
+    let restart = async |scene: &mut Scene| {
+        scene.sidecar.stop().await;
+        scene.sidecar.resume();
+    };
+    restart(&mut scene).await;
+    run_job(&scene, "first", 1).await;
+    let saved = std::fs::read(&identity).unwrap();
+    for (id, ended) in [("second", 2), ("third", 3)] {
+        restart(&mut scene).await;
+        run_job(&scene, id, ended).await;
+    }
+    // This is what a full disk leaves, or a copy that was restored.
+    scene.sidecar.stop().await;
+    std::fs::write(&identity, saved).unwrap();
+    scene.sidecar.resume();
+    run_job(&scene, "fourth", 4).await;
+    let totals = async || scene.sidelight.runs(&[]).await.totals.unwrap();
+    until(totals, |totals| (totals.runs, totals.live_runs, totals.failed_runs) == (4, 0, 4)).await;
+}

@@ -56,6 +56,8 @@ pub(crate) struct Pusher {
     pub(crate) appended: watch::Receiver<u64>,
     pub(crate) tracker: Inbox,
     pub(crate) interval: Duration,
+    /// The number of the first batch that this start of the sidecar makes.
+    pub(crate) first_sequence: u64,
 }
 
 /// What lasts from one connection to the next.
@@ -125,6 +127,11 @@ impl Pusher {
         let agent_id = outlook.identity.agent_id.clone();
         let (up, mut down, welcome) = self.greet(outlook).await?;
         let mut sent = welcome.committed;
+        // Nothing has been sent yet, so the numbers are an earlier start's: the directory is a restored copy, say.
+        if progress.committed.is_none() && sent >= self.first_sequence {
+            let from = self.first_sequence;
+            self.with_spool(move |spool| spool.renumber(from, sent)).await;
+        }
         let is_behind = progress.committed.replace(sent).is_none_or(|before| sent < before);
         self.tracker.send(Event::Welcome { welcome, may_lack_runs: is_behind });
         self.acknowledge(sent).await;

@@ -108,6 +108,7 @@ impl Play {
             appended: appended.subscribe(),
             tracker: crate::runs::inbox().0,
             interval: Duration::from_secs(1),
+            first_sequence: 3,
         };
         let pushing = tokio::spawn(pusher.run());
         Self { calls, troubles, outlook, appended: Some(appended), spool, pushing, _dir: dir }
@@ -133,6 +134,23 @@ async fn a_stream_that_stops_acknowledging_is_given_up_and_resumed_where_the_sto
     let mut silent = play.welcome(0).await;
     assert_eq!([silent.batch().await, silent.batch().await, silent.batch().await], [Some(1), Some(2), None]);
     assert_eq!(play.welcome(1).await.batch().await, Some(2));
+}
+
+#[tokio::test]
+async fn a_batch_whose_number_an_earlier_start_has_used_is_sent_under_a_new_one() {
+    let mut play = Play::start("agent");
+    {
+        // As after a restart, the new batch is in a file of its own.
+        let mut spool = play.spool.lock();
+        spool.close();
+        spool.append(UsageBatch { sequence: 3, ..UsageBatch::default() });
+    }
+    let mut call = play.welcome(70).await;
+    while play.spool.lock().last_sequence() < 70 {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    play.appended.as_ref().unwrap().send_replace(play.spool.lock().last_sequence());
+    assert_eq!(call.batch().await, Some(71));
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 //!
 //! Appends are not synced, so they survive the sidecar's death but not always the machine's.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -36,6 +37,8 @@ struct Segment {
     first: u64,
     last: u64,
     bytes: u64,
+    /// How many batches it had when it was last written or read.
+    batches: Cell<u64>,
     /// The frames, if they could not be written.
     unsaved: Option<Vec<u8>>,
     thinned: bool,
@@ -52,6 +55,9 @@ pub(crate) struct Spool {
     /// The newest batch and the number of the one before, so that keeping up needs no read.
     newest: Option<(u64, UsageBatch)>,
     acknowledged: u64,
+    /// No new batch may have a number up to this.
+    used_elsewhere: u64,
+    damaged_batches: Cell<u64>,
     pub(crate) losses: Losses,
     /// Why the last write failed, if it did.
     pub(crate) write_error: Option<String>,
@@ -67,6 +73,8 @@ impl Spool {
             open: None,
             newest: None,
             acknowledged: 0,
+            used_elsewhere: 0,
+            damaged_batches: Cell::new(0),
             losses,
             write_error: None,
         };
@@ -75,9 +83,10 @@ impl Spool {
             let Some(first) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
             let mut segment =
                 Segment { first, last: first, bytes: entry.metadata()?.len(), ..Segment::default() };
-            for batch in unframe(&fs::read(entry.path())?) {
-                segment.note(&batch);
-            }
+            let (batches, damaged) =
+                fs::read(entry.path()).map_or((Vec::new(), 1), |frames| unframe(&frames));
+            batches.iter().for_each(|batch| segment.note(batch));
+            *spool.damaged_batches.get_mut() += damaged;
             spool.segments.push(segment);
         }
         spool.segments.sort_by_key(|segment| segment.first);
@@ -163,7 +172,28 @@ impl Spool {
 
     pub(crate) fn last_sequence(&self) -> u64 {
         let stored = self.segments.last().map_or(0, |segment| segment.last);
-        self.newest.as_ref().map_or(stored, |(_, newest)| newest.sequence)
+        self.newest.as_ref().map_or(stored, |(_, newest)| newest.sequence).max(self.used_elsewhere)
+    }
+
+    /// How many batches have been found damaged or missing since the spool was opened, at least.
+    pub(crate) fn damaged_batches(&self) -> u64 {
+        self.damaged_batches.get()
+    }
+
+    /// Moves the batches from number `from` on, and all later ones, beyond numbers that the store has
+    /// had from an earlier start. It would otherwise take them for ones that it has.
+    pub(crate) fn renumber(&mut self, from: u64, used: u64) {
+        let (kept, last) =
+            (self.segments.partition_point(|segment| segment.first < from), self.last_sequence());
+        (self.open, self.newest, self.used_elsewhere) = (None, None, used);
+        // The new numbers also lie beyond the old, which name the files that have yet to be read.
+        let shift = last.max(used) + 1 - from;
+        for segment in self.segments.split_off(kept) {
+            for batch in self.load(&segment) {
+                self.append(UsageBatch { sequence: batch.sequence + shift, ..batch });
+            }
+            self.delete(&segment);
+        }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -213,13 +243,14 @@ impl Spool {
     }
 
     fn load(&self, segment: &Segment) -> Vec<UsageBatch> {
-        if let Some(frames) = &segment.unsaved {
-            return unframe(frames).collect();
-        }
-        let path = self.path(segment);
-        let frames = fs::read(&path)
-            .inspect_err(|error| tracing::warn!(path = %path.display(), %error, "undelivered usage is lost"));
-        unframe(&frames.unwrap_or_default()).collect()
+        let (batches, _) = match &segment.unsaved {
+            Some(frames) => unframe(frames),
+            None => unframe(&fs::read(self.path(segment)).unwrap_or_default()),
+        };
+        let found = batches.len() as u64;
+        let lost = segment.batches.replace(found).saturating_sub(found);
+        self.damaged_batches.set(self.damaged_batches.get() + lost);
+        batches
     }
 
     fn delete(&self, segment: &Segment) {
@@ -314,6 +345,7 @@ impl Spool {
 impl Segment {
     fn note(&mut self, batch: &UsageBatch) {
         self.last = self.last.max(batch.sequence);
+        *self.batches.get_mut() += 1;
         self.has_ends |= batch.runs.iter().any(|run| run.end.is_some());
     }
 }

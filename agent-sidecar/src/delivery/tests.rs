@@ -71,6 +71,10 @@ fn a_damaged_or_torn_batch_costs_only_itself() {
     let in_second = bytes.len() / 2 - 1;
     bytes[in_second] ^= 1;
     fs::write(dir.path().join("1"), &bytes[..bytes.len() - 1]).unwrap();
+    for spool in [spool, open(dir.path())] {
+        assert_eq!([sequences(&spool, 0), sequences(&spool, 0)].map(|read| read[..2].to_vec()), [[1, 3]; 2]);
+        assert_eq!(spool.damaged_batches(), 2);
+    }
     assert_eq!(sequences(&open(dir.path()), 0), [1, 3]);
 }
 

@@ -68,7 +68,11 @@ impl Cgroups {
             cpuacct: find("cpuacct"),
             cpu: find("cpu"),
             memory: find("memory"),
-            blkio: find("blkio"),
+            // Every host has read something, so a root without a byte shows a kernel that does not count.
+            blkio: find("blkio").filter(|root| {
+                let totals = fs::read_to_string(root.join("blkio.throttle.io_service_bytes"));
+                totals.map_or(true, |text| io_bytes_v1(&text) != (0, 0))
+            }),
         })
     }
 

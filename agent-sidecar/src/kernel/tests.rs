@@ -53,6 +53,21 @@ fn version_1_is_read_from_each_mount_with_cache_apart_from_rss() {
 }
 
 #[test]
+fn block_io_is_unknown_on_a_host_that_does_not_count_it() {
+    for (of_host, expected) in [("Total 0\n", None), ("8:0 Read 0\n", None), ("8:0 Read 5\n", Some(0))] {
+        let dir = tempfile::tempdir().unwrap();
+        let files = [
+            ("cpuacct/c/cpuacct.usage", "1"),
+            ("blkio/blkio.throttle.io_service_bytes", of_host),
+            ("blkio/c/blkio.throttle.io_service_bytes", "Total 0\n"),
+        ];
+        write_files(dir.path(), &files);
+        let sample = find(dir.path(), "c").read(&mut Reader::default(), &mut KeptFiles::default());
+        assert_eq!(sample.io_read_bytes, expected, "{of_host}");
+    }
+}
+
+#[test]
 fn version_2_is_read_above_the_leaf_and_in_microseconds() {
     let dir = tempfile::tempdir().unwrap();
     write_files(

@@ -2,7 +2,7 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, Take};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use flate2::read::MultiGzDecoder;
 use xxhash_rust::xxh3::xxh3_64;
@@ -130,6 +130,20 @@ impl Reader {
             self.jump_to(self.position + length)?;
         }
         Ok(length)
+    }
+
+    /// Passes over a hole at the start of a plain file, and says whether there is one.
+    ///
+    /// `copytruncate` leaves it when the writer does not append, as with `cmd > file`: the next write
+    /// lands at the old position, and all before it reads as zeros that nobody wrote.
+    pub(super) fn skip_leading_hole(&mut self) -> io::Result<bool> {
+        let is_at_start = self.position == 0 && !self.is_gzipped();
+        let data = is_at_start.then(|| rustix::fs::seek(&self.file, rustix::fs::SeekFrom::Data(0)).ok());
+        let Some(data) = data.flatten().filter(|data| *data > 0) else { return Ok(false) };
+        // The file system keeps whole blocks, so the hole goes on into the first.
+        let block = read_at(&self.file, data, self.metadata()?.blksize())?;
+        self.jump_to(data + block.iter().take_while(|byte| **byte == 0).count() as u64)?;
+        Ok(true)
     }
 
     /// Whether the bytes before the mark are still the ones that were read there.

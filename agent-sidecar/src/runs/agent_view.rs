@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use sidelight_mesos::agent::{Container, Executor, ExecutorKind, Framework, Listing, State, Statistics};
-use sidelight_mesos::http::Error;
+use sidelight_mesos::http::{Error, Problem};
 use sidelight_mesos::layout::Sandbox;
 use sidelight_mesos::resources::Resources;
 use sidelight_mesos::task::Task;
@@ -41,6 +41,11 @@ impl Tracker {
             self.host.learn_settings(settings);
         }
         let state = self.note_state(state, began_ms);
+        // Containers may not be asked for again for long, so an agent that is back must clear their error.
+        let is_passing = |error: &mut Error| {
+            matches!(error.problem(), Problem::Unreachable(_) | Problem::Unavailable | Problem::Status(404))
+        };
+        self.host.containers_error.take_if(|error| state.is_some() && is_passing(error));
         let containers = containers.and_then(|containers| self.note_containers(containers, listing));
         self.update_places();
         self.update_docker_search();

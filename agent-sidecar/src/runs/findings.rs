@@ -11,6 +11,7 @@ use sidelight_proto::v1::Severity::{self, Error as Grave, Info, Warning};
 use sidelight_proto::v1::{Finding, SampleSource, UnmeasuredReason};
 
 use super::host::Containerizer;
+use super::run::MAX_TASKS;
 use super::{Run, Tracker};
 use crate::agent_poll::is_refusal;
 use crate::finding::finding;
@@ -299,6 +300,14 @@ impl Tracker {
                 "containers-unmeasured",
                 format!("{running} running, {measured} measured: neither the kernel nor the agent has figures for the rest"),
                 "if they are not still fetching or pulling an image, check that an agent in a container has the host's pid namespace and cgroups, and that its ACLs show containers to the sidecar",
+            ));
+        }
+        if let Some(run) = runs.iter().find(|run| run.has_too_many_tasks) {
+            findings.push(finding(
+                Grave,
+                "too-many-tasks",
+                format!("the executor {:?} has had over {MAX_TASKS} live tasks, and the rest cannot be selected by their ids", run.record.executor_id),
+                "select by executor for their usage and output, and spread the tasks over more executors",
             ));
         }
         let hidden = runs.iter().filter(|run| run.absent_since.is_some()).count();

@@ -95,12 +95,12 @@ impl EndedRun {
 }
 
 impl Ledger {
-    pub(super) fn load(path: &Path) -> Self {
-        let Ok(bytes) = fs::read(path) else { return Self::default() };
-        unframe(&bytes).next().unwrap_or_else(|| {
-            tracing::warn!(path = %path.display(), "the saved runs are damaged, and will be found again");
-            Self::default()
-        })
+    /// `None` if the file is damaged or cannot be read.
+    pub(super) fn load(path: &Path) -> Option<Self> {
+        match fs::read(path) {
+            Ok(bytes) => unframe(&bytes).0.pop(),
+            Err(error) => (error.kind() == io::ErrorKind::NotFound).then(Self::default),
+        }
     }
 
     pub(super) fn save(&self, path: &Path) -> io::Result<()> {

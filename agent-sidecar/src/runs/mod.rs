@@ -74,6 +74,8 @@ struct Tracker {
     has_looked: bool,
     /// Something happened that the agent can explain.
     wants_state: bool,
+    /// The next batches must describe the runs in `ended` again.
+    repeats_ended: bool,
     /// The ledger must be saved before the next batch.
     must_save: bool,
     /// The rounds of sampling so far.
@@ -113,6 +115,7 @@ impl Tracker {
             exits: exits.map(Arc::new),
             has_looked: false,
             wants_state: false,
+            repeats_ended: false,
             must_save: false,
             rounds: 0,
             descriptor_limit: crate::descriptor_limit(),

@@ -13,6 +13,9 @@ use crate::handoff::RunNotice;
 /// The size at which a batch is closed and another begun.
 const BATCH_BYTES: usize = 256 << 10;
 
+/// With the most labels that are kept, so many tasks take 6.6 MB.
+const TASKS_PER_RECORD: usize = 100;
+
 /// What a hello's runs may take of the largest message.
 const HELLO_BYTES: usize = 8 << 20;
 
@@ -22,6 +25,12 @@ const NAMING_WAIT: Duration = Duration::from_secs(2);
 impl Tracker {
     pub(super) fn has_news(&self) -> bool {
         self.runs.values().any(|run| run.changed || !run.samples.is_empty())
+    }
+
+    /// Describes every known run again in the next batches, in place of some that were lost.
+    pub(super) fn repeat_records(&mut self) {
+        self.runs.values_mut().for_each(Run::repeat);
+        self.repeats_ended = true;
     }
 
     /// All that is new, in at least one batch, numbered from `sequence`.
@@ -35,16 +44,26 @@ impl Tracker {
             ..UsageBatch::default()
         };
         let (mut batches, mut batch, mut bytes) = (Vec::new(), blank(sequence), 0);
+        let mut make_room = |batch: &mut UsageBatch, bytes: &mut usize| {
+            if *bytes > BATCH_BYTES {
+                let next = blank(batch.sequence + 1);
+                batches.push(std::mem::replace(batch, next));
+                *bytes = 0;
+            }
+        };
+        let repeats_ended = std::mem::take(&mut self.repeats_ended);
+        for record in self.ended.iter().filter(|_| repeats_ended).filter_map(|run| run.record()) {
+            make_room(&mut batch, &mut bytes);
+            bytes += record.encoded_len();
+            batch.runs.push(record);
+        }
         let mut runs: Vec<_> =
             self.runs.values_mut().filter(|run| run.changed || !run.samples.is_empty()).collect();
         runs.sort_unstable_by_key(|run| (run.chain.len(), run.record.started_at_ms));
         for run in runs {
-            if bytes > BATCH_BYTES {
-                let next = blank(batch.sequence + 1);
-                batches.push(std::mem::replace(&mut batch, next));
-                bytes = 0;
-            }
-            if let Some(news) = run.take_news() {
+            make_room(&mut batch, &mut bytes);
+            for news in run.take_news().into_iter().flat_map(split_by_tasks) {
+                make_room(&mut batch, &mut bytes);
                 if news.end.is_some() {
                     run.end_sequence.get_or_insert(batch.sequence);
                 }
@@ -176,4 +195,17 @@ impl Tracker {
             sidecar_version: env!("CARGO_PKG_VERSION").to_owned(),
         }
     }
+}
+
+/// Records of a few tasks each, so that no executor's make a message too large. Only the last has the end.
+fn split_by_tasks(mut news: RunRecord) -> Vec<RunRecord> {
+    let mut records = Vec::new();
+    while news.tasks.len() > TASKS_PER_RECORD {
+        let mut tasks = std::mem::take(&mut news.tasks);
+        let rest = tasks.split_off(TASKS_PER_RECORD);
+        records.push(RunRecord { tasks, end: None, ..news.clone() });
+        news.tasks = rest;
+    }
+    records.push(news);
+    records
 }

@@ -1,6 +1,6 @@
 //! All that the sidecar knows of one run.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -16,8 +16,14 @@ use super::allocation::with_enforced;
 use super::counter::{CpuCounter, Reading};
 use crate::kernel::{KeptFiles, Limits, Probe, Reader};
 
-/// The most tasks that are kept of one run, as in one record. Ended ones are forgotten first.
-const MAX_TASKS: usize = 1000;
+/// The most tasks that are kept of one run. Ended ones are forgotten first.
+pub(super) const MAX_TASKS: usize = 10_000;
+
+/// The most ended ones among them. An agent lists 200.
+const MAX_ENDED_TASKS: usize = 1000;
+
+/// From so many tasks on, they are looked up in an index.
+const INDEXED_TASKS: usize = 32;
 
 /// The most labels that are kept of one task.
 const MAX_LABELS: usize = 64;
@@ -100,6 +106,10 @@ pub(super) struct Run {
     pub(super) allocation_is_full: bool,
     allocation_changed: bool,
     changed_tasks: HashSet<String>,
+    /// The place of each task in the record, by its id. It is made only for an executor with many.
+    task_places: HashMap<String, usize>,
+    /// It has had more live tasks than are kept.
+    pub(super) has_too_many_tasks: bool,
     pub(super) changed: bool,
     /// The output half has yet to hear of the last change.
     pub(super) notice_due: bool,
@@ -147,6 +157,8 @@ impl Run {
             allocation_is_full: false,
             allocation_changed: true,
             changed_tasks: HashSet::new(),
+            task_places: HashMap::new(),
+            has_too_many_tasks: false,
             changed: true,
             notice_due: true,
         }
@@ -283,8 +295,8 @@ impl Run {
             self.changed |= std::mem::take(&mut self.record.start_is_unknown);
             self.existed_at(time_ms);
         }
+        let index = self.place_of(&new.task_id);
         let tasks = &mut self.record.tasks;
-        let index = tasks.iter().position(|known| known.task_id == new.task_id);
         if let Some(known) = index.map(|index| &tasks[index]) {
             let is_stale =
                 new.ended_at_ms == 0 && known.ended_at_ms != 0 && new.started_at_ms <= known.ended_at_ms;
@@ -305,18 +317,42 @@ impl Run {
                 return;
             }
         }
-        let index = index.or_else(|| {
-            (tasks.len() >= MAX_TASKS).then(|| tasks.iter().position(|known| known.ended_at_ms != 0))?
-        });
-        if let Some(index) = index {
-            self.changed_tasks.remove(&tasks.remove(index).task_id);
+        if index.is_none() && tasks.len() >= MAX_ENDED_TASKS {
+            let mut ended = (0..tasks.len()).filter(|index| tasks[*index].ended_at_ms != 0);
+            let (oldest, others) = (ended.next(), ended.count());
+            if let Some(oldest) = oldest.filter(|_| others + 1 >= MAX_ENDED_TASKS || tasks.len() >= MAX_TASKS)
+            {
+                self.changed_tasks.remove(&tasks.remove(oldest).task_id);
+                self.task_places.clear();
+            }
         }
-        if tasks.len() < MAX_TASKS {
-            self.record.oom_killed |= new.reason == OUT_OF_MEMORY;
-            self.changed_tasks.insert(new.task_id.clone());
-            tasks.insert(index.filter(|_| tasks.len() + 1 < MAX_TASKS).unwrap_or(tasks.len()), new);
-            self.touch();
+        if index.is_none() && tasks.len() >= MAX_TASKS {
+            self.has_too_many_tasks = true;
+            return;
         }
+        self.record.oom_killed |= new.reason == OUT_OF_MEMORY;
+        self.changed_tasks.insert(new.task_id.clone());
+        match index {
+            Some(index) => tasks[index] = new,
+            None => tasks.push(new),
+        }
+        self.touch();
+    }
+
+    fn place_of(&mut self, task_id: &str) -> Option<usize> {
+        let tasks = &self.record.tasks;
+        if tasks.len() < INDEXED_TASKS {
+            return tasks.iter().position(|known| known.task_id == task_id);
+        }
+        let unindexed = tasks.iter().zip(0..).skip(self.task_places.len());
+        self.task_places.extend(unindexed.map(|(task, place)| (task.task_id.clone(), place)));
+        self.task_places.get(task_id).copied()
+    }
+
+    /// Makes all that is known of it news again.
+    pub(super) fn repeat(&mut self) {
+        self.changed_tasks = self.record.tasks.iter().map(|task| task.task_id.clone()).collect();
+        (self.changed, self.allocation_changed) = (true, true);
     }
 
     /// Queues a sample, less the figures that cannot be true. Its raw CPU counter, if it has one,

@@ -73,16 +73,20 @@ pub(crate) struct Outlets {
 pub(crate) struct Service {
     config: Config,
     state: StateDir,
-    ledger: Ledger,
+    /// `None` if it was damaged.
+    ledger: Option<Ledger>,
     pub(crate) spool: Arc<Mutex<Spool>>,
+    pub(crate) first_sequence: u64,
 }
 
 impl Service {
     /// Reads the state directory. It blocks.
     pub(crate) fn open(config: Config, state: StateDir) -> io::Result<Self> {
         let ledger = Ledger::load(&ledger_path(&state.path));
-        let spool = Spool::open(&state.path.join("spool"), config.spool_bytes, ledger.losses())?;
-        Ok(Self { config, state, ledger, spool: Arc::new(Mutex::new(spool)) })
+        let losses = ledger.as_ref().map(Ledger::losses).unwrap_or_default();
+        let spool = Spool::open(&state.path.join("spool"), config.spool_bytes, losses)?;
+        let first_sequence = state.first_sequence.max(spool.last_sequence() + 1);
+        Ok(Self { config, state, ledger, spool: Arc::new(Mutex::new(spool)), first_sequence })
     }
 
     /// Blocks until told to stop, and gives back the state directory, still locked.
@@ -93,7 +97,8 @@ impl Service {
         file_events: FileEvents,
         outlets: Outlets,
     ) -> io::Result<StateDir> {
-        let Self { config, state, ledger, spool } = self;
+        let Self { config, state, ledger, spool, first_sequence } = self;
+        let damaged = [(state.was_damaged, "its identity"), (ledger.is_none(), "its list of runs")];
         let proc = Proc::of_this_host();
         let exits = inbox.clone();
         let exits =
@@ -101,14 +106,19 @@ impl Service {
         let backfill_ms = i64::try_from(config.output.backfill.as_millis()).unwrap_or(i64::MAX);
         let mut tracker =
             Tracker::new(config, &state.id, proc, Watches::new(file_events, inbox), Some(exits));
-        let waiting_notices = tracker.restore(ledger, backfill_ms).into();
+        let waiting_notices = tracker.restore(ledger.unwrap_or_default(), backfill_ms).into();
         tracker.update_places();
 
         let last_sequence = spool.lock().last_sequence();
         outlets.appended.send_replace(last_sequence);
         let now = Instant::now();
         let mut running = Running {
-            next_sequence: state.first_sequence.max(last_sequence + 1),
+            next_sequence: first_sequence,
+            damaged_files: damaged
+                .into_iter()
+                .filter_map(|(is_damaged, name)| is_damaged.then_some(name))
+                .collect(),
+            damaged_batches: 0,
             ledger_path: ledger_path(&state.path),
             tracker,
             outlets,
@@ -135,6 +145,10 @@ struct Running {
     spool: Arc<Mutex<Spool>>,
     ledger_path: PathBuf,
     next_sequence: u64,
+    /// What was found damaged at the start.
+    damaged_files: Vec<&'static str>,
+    /// The damage in the spool that has been made up for.
+    damaged_batches: u64,
     waiting_notices: VecDeque<RunNotice>,
     schedule: Schedule,
     next_round: Instant,
@@ -257,9 +271,14 @@ impl Running {
     }
 
     fn send_batches(&mut self) {
-        for batch in self.tracker.take_batches(self.next_sequence) {
+        // It is held throughout, since the stream can move the numbers on.
+        let mut spool = self.spool.lock();
+        if std::mem::replace(&mut self.damaged_batches, spool.damaged_batches()) < self.damaged_batches {
+            self.tracker.repeat_records();
+        }
+        for batch in self.tracker.take_batches(self.next_sequence.max(spool.last_sequence() + 1)) {
             self.next_sequence = batch.sequence + 1;
-            self.spool.lock().append(batch);
+            spool.append(batch);
         }
         self.outlets.appended.send_replace(self.next_sequence - 1);
     }
@@ -309,6 +328,7 @@ impl Running {
         }
         let mut findings = tracker.findings(FINDINGS_GRACE);
         findings.extend(self.storage_findings());
+        findings.extend(self.damage_finding());
         log_new(&findings, &mut self.logged);
         findings.extend(self.outlets.output_findings.borrow().iter().cloned());
         findings.truncate(MAX_FINDINGS);
@@ -328,6 +348,23 @@ impl Running {
             &self.outlets.outlook,
             Outlook { identity, previous_agent_ids: tracker.host.facts.previous_agent_ids.clone(), status },
         );
+    }
+
+    fn damage_finding(&self) -> Option<Finding> {
+        let batches = format!("{} of its undelivered batches", self.damaged_batches);
+        let mut parts: Vec<&str> = self.damaged_files.clone();
+        parts.extend((self.damaged_batches > 0).then_some(batches.as_str()));
+        parts.first()?;
+        Some(finding(
+            Severity::Warning,
+            "state-dir-damaged",
+            format!(
+                "the state directory {} has lost {} to damage; the runs that the sidecar still knew were reported again, and some samples may be missing",
+                self.tracker.config.state_dir.display(),
+                parts.join(" and ")
+            ),
+            "check its disk, and restart the sidecar to clear this finding",
+        ))
     }
 
     fn storage_findings(&self) -> Option<Finding> {

@@ -82,17 +82,24 @@ fn statistics(fields: &Object<'_>) -> Statistics {
         |keys: &[&str]| fields.any(keys).number().filter(|amount| amount.is_finite() && *amount >= 0.0);
     let (user, system) = (count(&["cpus_user_time_secs"], 1e9), count(&["cpus_system_time_secs"], 1e9));
     let blkio = fields.object("blkio_statistics");
+    let (rss, anonymous) = (count(&["mem_rss_bytes"], 1.0), count(&["mem_anon_bytes"], 1.0));
+    // Up to Mesos 0.22 `mem_rss_bytes` was the cgroup's total. Since then the two have been equal.
+    let old_total = rss.filter(|rss| anonymous.is_some_and(|anonymous| anonymous < *rss));
+    // A kernel that keeps no such count shows zeros too.
+    let io = Some([io_bytes(&blkio, "READ"), io_bytes(&blkio, "WRITE")])
+        .filter(|io| io.iter().any(|bytes| *bytes > Some(0)));
+    let [io_read_bytes, io_write_bytes] = io.unwrap_or_default();
     Statistics {
         time_ms: fields.time_ms("timestamp"),
         cpu_nanos: user.zip(system).map(|(user, system)| user + system),
         cpu_periods: count(&["cpus_nr_periods"], 1.0),
         cpu_throttled_periods: count(&["cpus_nr_throttled"], 1.0),
-        rss_bytes: count(&["mem_rss_bytes"], 1.0),
+        rss_bytes: old_total.and(anonymous).or(rss),
         cache_bytes: count(&["mem_cache_bytes", "mem_file_bytes"], 1.0),
-        total_bytes: count(&["mem_total_bytes"], 1.0),
+        total_bytes: count(&["mem_total_bytes"], 1.0).or(old_total),
         disk_bytes: count(&["disk_used_bytes"], 1.0),
-        io_read_bytes: io_bytes(&blkio, "READ"),
-        io_write_bytes: io_bytes(&blkio, "WRITE"),
+        io_read_bytes,
+        io_write_bytes,
         network_rx_bytes: count(&["net_rx_bytes"], 1.0),
         network_tx_bytes: count(&["net_tx_bytes"], 1.0),
         request: Resources {
@@ -127,4 +134,35 @@ fn io_bytes(blkio: &Object<'_>, operation: &str) -> Option<u64> {
         .filter(|figure| figure.text("op") == operation)
         .filter_map(|figure| to_count(figure.get("value"), 1.0))
         .reduce(u64::saturating_add)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn read(statistics: Value) -> Statistics {
+        let reply = json!([{ "executor_id": "e", "statistics": statistics }]);
+        parse_containers(&Document::parse(reply.to_string()).unwrap()).unwrap()[0].statistics
+    }
+
+    #[test]
+    fn an_old_agents_rss_is_its_anonymous_memory_and_not_its_total() {
+        for (rss, expected) in [(100, [Some(40), Some(60), Some(100)]), (40, [Some(40), Some(60), None])] {
+            let read = read(json!({ "mem_rss_bytes": rss, "mem_anon_bytes": 40, "mem_file_bytes": 60 }));
+            assert_eq!([read.rss_bytes, read.cache_bytes, read.total_bytes], expected);
+        }
+    }
+
+    #[test]
+    fn block_io_that_has_never_been_counted_is_unknown() {
+        for (written, expected) in [(0, (None, None)), (7, (Some(0), Some(7)))] {
+            let bytes = json!([{ "op": "READ", "value": 0 }, { "op": "WRITE", "value": written }]);
+            let read = read(
+                json!({ "blkio_statistics": { "throttling": [{ "device": {}, "io_service_bytes": bytes }] } }),
+            );
+            assert_eq!((read.io_read_bytes, read.io_write_bytes), expected);
+        }
+    }
 }

@@ -24,7 +24,7 @@ use crate::task::{ContainerId, Status, Task};
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// The most tasks that are read of one run.
-const MAX_TASKS: usize = 1000;
+const MAX_TASKS: usize = 10_000;
 
 /// What a container was launched with, from Mesos 1.5.
 #[derive(Clone, Debug, PartialEq)]

@@ -245,6 +245,10 @@ impl Follower {
         directory: Option<&Directory>,
         turn: &Turn,
     ) -> Result<Step, OpenError> {
+        // A stream's first file has not been truncated, so its zeros are the task's own.
+        if self.at.offset > 0 && held.reader.skip_leading_hole()? {
+            self.at.current = Some(held.reader.mark());
+        }
         let before = self.at.current.unwrap_or_default();
         let read = match turn.want {
             Want::Read(limit) => held.reader.read(limit).map(Step::Data),

@@ -43,6 +43,24 @@ fn under_a_foreign_logger_a_missing_or_empty_file_is_a_gap_and_not_an_empty_outp
 }
 
 #[test]
+fn the_holes_that_copytruncate_leaves_before_a_writer_that_does_not_append_are_not_output() {
+    use std::io::Write;
+
+    let (mut rig, logger) = started(Options { copytruncate: true, ..keeping(5) }, "");
+    let (mut writer, mut written) = (File::create(&logger.path).unwrap(), String::new());
+    for round in 0..4 {
+        if round > 0 {
+            logger.rotate();
+        }
+        let lines: String = (0..5000).map(|line| format!("round {round} line {line:05}\n")).collect();
+        writer.write_all(lines.as_bytes()).unwrap();
+        written += &lines;
+        rig.settle();
+    }
+    assert!(rig.finish() == [data(&written)], "{} pieces", rig.stdout().pieces.len());
+}
+
+#[test]
 fn binary_data_and_a_character_cut_in_two_arrive_byte_for_byte() {
     let (mut rig, logger) = started(keeping(0), "");
     logger.write(b"\xe2");

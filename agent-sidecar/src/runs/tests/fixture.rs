@@ -45,7 +45,7 @@ fn the_fixture_of_every_format_is_carried_on_from() {
 
         (bench.flags, bench.sent) = (None, open_spool(&dir).after(0));
         assert!(bench.has_ended("ended") && state.first_sequence > bench.sent.last().unwrap().sequence);
-        let ledger = Ledger::load(&dir.join("runs"));
+        let ledger = Ledger::load(&dir.join("runs")).unwrap();
         assert_eq!(ledger.losses(), Losses { thinned_samples: 3, dropped_runs: 1 });
         bench.tracker.restore(ledger, 0);
         let known = bench.tracker.hello_runs(u64::MAX);

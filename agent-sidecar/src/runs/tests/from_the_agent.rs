@@ -361,3 +361,26 @@ fn a_run_whose_real_id_turns_up_is_not_charged_twice() {
     assert!(bench.has_ended(made_up) && real == "c");
     assert_eq!((bench.cpu_ms(made_up), bench.cpu_ms(real)), (vec![100_000, 105_000], vec![5000, 6000]));
 }
+
+#[test]
+fn an_agent_that_is_back_is_not_called_unreachable_until_its_containers_are_next_asked_for() {
+    let mut bench = Bench::new(CGROUPS);
+    let away = || Err(Problem::Unreachable("refused".into()));
+    bench.poll_with(away(), away());
+    assert!(bench.finding("agent-unreachable").is_some());
+    bench.poll_for(Ok(state(&[])), None);
+    assert_eq!(bench.finding("agent-unreachable"), None);
+}
+
+#[test]
+fn every_task_of_a_large_executor_is_reported_and_a_finding_tells_of_any_beyond_the_limit() {
+    let mut bench = Bench::new(CGROUPS);
+    for (count, reported) in [(1500, 1500), (10_001, 10_000)] {
+        let tasks: Vec<_> =
+            (0..count).map(|number| task(&format!("t{number}"), "big", "TASK_RUNNING", 0.0)).collect();
+        bench.poll(&[executor("big", "c", &tasks)], &[]);
+        assert_eq!(bench.records().map(|record| record.tasks.len()).sum::<usize>(), reported);
+        assert_eq!(bench.finding("too-many-tasks").is_some(), count > reported);
+    }
+    assert!(bench.records().all(|record| record.tasks.len() <= 1000));
+}

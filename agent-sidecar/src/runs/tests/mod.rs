@@ -92,7 +92,7 @@ impl Bench {
         self.tracker.ledger(Losses::default()).save(&self.path("ledger")).unwrap();
         (self.tracker, self.events) = Self::tracker(&self.dir, FileEvents::start());
         meanwhile(self);
-        self.notices = self.tracker.restore(Ledger::load(&self.path("ledger")), 3_600_000);
+        self.notices = self.tracker.restore(Ledger::load(&self.path("ledger")).unwrap(), 3_600_000);
         self.tracker.update_places();
     }
 
@@ -111,6 +111,10 @@ impl Bench {
     }
 
     fn poll_with(&mut self, state: Reply, containers: Reply) {
+        self.poll_for(state, Some(containers));
+    }
+
+    fn poll_for(&mut self, state: Reply, containers: Option<Reply>) {
         let document = |value: Value| Document::parse(value.to_string()).unwrap();
         let error = |problem| Error::new(&Address::parse("box", Daemon::Agent).unwrap(), "/route", problem);
         self.tracker.apply_poll(Poll {
@@ -120,7 +124,8 @@ impl Bench {
                 .flags
                 .as_ref()
                 .map(|flags| Settings::parse(&document(json!({ "flags": flags }))).unwrap()),
-            containers: Some(containers.and_then(|value| parse_containers(&document(value))).map_err(error)),
+            containers: containers
+                .map(|reply| reply.and_then(|value| parse_containers(&document(value))).map_err(error)),
             listing: self.listing,
             state: state.and_then(|value| State::parse(&document(value))).map_err(error),
             v1_refusal: None,
