@@ -48,6 +48,7 @@ fn own(shared: &Shared) -> Vec<Finding> {
     findings.extend(shared.history.findings());
     findings.extend(shared.access.findings());
     findings.extend(shared.output.damage.finding());
+    findings.extend(shared.output.refused_paths.findings());
     if let Some(membership) = fleet.0.borrow().membership() {
         findings.extend(skewed_clock(membership));
         if let Some(own) = membership.roster.members.iter().find(|member| member.id == membership.id) {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use prost::Message;
 use sidelight_proto::ingest::v1::{
-    Chunk, OpenStream, OpenedStream, OpenedStreams, OutputBatch, OutputDown, OutputUp, OutputWelcome, chunk,
-    output_down, output_up,
+    Chunk, Identity, OpenStream, OpenedStream, OpenedStreams, OutputBatch, OutputDown, OutputUp,
+    OutputWelcome, chunk, output_down, output_up,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
@@ -16,7 +16,6 @@ use super::{HELLO_TIMEOUT, admit, check_record};
 use crate::Shared;
 use crate::access::Caller;
 
-use crate::output::check_path;
 use crate::output::entry::{Entry, SMALL_BYTES};
 use crate::output::intake::Intake;
 use crate::output::links::Link;
@@ -38,8 +37,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const MAX_STREAMS_PER_OPEN: usize = 1000;
 /// Streams that one connection may have open at once.
 const MAX_OPEN_STREAMS: usize = 200_000;
-/// It must fit an entry of PostgreSQL's index.
-const MAX_ARCHIVED_PATH_BYTES: usize = 2048;
 const MAX_CHECKPOINT_BYTES: usize = 4096;
 const MAX_BATCH_CHUNKS: usize = 50_000;
 /// What one batch may unpack to.
@@ -70,8 +67,9 @@ pub(super) async fn receive(
     else {
         return Err(Status::invalid_argument("an output stream must open with a hello"));
     };
-    let (lease, unfinished) = shared.store.start_output(admit(shared, caller, hello.identity).await?).await?;
-    let mut session = Session { shared, lease, replies, open: HashSet::new() };
+    let identity = admit(shared, caller, hello.identity).await?;
+    let (lease, unfinished) = shared.store.start_output(identity.clone()).await?;
+    let mut session = Session { shared, identity, lease, replies, open: HashSet::new() };
     let welcome = OutputWelcome { store_id: shared.store.id().into(), unfinished };
     session.reply(output_down::Message::Welcome(welcome)).await?;
 
@@ -176,6 +174,7 @@ fn check_chunk(chunk: Chunk) -> Result<Append, Status> {
 
 struct Session<'a> {
     shared: &'a Shared,
+    identity: Identity,
     lease: Lease,
     replies: &'a Replies,
     /// The streams that this connection has opened, and so may write to.
@@ -217,7 +216,7 @@ impl Session<'_> {
         }
         let (mut usable, mut refused) = (Vec::new(), Vec::new());
         for mut request in requests {
-            let fits = request.file.len() <= MAX_ARCHIVED_PATH_BYTES && check_path(&request.file).is_ok();
+            let fits = self.shared.output.refused_paths.admit(&self.identity, &request);
             if fits && request.run.as_mut().is_some_and(check_record) {
                 usable.push(request);
             } else {

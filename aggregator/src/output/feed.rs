@@ -15,6 +15,7 @@ use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{Notify, broadcast, watch};
 
 use super::news::News;
+use super::older_tasks::TopicCache;
 use super::others::{self, Others};
 use super::topics;
 use crate::Shared;
@@ -152,7 +153,7 @@ impl Feed {
         self.registry.lock().tell_all(|slot| slot.run_changed = true);
     }
 
-    async fn spread(&self, store: &Store, until: i64) {
+    async fn spread(&self, store: &Store, until: i64, older: &mut TopicCache) {
         let after = {
             let mut registry = self.registry.lock();
             if registry.slots.is_empty() || registry.head == until {
@@ -161,13 +162,14 @@ impl Feed {
             }
             registry.head
         };
-        let concerned = self.concerned(store, after, until).await;
+        let concerned = self.concerned(store, after, until, older).await;
         // One lock for it all, so that no watcher learns of later output before earlier.
         let mut registry = self.registry.lock();
         match concerned {
             Ok(Some(runs)) => {
                 for (run, news) in runs {
-                    let topics = topics::of_run(&run.record).chain([run_key(&run.hostname)]);
+                    let of_older = older.get(&run).map(|topics| registry.watched(topics)).unwrap_or_default();
+                    let topics = topics::of_run(&run.record).chain([run_key(&run.hostname)]).chain(of_older);
                     registry.tell(topics, |slot| slot.hear(&news));
                 }
             }
@@ -182,11 +184,13 @@ impl Feed {
         store: &Store,
         after: i64,
         until: i64,
+        older: &mut TopicCache,
     ) -> Result<Option<Vec<(Arc<Run>, News)>>> {
         let Some(activity) = store.output_activity(after, until).await? else { return Ok(None) };
         // The news of the task may be yet to come.
         self.forget(activity.iter().filter(|run| run.has_new_task).map(|run| run.run_key));
         let runs = self.runs(store, activity.iter().map(|run| run.run_key).collect()).await?;
+        older.load(store, runs.values().map(Arc::as_ref).collect()).await?;
         let with_run = |activity: Activity| {
             let run = runs.get(&activity.run_key)?;
             Some((run.clone(), News::of(run, activity)))
@@ -203,6 +207,7 @@ pub(super) async fn run(shared: Arc<Shared>, mut news: broadcast::Receiver<Arc<R
     // A new task can take sequence numbers, of which its commit says nothing.
     let mut has_task_news = false;
     let mut others = shared.store.is_shared().then(Others::default);
+    let mut older = TopicCache::default();
     loop {
         tokio::select! {
             // News goes first, so that output is matched against the tasks known before it.
@@ -211,10 +216,12 @@ pub(super) async fn run(shared: Arc<Shared>, mut news: broadcast::Receiver<Arc<R
             record = news.recv() => match record {
                 Ok(record) => {
                     has_task_news |= !record.tasks.is_empty();
+                    older.update(&record);
                     feed.run_changed(&record);
                 }
                 Err(RecvError::Lagged(_)) => {
                     has_task_news = true;
+                    older = TopicCache::default();
                     feed.lost_news();
                 }
                 Err(RecvError::Closed) => return,
@@ -234,13 +241,21 @@ pub(super) async fn run(shared: Arc<Shared>, mut news: broadcast::Receiver<Arc<R
                     let Ok(newest) = others.look(&shared).await else { continue };
                     until = newest;
                 }
-                feed.spread(&shared.store, until).await;
+                feed.spread(&shared.store, until, &mut older).await;
             }
         }
     }
 }
 
 impl Registry {
+    /// Those of the topics that have a watcher. It walks the smaller of the two sets.
+    fn watched(&self, topics: &HashSet<u64>) -> Vec<u64> {
+        if topics.len() < self.by_topic.len() {
+            return topics.iter().copied().filter(|topic| self.by_topic.contains_key(topic)).collect();
+        }
+        self.by_topic.keys().copied().filter(|topic| topics.contains(topic)).collect()
+    }
+
     /// Tells each watcher once, however many of the topics it has.
     fn tell(&mut self, topics: impl Iterator<Item = u64>, change: impl Fn(&mut Slot)) {
         self.tellings += 1;

@@ -14,7 +14,9 @@ mod lines;
 pub(crate) mod links;
 mod listing;
 mod news;
+mod older_tasks;
 mod others;
+mod paths;
 mod presence;
 pub(crate) mod read;
 mod relay;
@@ -57,6 +59,7 @@ pub(crate) struct Output {
     pub(crate) links: links::Links,
     pub(crate) relay: relay::Relay,
     pub(crate) damage: archive::Damage,
+    pub(crate) refused_paths: paths::Refusals,
     pub(crate) intake: parking_lot::Mutex<intake::Intake>,
     places: Arc<Semaphore>,
     /// Held while blocks are added or deleted, so that a new one is never taken for a stray.
@@ -70,6 +73,7 @@ impl Output {
             links: Default::default(),
             relay: Default::default(),
             damage: Default::default(),
+            refused_paths: Default::default(),
             intake: Default::default(),
             places: Arc::new(Semaphore::new(config.max_readers as usize)),
             upkeep: Mutex::default(),

@@ -8,7 +8,7 @@ use sidelight_proto::v1::{GapReason, Source};
 use super::cursor::Cursor;
 use super::entry::{Entry, PAGE_BYTES};
 use super::news::Chunk;
-use super::{OutputPolicy, archive};
+use super::{OutputPolicy, archive, older_tasks};
 use crate::Shared;
 use crate::run::Run;
 use crate::selection::Selection;
@@ -56,6 +56,11 @@ pub(super) async fn scan(
     shared.output.feed.forget(namings.map(|item| item.run_key));
     let mut runs =
         shared.output.feed.runs(&shared.store, index.items.iter().map(|item| item.run_key).collect()).await?;
+    for run in runs.values_mut() {
+        if let Some(with_older) = older_tasks::add_selected(&shared.store, selection, run).await? {
+            *run = Arc::new(with_older);
+        }
+    }
     runs.retain(|_, run| is_shown(shared, selection, run));
 
     let mut scan = Scan { happenings: BTreeMap::new(), until: index.until, bytes: 0 };

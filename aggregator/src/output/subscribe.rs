@@ -1,6 +1,6 @@
 //! `SubscribeOutput`: a cursor over all committed output, so catching up and following are one loop.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ use super::lines::{self, Cutter, MAX_LINE_BYTES};
 use super::news::Chunk;
 use super::presence::Presence;
 use super::scan::{Happening, Origin, scan, sift};
-use super::{STANDARD_FILES, archive, check_path};
+use super::{STANDARD_FILES, archive, older_tasks, paths};
 use crate::Shared;
 use crate::access::Caller;
 use crate::selection::Selection;
@@ -34,8 +34,10 @@ use crate::store::output_read::Naming;
 const MAX_FILES: usize = 100;
 /// A quiet subscription is sent its cursor this often, so that resuming has little to pass over.
 const HEARTBEAT: Duration = Duration::from_secs(10);
-/// Streams of which a subscription remembers anything.
+/// Streams whose last gap and first naming a subscription caches.
 const MAX_REMEMBERED: usize = 1000;
+/// Once this many open streams have had damage, a subscription calls no stream complete.
+const MAX_DAMAGED: usize = 100_000;
 
 type Response = SubscribeOutputResponse;
 
@@ -50,7 +52,7 @@ pub(crate) async fn subscribe(
     if files.len() > MAX_FILES {
         return Err(Status::invalid_argument(format!("a subscription may name {MAX_FILES} files; split it")));
     }
-    files.iter().try_for_each(|file| check_path(file))?;
+    files.iter().try_for_each(|file| paths::check_archivable(file))?;
     if files.is_empty() {
         files = STANDARD_FILES.map(String::from).into();
     }
@@ -75,6 +77,7 @@ pub(crate) async fn subscribe(
         catch_up_only,
         cursor,
         gaps: HashMap::new(),
+        damaged: HashSet::new(),
         namings: HashMap::new(),
         page_began: Instant::now(),
         last_sent: Instant::now(),
@@ -92,6 +95,8 @@ struct Subscription {
     cursor: Cursor,
     /// By stream, the offset after the last gap that was sent, so as not to report it twice.
     gaps: HashMap<i64, u64>,
+    /// The open streams in which it has met damage. The store knows of every other kind of gap.
+    damaged: HashSet<i64>,
     /// By stream, the sequence number from which a task of its run is selected.
     namings: HashMap<i64, i64>,
     page_began: Instant,
@@ -120,7 +125,8 @@ impl Subscription {
             loop {
                 if self.cursor.done() < until {
                     let Self { shared, selection, files, cursor, .. } = &self;
-                    let page = match at_hand.take() {
+                    let needs_store = |chunk: &Arc<Chunk>| older_tasks::may_be_selected(selection, &chunk.origin.run);
+                    let page = match at_hand.take().filter(|chunks| !chunks.iter().any(needs_store)) {
                         Some(chunks) => sift(shared, selection, files, *cursor, until, &chunks),
                         None => scan(shared, selection, files, *cursor, until).await?,
                     };
@@ -263,6 +269,9 @@ impl Subscription {
                 let Piece::Data(Data { offset, data: bytes }) = piece else {
                     self.cursor = Cursor { sequence, offset: Some(piece.end()) };
                     remember(&mut self.gaps, origin.stream, piece.end());
+                    if let Piece::Gap(gap) = &piece {
+                        self.note_damage(origin.stream, gap);
+                    }
                     yield self.respond(Some(&source), Some(event(piece)));
                     continue;
                 };
@@ -286,11 +295,23 @@ impl Subscription {
                 // The cursor stays before the unfinished line.
                 Event::Data(_) if self.lines => return,
                 Event::Data(_) => {}
-                Event::Gap(gap) => remember(&mut self.gaps, origin.stream, gap.offset + gap.length.unwrap_or(1)),
-                Event::End(end) => end.complete &= self.gaps.remove(&origin.stream).is_none(),
+                Event::Gap(gap) => {
+                    remember(&mut self.gaps, origin.stream, gap.offset + gap.length.unwrap_or(1));
+                    self.note_damage(origin.stream, gap);
+                }
+                Event::End(end) => {
+                    end.complete &= self.gaps.remove(&origin.stream).is_none();
+                    end.complete &= self.damaged.len() < MAX_DAMAGED && !self.damaged.remove(&origin.stream);
+                }
             }
             self.cursor = done;
             yield self.respond(Some(&source), Some(last));
+        }
+    }
+
+    fn note_damage(&mut self, stream: i64, gap: &Gap) {
+        if gap.reason() == GapReason::Damaged && self.damaged.len() < MAX_DAMAGED {
+            self.damaged.insert(stream);
         }
     }
 
@@ -309,6 +330,8 @@ impl Subscription {
         let watcher = self.shared.output.feed.watch_run(key);
         loop {
             let Some(run) = self.shared.store.runs_by_key(vec![key]).await?.pop() else { return Ok(None) };
+            let run =
+                older_tasks::add_selected(&self.shared.store, &self.selection, &run).await?.unwrap_or(run);
             let attempt = Attempt::new(run, &self.selection);
             let mut wait = STATE_WAIT.saturating_sub(self.page_began.elapsed());
             if let Some(ended_ms) = attempt.run.ended_at_ms() {

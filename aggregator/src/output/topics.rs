@@ -2,7 +2,7 @@
 //! wake-up is harmless.
 
 use sidelight_proto::ingest::run_key;
-use sidelight_proto::ingest::v1::{Label, RunRecord};
+use sidelight_proto::ingest::v1::{Label, RunRecord, TaskRecord};
 use sidelight_proto::v1::Selector;
 
 /// The id that every run has. No selector can hold it.
@@ -34,13 +34,13 @@ pub(super) fn of_run(record: &RunRecord) -> impl Iterator<Item = u64> {
     } = record;
     let of_run =
         [container_id, parent_container_id, executor_id, framework_id, framework_name, agent_id, role];
-    let of_tasks = tasks.iter().flat_map(|task| [&task.task_id, &task.app]);
-    let ids = of_run.into_iter().chain(of_tasks).map(String::as_str).filter(|id| !id.is_empty());
-    let labels = tasks
-        .iter()
-        .flat_map(|task| &task.labels)
-        .flat_map(|Label { key, value }| [run_key(key), pair(key, value)]);
-    ids.chain([EVERYTHING]).map(run_key).chain(labels)
+    let ids = of_run.into_iter().map(String::as_str).filter(|id| !id.is_empty());
+    ids.chain([EVERYTHING]).map(run_key).chain(tasks.iter().flat_map(of_task))
+}
+
+pub(super) fn of_task(task: &TaskRecord) -> impl Iterator<Item = u64> {
+    let ids = [&task.task_id, &task.app].into_iter().filter(|id| !id.is_empty()).map(|id| run_key(id));
+    ids.chain(task.labels.iter().flat_map(|Label { key, value }| [run_key(key), pair(key, value)]))
 }
 
 fn pair(key: &str, value: &str) -> u64 {

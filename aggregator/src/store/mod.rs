@@ -24,6 +24,7 @@ mod output_runs;
 pub(crate) mod relays;
 pub(crate) mod run_search;
 pub(crate) mod run_sums;
+mod run_tasks;
 pub(crate) mod runs;
 pub(crate) mod shared;
 mod space;

@@ -107,6 +107,15 @@ impl OutputStream {
         File { id: opened.stream_id, offset: opened.offset }
     }
 
+    /// Opens the stdout of each run with one message.
+    pub(crate) async fn open_all(&mut self, runs: &[RunRecord]) -> Vec<File> {
+        let stdout =
+            |run: &RunRecord| OpenStream { run: Some(run.clone()), file: "stdout".into(), old: false };
+        self.send(output_up::Message::Open(OpenStreams { streams: runs.iter().map(stdout).collect() })).await;
+        let output_down::Message::Opened(opened) = self.next().await.unwrap() else { panic!("not opened") };
+        opened.streams.iter().map(|opened| File { id: opened.stream_id, offset: opened.offset }).collect()
+    }
+
     /// Sends a batch without waiting.
     pub(crate) async fn post(&mut self, chunks: Vec<Chunk>) {
         self.sequence += 1;

@@ -108,6 +108,25 @@ async fn damage_costs_only_its_own_segment_and_is_reported() {
 }
 
 #[tokio::test]
+async fn an_end_after_damage_is_incomplete_however_many_other_streams_had_gaps() {
+    let server = TestServer::embedded(|_| {}).await;
+    let mut sidecar = Sidecar::connect(&server, "a").await;
+    let from_start = Subscriber::begin(&server, everything()).await.unwrap().request;
+    let file = sidecar.start(&finished("t", "c"), "lost").await;
+    seal(&server).await;
+    fs::remove_file(blocks(&server).remove(0)).unwrap();
+    let runs: Vec<_> = (0..1000).map(|index| running("other", &format!("c{index}"))).collect();
+    let mut others = sidecar.output.open_all(&runs).await;
+    let gaps = others.iter_mut().map(|other| other.gap(GapReason::Rotated, None));
+    sidecar.output.commit(gaps.chain([file.end()]).collect()).await.unwrap();
+
+    let mut subscriber = Subscriber::begin(&server, from_start).await.unwrap();
+    subscriber.expect(&["t DAMAGED 0 Some(4)"]).await;
+    subscriber.expect(&["other ROTATED 0 None"; 1000]).await;
+    subscriber.expect(&["t end false"]).await;
+}
+
+#[tokio::test]
 async fn a_start_deletes_stray_blocks_and_reports_missing_ones() {
     let server = TestServer::embedded(|_| {}).await;
     Sidecar::connect(&server, "a").await.archive(&finished("t", "c"), "text").await;

@@ -283,3 +283,56 @@ async fn an_end_waits_for_the_state_that_its_task_ended_in() {
     let (_, Event::End(end)) = subscriber.next().await else { panic!("not an end") };
     assert_eq!(end.task.unwrap().state, "TASK_FAILED");
 }
+
+#[tokio::test]
+async fn a_task_is_heard_of_however_many_of_its_executors_tasks_ended_after_it() {
+    let server = TestServer::start().await;
+    let mut subscribers = Vec::new();
+    for selector in [
+        task_selector("first.1"),
+        Selector { app: strings(&["first"]), ..Default::default() },
+        Selector { label: strings(&["team=x"]), ..Default::default() },
+    ] {
+        let subscriber = Subscriber::begin(&server, selecting(selector)).await.unwrap();
+        subscribers.push((subscriber.request.clone(), subscriber));
+    }
+    let mut stranger = Subscriber::begin(&server, selecting(task_selector("stranger"))).await.unwrap();
+    let mut sidecar = Sidecar::connect(&server, "a").await;
+    let mut file = sidecar.start(&executor(&[]), "before").await;
+    let later: Vec<_> = (0..150).map(|index| format!("later.{index}")).collect();
+    let ids: Vec<_> = ["first.1"].into_iter().chain(later.iter().map(String::as_str)).collect();
+    let mut run = ended(executor(&ids), now_ms(), "TASK_FINISHED");
+    run.tasks[0].labels.push(Label::new("team", "x"));
+    sidecar.report(&[&RunRecord { end: None, ..run.clone() }]).await;
+    for (_, subscriber) in &mut subscribers {
+        subscriber.expect(&["first.1 before"]).await;
+    }
+    sidecar.output.write(&mut file, "after").await;
+    for (_, subscriber) in &mut subscribers {
+        subscriber.expect(&["first.1 after"]).await;
+    }
+    sidecar.report(&[&run]).await;
+    sidecar.output.end(&file).await;
+    for (from_start, mut subscriber) in subscribers {
+        let (_, Event::End(end)) = subscriber.next().await else { panic!("not an end") };
+        assert_eq!(end.task.unwrap().task_id, "first.1");
+        let mut catching_up = Subscriber::begin(&server, from_start).await.unwrap();
+        catching_up.expect(&["first.1 before", "first.1 after", "first.1 end true"]).await;
+    }
+    sidecar.start(&running("stranger", "c2"), "its own").await;
+    stranger.expect(&["stranger its own"]).await;
+}
+
+#[tokio::test]
+async fn a_path_too_long_to_archive_is_reported_and_cannot_be_subscribed_to() {
+    let server = TestServer::start().await;
+    let (mut sidecar, run) = (Sidecar::connect(&server, "a").await, running("t", "c"));
+    let path = "folder/".repeat(300) + "app.log";
+    assert!(sidecar.output.ask_to_open(&run, &path, false).await.closed);
+    let findings = crate::diagnosis::diagnose(server.shared(), Default::default()).await.unwrap().findings;
+    let finding = findings.iter().find(|finding| finding.code == "output-path-refused").unwrap();
+    assert_eq!(finding.hostname, "host-a");
+    assert!(finding.problem.contains("2107 bytes") && finding.problem.contains("app.log"), "{finding:?}");
+    let request = SubscribeOutputRequest { file: vec![path], ..everything() };
+    assert_refused(Subscriber::begin(&server, request).await, Code::InvalidArgument, "2048");
+}
