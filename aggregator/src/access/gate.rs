@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::rules::{Rule, rule};
-use super::{Access, Caller, MAX_CALLS, Right, browser};
+use super::{Access, Caller, Right, browser};
 use crate::Shared;
 use crate::server::reply::HttpError;
 use crate::server::{self, is_grpc};
@@ -65,11 +65,12 @@ async fn pass(access: &Access, mut request: Request, next: Next) -> Result<Respo
         Rule::Output => caller.require(Right::Files).or_else(|_| caller.require(Right::Output)),
         Rule::Files => caller.require(Right::Files),
     }?;
-    let busy = |_| {
-        Status::resource_exhausted(format!("{MAX_CALLS} calls are being answered already; try again shortly"))
-    };
     let is_query = matches!(rule, Rule::Usage | Rule::ClusterUsage);
-    let _place = is_query.then(|| access.calls.try_acquire().map_err(busy)).transpose()?;
+    let _place = is_query.then(|| access.calls.try_acquire(&caller)).transpose()?;
+    // Only sidecars and reflection stream their requests.
+    if !matches!(rule, Rule::Push | Rule::Known) {
+        request = server::request_body::read_whole(request).await?;
+    }
 
     request.extensions_mut().insert(caller);
     let Some(revoked) = revoked else { return Ok(next.run(request).await) };

@@ -72,18 +72,20 @@ pub(crate) struct Caller {
     pub(super) reach: Option<Arc<Reach>>,
     /// The only host that it may push for.
     pub(super) host: Option<Arc<str>>,
+    /// The hash of its token, by which its share of the limits is counted.
+    pub(super) token: Option<Arc<str>>,
 }
 
 impl Caller {
     /// The aggregator itself, and everyone where there are no tokens.
     pub(crate) fn unlimited() -> Self {
-        Self { rights: Right::ALL.into(), reach: None, host: None }
+        Self { rights: Right::ALL.into(), reach: None, host: None, token: None }
     }
 
     #[cfg(test)]
     pub(crate) fn limited_to(framework_id: &str) -> Self {
         let reach = Reach { framework_ids: vec![framework_id.into()], ..Reach::default() };
-        Self { reach: Some(reach.into()), ..Self::unlimited() }
+        Self { reach: Some(reach.into()), token: Some(framework_id.into()), ..Self::unlimited() }
     }
 
     pub(crate) fn of<T>(request: &tonic::Request<T>) -> Result<Self, Status> {
@@ -96,6 +98,10 @@ impl Caller {
 
     pub(crate) fn reach(&self) -> Option<Arc<Reach>> {
         self.reach.clone()
+    }
+
+    pub(crate) fn token(&self) -> Option<Arc<str>> {
+        self.token.clone()
     }
 
     pub(crate) fn is_for_one_host(&self) -> bool {

@@ -3,6 +3,7 @@
 mod browser;
 pub(crate) mod gate;
 mod grant;
+mod permits;
 mod rate;
 mod rules;
 #[cfg(test)]
@@ -18,11 +19,11 @@ use std::time::Duration;
 
 use sidelight_proto::reload::Reloaded;
 use sidelight_proto::v1::{Finding, Severity};
-use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
 pub use self::grant::Right;
 pub(crate) use self::grant::{Caller, Reach};
+pub(crate) use self::permits::{Permit, Permits};
 use self::rate::RateLimit;
 pub use self::token_file::{NewToken, add_token};
 use self::tokens::Tokens;
@@ -74,7 +75,7 @@ pub(crate) struct Access {
     /// Set when nothing but the network keeps others out.
     allowed_hosts: Option<Vec<String>>,
     rate: RateLimit,
-    calls: Semaphore,
+    calls: Permits,
 }
 
 impl Access {
@@ -104,7 +105,7 @@ impl Access {
             tls: tls::load(config)?,
             allowed_hosts: checks_host.then(|| config.allowed_hosts.clone()),
             rate: RateLimit::new(config.max_requests_per_second),
-            calls: Semaphore::new(MAX_CALLS),
+            calls: Permits::new(MAX_CALLS, "calls", "try again shortly"),
         })
     }
 

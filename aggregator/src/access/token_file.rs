@@ -174,7 +174,10 @@ fn parse_token(table: &DeTable, heading: Range<usize>) -> Result<(Digest, Caller
         _ if reach.is_some() && pushes => {
             missing("pushing cannot be limited to frameworks; make a separate token for it")
         }
-        Some(digest) => Ok((digest, Caller { rights, reach: reach.map(Arc::new), host })),
+        Some(digest) => {
+            let token = Some(digest.as_str().into());
+            Ok((digest, Caller { rights, reach: reach.map(Arc::new), host, token }))
+        }
     }
 }
 

@@ -24,7 +24,7 @@ pub(crate) async fn list_files(
     caller: &Caller,
     request: ListFilesRequest,
 ) -> Result<ListFilesResponse, Status> {
-    let _place = shared.output.admit(&shared.config.output)?;
+    let _place = shared.output.admit(caller)?;
     super::unless_stopping(&shared.shutdown, list(shared, caller, request)).await
 }
 

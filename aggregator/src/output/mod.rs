@@ -34,7 +34,7 @@ use std::sync::Arc;
 
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
@@ -42,6 +42,7 @@ pub use self::config::{OutputConfig, OutputPolicy};
 pub(crate) use self::listing::list_files;
 pub(crate) use self::subscribe::subscribe;
 use crate::Shared;
+use crate::access::{Caller, Permit, Permits};
 use crate::fleet::{self, Duty};
 use crate::run::Run;
 use crate::store::{Store, StoreError};
@@ -51,7 +52,7 @@ pub(crate) const STANDARD_FILES: [&str; 2] = ["stdout", "stderr"];
 const MAX_PATH_BYTES: usize = 4096;
 
 /// One reader's share of [`OutputConfig::max_readers`].
-type Place = OwnedSemaphorePermit;
+type Place = Permit;
 
 /// What ingest, upkeep and readers share.
 pub(crate) struct Output {
@@ -61,7 +62,7 @@ pub(crate) struct Output {
     pub(crate) damage: archive::Damage,
     pub(crate) refused_paths: paths::Refusals,
     pub(crate) intake: parking_lot::Mutex<intake::Intake>,
-    places: Arc<Semaphore>,
+    places: Permits,
     /// Held while blocks are added or deleted, so that a new one is never taken for a stray.
     upkeep: Mutex<()>,
 }
@@ -75,22 +76,21 @@ impl Output {
             damage: Default::default(),
             refused_paths: Default::default(),
             intake: Default::default(),
-            places: Arc::new(Semaphore::new(config.max_readers as usize)),
+            places: Permits::new(
+                config.max_readers as usize,
+                "reads of output",
+                "close some, or raise --output-max-readers",
+            ),
             upkeep: Mutex::default(),
         })
     }
 
     pub(crate) fn readers(&self, config: &OutputConfig) -> u64 {
-        u64::from(config.max_readers) - self.places.available_permits() as u64
+        u64::from(config.max_readers) - self.places.free() as u64
     }
 
-    fn admit(&self, config: &OutputConfig) -> Result<Place, Status> {
-        self.places.clone().try_acquire_owned().map_err(|_| {
-            Status::resource_exhausted(format!(
-                "{} reads of output are open, which is the limit; close some, or raise --output-max-readers",
-                config.max_readers
-            ))
-        })
+    fn admit(&self, caller: &Caller) -> Result<Place, Status> {
+        self.places.try_acquire(caller)
     }
 }
 

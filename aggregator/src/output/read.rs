@@ -62,7 +62,7 @@ impl Read {
     ) -> Result<Self, Status> {
         let ReadOutputRequest { selector, file, follow, at, state, started_after, wait_seconds, from } =
             request;
-        let place = shared.output.admit(&shared.config.output)?;
+        let place = shared.output.admit(caller)?;
         let file = if file.is_empty() { STANDARD_FILES[0].into() } else { file };
         check_path(&file)?;
         caller.require_file(&file)?;

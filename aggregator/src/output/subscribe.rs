@@ -48,7 +48,7 @@ pub(crate) async fn subscribe(
 ) -> Result<BoxStream<'static, Result<Response, Status>>, Status> {
     let SubscribeOutputRequest { selector, file: mut files, cursor, since, lines, filter, catch_up_only } =
         request;
-    let place = shared.output.admit(&shared.config.output)?;
+    let place = shared.output.admit(caller)?;
     if files.len() > MAX_FILES {
         return Err(Status::invalid_argument(format!("a subscription may name {MAX_FILES} files; split it")));
     }

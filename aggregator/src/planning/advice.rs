@@ -64,7 +64,7 @@ pub(crate) async fn advise(
         horizon_seconds: horizon_seconds(request.horizon_seconds)?,
     };
     let selection = Selection::new(request.selector, caller, &shared.store).await?;
-    let _turn = shared.planning_turns.take().await?;
+    let _turn = shared.planning_turns.take(caller).await?;
     let by_app = Grouping { dimensions: vec![Dimension::Framework, Dimension::App] };
     let now = usage::current(shared, selection.clone(), by_app, DEFAULT_WINDOW_MS).await?;
     let mut answer = AdviseResponse { coverage: Some(now.coverage), ..AdviseResponse::default() };

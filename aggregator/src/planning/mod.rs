@@ -7,42 +7,20 @@ mod past;
 mod rules;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod words;
 
-use std::time::Duration;
-
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::Status;
 
 pub(crate) use self::advice::advise;
 pub(crate) use self::outlook::{forecast, request_from_json};
+pub(crate) use self::turns::Turns;
 use crate::usage::bounded;
 
 const DAY_SECONDS: f64 = 86_400.0;
 const DEFAULT_HORIZON_SECONDS: f64 = 3_600.0;
 /// For stored history, of which two weeks are looked at.
 const MAX_HORIZON_SECONDS: f64 = 7.0 * DAY_SECONDS;
-/// Requests that are worked on at once, so that planning cannot starve ingest.
-const MAX_AT_ONCE: usize = 4;
-const MAX_WAIT: Duration = Duration::from_secs(30);
-
-pub(crate) struct Turns(Semaphore);
-
-impl Default for Turns {
-    fn default() -> Self {
-        Self(Semaphore::new(MAX_AT_ONCE))
-    }
-}
-
-impl Turns {
-    async fn take(&self) -> Result<SemaphorePermit<'_>, Status> {
-        tokio::time::timeout(MAX_WAIT, self.0.acquire()).await.ok().and_then(Result::ok).ok_or_else(|| {
-            Status::resource_exhausted(format!(
-                "{MAX_AT_ONCE} requests for forecasts or advice are under way; try again later"
-            ))
-        })
-    }
-}
 
 fn horizon_seconds(asked: Option<f64>) -> Result<f64, Status> {
     bounded("horizon_seconds", asked.unwrap_or(DEFAULT_HORIZON_SECONDS), 1.0, MAX_HORIZON_SECONDS)

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use sidelight_proto::time::from_ms;
 use sidelight_proto::v1::{Backtest, ForecastPoint, ForecastRequest, ForecastResponse, Selector};
@@ -18,17 +19,47 @@ use crate::usage::{self, DEFAULT_WINDOW_MS, bounded};
 
 /// Of the caller's own series: five weeks of minutes.
 const MAX_VALUES: usize = 50_400;
+/// A JSON body has room for that many values, the largest selector and the other fields.
+const MAX_JSON_ITEMS: usize = MAX_VALUES + 2000;
 const MAX_POINTS: f64 = 5_000.0;
 const MAX_STEP_SECONDS: f64 = 366.0 * DAY_SECONDS;
 
 /// Reads a request's JSON form. Among the values, `null` is a hole as `"NaN"` is.
 pub(crate) fn request_from_json(body: &[u8]) -> Result<ForecastRequest, Status> {
+    check_size(body)?;
     let mut json: Value = serde_json::from_slice(body)
         .map_err(|error| Status::invalid_argument(format!("the body is not JSON: {error}")))?;
     let values = json.get_mut("values").and_then(Value::as_array_mut);
     values.into_iter().flatten().filter(|value| value.is_null()).for_each(|value| *value = "NaN".into());
     sidelight_proto::json::from_value(json)
         .map_err(|error| Status::invalid_argument(format!("the body is not a forecast request: {error}")))
+}
+
+/// Refuses a body with too many items before it is parsed, as each item then takes over 100 bytes.
+fn check_size(body: &[u8]) -> Result<(), Status> {
+    /// A list of these takes no memory.
+    #[derive(serde::Deserialize)]
+    struct Outline {
+        values: Vec<IgnoredAny>,
+    }
+    // Every item of a list or an object follows one of these bytes.
+    if memchr::memchr3_iter(b',', b'[', b'{', body).count() <= MAX_JSON_ITEMS {
+        return Ok(());
+    }
+    check_count(serde_json::from_slice::<Outline>(body).map_or(0, |outline| outline.values.len()))?;
+    Err(Status::invalid_argument(format!(
+        "the body has over {MAX_JSON_ITEMS} commas and brackets; send one list of at most {MAX_VALUES} values"
+    )))
+}
+
+fn check_count(values: usize) -> Result<(), Status> {
+    if values <= MAX_VALUES {
+        return Ok(());
+    }
+    let factor = values.div_ceil(MAX_VALUES);
+    Err(Status::invalid_argument(format!(
+        "there are {values} values and the limit is {MAX_VALUES}; send the newest, or the mean of every {factor}"
+    )))
 }
 
 pub(crate) async fn forecast(
@@ -48,22 +79,20 @@ pub(crate) async fn forecast(
     if request.values.is_empty() {
         of_history(shared, caller, request, resource).await
     } else {
-        of_values(shared, request).await
+        of_values(shared, caller, request).await
     }
 }
 
-async fn of_values(shared: &Shared, request: ForecastRequest) -> Result<ForecastResponse, Status> {
+async fn of_values(
+    shared: &Shared,
+    caller: &Caller,
+    request: ForecastRequest,
+) -> Result<ForecastResponse, Status> {
     let ForecastRequest { selector, values, step_seconds, horizon_seconds, .. } = request;
     if selector.is_some_and(|selector| selector != Selector::default()) {
         return Err(Status::invalid_argument("give either a selector or values, not both"));
     }
-    if values.len() > MAX_VALUES {
-        let factor = values.len().div_ceil(MAX_VALUES);
-        return Err(Status::invalid_argument(format!(
-            "there are {} values and the limit is {MAX_VALUES}; send the newest, or the mean of every {factor}",
-            values.len()
-        )));
-    }
+    check_count(values.len())?;
     if let Some(index) = values.iter().position(|value| value.is_infinite()) {
         return Err(Status::invalid_argument(format!("values[{index}] is infinite; write NaN for a hole")));
     }
@@ -77,7 +106,7 @@ async fn of_values(shared: &Shared, request: ForecastRequest) -> Result<Forecast
         10.0 * MAX_STEP_SECONDS,
     )?;
     let steps = steps_in(horizon, step)?;
-    let _turn = shared.planning_turns.take().await?;
+    let _turn = shared.planning_turns.take(caller).await?;
     Ok(describe(&compute(values, step, steps).await?, step, None))
 }
 
@@ -95,7 +124,7 @@ async fn of_history(
         }
     }
     let selection = Selection::new(request.selector, caller, &shared.store).await?;
-    let _turn = shared.planning_turns.take().await?;
+    let _turn = shared.planning_turns.take(caller).await?;
     let past = match request.step_seconds {
         Some(step) => Past::read_at(shared, &selection, MAX_SPAN_SECONDS, step).await?,
         None => Past::read(shared, &selection, MAX_SPAN_SECONDS, horizon).await?,

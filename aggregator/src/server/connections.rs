@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
+use super::long_head::Explaining;
 use crate::Shared;
 use crate::access::gate::Peer;
 
@@ -24,7 +25,7 @@ const PING_AFTER: Duration = Duration::from_secs(20);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 /// A request's URL and headers.
-const MAX_HEADER_BYTES: u32 = 128 << 10;
+pub(super) const MAX_HEADER_BYTES: u32 = 128 << 10;
 /// The first byte that a TLS client sends.
 const TLS_HANDSHAKE: u8 = 22;
 /// How long open calls get to finish at shutdown.
@@ -118,7 +119,7 @@ async fn converse(
         .keep_alive_timeout(PING_TIMEOUT)
         .max_header_list_size(MAX_HEADER_BYTES)
         .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(Explaining::new(socket)), service));
     if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
         connection.as_mut().graceful_shutdown();
         let _ = timeout(DRAIN_TIME, connection).await;

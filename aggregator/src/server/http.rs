@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::Uri;
 use axum::routing::{MethodRouter, get};
@@ -101,15 +100,7 @@ async fn forecast(
     reply::json(&planning::forecast(&shared, &caller, request).await?)
 }
 
-async fn forecast_posted(
-    State(shared): App,
-    caller: Caller,
-    uri: Uri,
-    body: Result<Bytes, BytesRejection>,
-) -> HttpResult {
-    let body = body.map_err(|error| {
-        Status::invalid_argument(format!("cannot read a body of at most {MAX_REQUEST_BYTES} bytes: {error}"))
-    })?;
+async fn forecast_posted(State(shared): App, caller: Caller, uri: Uri, body: Bytes) -> HttpResult {
     let request = match uri.query().filter(|query| !query.is_empty()) {
         query if body.is_empty() => super::query::parse(query.unwrap_or_default(), &[])?,
         Some(_) => {

@@ -4,10 +4,12 @@ mod connections;
 pub(crate) mod descriptors;
 mod grpc;
 pub(crate) mod http;
+mod long_head;
 mod output;
 mod page;
 pub(crate) mod query;
 pub(crate) mod reply;
+pub(crate) mod request_body;
 #[cfg(test)]
 mod tests;
 

@@ -1,5 +1,7 @@
 use futures_util::StreamExt;
 use serde_json::Value;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tonic_health::pb::health_client::HealthClient;
 use tonic_health::pb::{HealthCheckRequest, health_check_response};
 use tonic_reflection::pb::v1::ServerReflectionRequest;
@@ -34,6 +36,26 @@ async fn bad_requests_are_refused_with_the_valid_choices() {
         assert!(message.contains(hint), "{path}: {message}");
     }
     assert_eq!(server.get("/v1/runs?since=2026-03-01T12:00:00+01:00").await.status(), 200);
+}
+
+#[tokio::test]
+async fn a_url_past_the_limit_is_refused_with_the_limit_and_the_remedy() {
+    let server = TestServer::start().await;
+    let mut socket = TcpStream::connect(server.url().trim_start_matches("http://")).await.unwrap();
+    let head = |path: &str| format!("GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n");
+    let longest = format!("/healthz?{}", "x".repeat(65_534 - 9));
+    socket.write_all(head(&longest).as_bytes()).await.unwrap();
+    let mut reply = Vec::new();
+    while !reply.ends_with(b"ok\n") {
+        reply.push(socket.read_u8().await.unwrap());
+    }
+    socket.write_all(head(&(longest + "x")).as_bytes()).await.unwrap();
+    let mut reply = String::new();
+    socket.read_to_string(&mut reply).await.unwrap();
+    let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+    assert!(head.starts_with("HTTP/1.1 414") && head.contains(&format!("content-length: {}", body.len())));
+    let message = serde_json::from_str::<Value>(body).unwrap()["error"]["message"].to_string();
+    assert!(message.contains("65534 bytes") && message.contains("gRPC"), "{message}");
 }
 
 #[tokio::test]

@@ -1,4 +1,5 @@
 mod files;
+mod shares;
 mod tls;
 mod walk;
 
