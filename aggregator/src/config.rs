@@ -77,8 +77,16 @@ impl Config {
         }
     }
 
-    /// The disk that output may take. It leaves history its share of the disk budget.
+    /// The disk that output may take. It leaves history its share of the disk budget, and room to work.
     pub(crate) fn output_bytes_allowed(&self) -> u64 {
-        self.output.max_bytes.min(self.history.disk_budget_bytes - self.history.least_share_bytes())
+        let budget = self.history.disk_budget_bytes;
+        self.output
+            .max_bytes
+            .min(budget - HistoryConfig::least_share_bytes(budget) - self.working_bytes(budget))
+    }
+
+    /// The part of a budget that a data directory needs beside its stored data.
+    pub(crate) fn working_bytes(&self, budget_bytes: u64) -> u64 {
+        if self.shared_store.is_some() { 0 } else { crate::disk::working_bytes(budget_bytes) }
     }
 }

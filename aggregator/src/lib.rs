@@ -5,6 +5,7 @@ mod background;
 mod cluster;
 mod config;
 mod diagnosis;
+mod disk;
 mod exports;
 mod fleet;
 #[cfg(test)]
@@ -78,6 +79,7 @@ pub(crate) struct Shared {
     pub(crate) access: access::Access,
     pub(crate) places: server::descriptors::Places,
     pub(crate) store: Store,
+    pub(crate) disk: disk::Disk,
     pub(crate) fleet: Fleet,
     pub(crate) live: Live,
     pub(crate) committer: ingest::Committer,
@@ -136,6 +138,7 @@ impl Aggregator {
             fleet: Fleet::new(store.is_shared()),
             committer: ingest::Committer::start(store.clone()),
             store,
+            disk: Default::default(),
             live,
             overview: Default::default(),
             output,

@@ -57,6 +57,8 @@ impl TestServer {
         let mut config = Config::new(dir.path());
         config.shared_store = urls.map(|(store, blocks)| crate::SharedStore::new(store, blocks));
         config.listen.set_port(0);
+        // The default budget would be a finding on a machine with a smaller disk.
+        config.history.disk_budget_bytes = 4 << 30;
         adjust(&mut config);
         Self { aggregator: Aggregator::start(config).await.unwrap(), dir }
     }

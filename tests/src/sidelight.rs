@@ -66,6 +66,8 @@ impl Sidelight {
         config.listen = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         config.shared_store =
             servers::store_for_every_test().map(|(store, blocks)| SharedStore::new(store, blocks));
+        // The default budget would be a finding on a machine with a smaller disk.
+        config.history.disk_budget_bytes = 4 << 30;
         edit(&mut config);
         let aggregator = Aggregator::start(config.clone()).await.unwrap();
         config.listen = aggregator.address();

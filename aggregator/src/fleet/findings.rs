@@ -45,6 +45,11 @@ fn own(shared: &Shared) -> Vec<Finding> {
     }));
     findings.extend(shared.graphite_failure.finding().filter(|_| fleet.holds(Duty::Graphite)));
     findings.extend(shared.history.upkeep_findings().into_iter().filter(|_| fleet.holds(Duty::History)));
+    for of_disk in shared.disk.findings() {
+        if findings.iter().all(|known| known.code != of_disk.code) {
+            findings.push(of_disk);
+        }
+    }
     findings.extend(shared.history.findings());
     findings.extend(shared.access.findings());
     findings.extend(shared.output.damage.finding());

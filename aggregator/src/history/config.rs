@@ -30,9 +30,9 @@ impl Default for HistoryConfig {
 }
 
 impl HistoryConfig {
-    /// Task output cannot squeeze history and the database into less than this.
-    pub(crate) fn least_share_bytes(&self) -> u64 {
-        self.disk_budget_bytes / 4
+    /// Task output cannot squeeze history and the database into less than this part of a budget.
+    pub(crate) fn least_share_bytes(budget_bytes: u64) -> u64 {
+        budget_bytes / 4
     }
 
     /// A tier is kept for at least as long as any finer one.

@@ -42,7 +42,7 @@ pub(crate) use self::answer::get;
 pub use self::config::HistoryConfig;
 pub(crate) use self::period::usage_between;
 pub(crate) use self::planning::{AppUsage, apps, trace};
-pub(crate) use self::upkeep::{keep_up, take_sums_between_rounds};
+pub(crate) use self::upkeep::{cut_to_budget, keep_up, take_sums_between_rounds};
 use crate::diagnosis::finding;
 
 /// Queries that run at once. Further ones wait, which leaves ingest some of the store's readers.

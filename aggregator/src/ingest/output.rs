@@ -275,9 +275,9 @@ impl Session<'_> {
     /// that sends a flood stops well before those that send a few lines. It asks the store, since
     /// another aggregator may be the one that seals.
     async fn await_sealing(&self, mut recent_bytes: u64, sent_bytes: usize) -> Result<(), Status> {
-        let Shared { store, config, shutdown, .. } = self.shared;
-        let limit =
-            config.output.max_unsealed_bytes * if sent_bytes > FLOOD_BYTES { 1 } else { QUIET_ALLOWANCE };
+        let Shared { store, config, disk, shutdown, .. } = self.shared;
+        let usual_limit = config.output.max_unsealed_bytes.min(disk.unsealed_limit());
+        let limit = usual_limit * if sent_bytes > FLOOD_BYTES { 1 } else { QUIET_ALLOWANCE };
         let began = Instant::now();
         while recent_bytes > limit && !self.replies.is_closed() {
             // The longer it has taken, the less often a whole cluster's connections ask.

@@ -8,8 +8,8 @@ use sidelight_proto::time::now_ms;
 use tokio::time::Instant;
 
 use super::block;
-use crate::Shared;
-use crate::store::{Result, blocking};
+use crate::store::{Result, StoreError, blocking};
+use crate::{Shared, disk};
 
 const BLOCK_KIND: &str = "output";
 const TIDY_EVERY: Duration = Duration::from_millis(250);
@@ -42,28 +42,67 @@ pub(super) async fn run(shared: Arc<Shared>) {
 }
 
 /// Does all that is due at `now_ms`. Expiry goes first, as it makes room on a full disk.
-pub(super) async fn tidy(shared: &Shared, now_ms: i64) -> Result<()> {
-    let (config, max_bytes) = (&shared.config.output, shared.config.output_bytes_allowed());
+pub(super) async fn tidy(shared: &Arc<Shared>, now_ms: i64) -> Result<()> {
+    let config = &shared.config.output;
     let is_older = |time_ms: Option<i64>, age: Duration| {
         time_ms.is_some_and(|time_ms| i128::from(now_ms - time_ms) >= age.as_millis() as i128)
     };
-    let block_bytes = config.block_bytes.min(max_bytes / u64::from(BLOCKS_PER_LIMIT)).max(1);
     let seal_after = SEAL_AFTER.min(config.retention / BLOCKS_PER_LIMIT);
     while !shared.shutdown.is_cancelled() {
+        disk::measure(shared).await?;
+        let max_bytes = shared.config.output_bytes_allowed().min(shared.disk.output_limit());
         let state = shared.store.output_state().await?;
-        let is_over_limit = state.bytes() > max_bytes && state.oldest_block_ms.is_some();
+        let excess_bytes = state.bytes().saturating_sub(max_bytes);
+        let is_over_limit = excess_bytes > 0 && state.oldest_block_ms.is_some();
         let went_on = if is_over_limit || is_older(state.oldest_block_ms, config.retention) {
-            expire_oldest(shared).await?
-        } else if state.recent_bytes >= block_bytes || is_older(state.oldest_recent_ms, seal_after) {
-            seal(shared, block_bytes).await?
+            match expire_oldest(shared).await {
+                Err(StoreError::Full) => {
+                    expire_on_full_disk(shared, excess_bytes, |ms| is_older(Some(ms), config.retention))
+                        .await?
+                }
+                outcome => outcome?,
+            }
         } else {
-            false
+            disk::make_room(shared).await;
+            let block_bytes = (config.block_bytes.min(max_bytes / u64::from(BLOCKS_PER_LIMIT)))
+                .clamp(1, shared.disk.unsealed_limit() / 2);
+            let is_due = state.recent_bytes >= block_bytes || is_older(state.oldest_recent_ms, seal_after);
+            is_due && seal(shared, block_bytes).await?
         };
         if !went_on {
             break;
         }
     }
     Ok(())
+}
+
+/// The commit that drops a block needs room itself. So blocks that are due are deleted first, one
+/// by one, until there is enough. A crash in between leaves them as missing blocks, which are gaps too.
+async fn expire_on_full_disk(
+    shared: &Shared,
+    mut excess_bytes: u64,
+    is_old: impl Fn(i64) -> bool,
+) -> Result<bool> {
+    let mut still_listed = 0;
+    for (name, bytes, newest_ms) in shared.store.output_blocks_by_age().await? {
+        if excess_bytes == 0 && !is_old(newest_ms) {
+            break;
+        }
+        shared.store.blocks().delete(&name).await?;
+        excess_bytes = excess_bytes.saturating_sub(bytes as u64);
+        still_listed += 1;
+        while still_listed > 0 {
+            match expire_oldest(shared).await {
+                Err(StoreError::Full) => break,
+                outcome => _ = outcome?,
+            }
+            still_listed -= 1;
+        }
+        if still_listed == 0 {
+            return Ok(true);
+        }
+    }
+    Err(StoreError::Full)
 }
 
 /// Seals about `bytes` of the oldest recent output, and says whether there was any.

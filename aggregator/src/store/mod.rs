@@ -174,7 +174,9 @@ impl Store {
         self.0.reader_turns.close();
         self.0.idle_readers.lock().clear();
         self.0.writer.stop().await;
-        self.0.lock.lock().take();
+        if let (Some(_lock), Database::Sqlite(path)) = (self.0.lock.lock().take(), &self.0.database) {
+            open::leave_reserve(path);
+        }
     }
 
     /// Runs `job` in a transaction that it shares with other waiting writes. If it fails, only its

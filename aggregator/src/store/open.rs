@@ -1,6 +1,6 @@
 //! Opens a data directory: its lock, its format version and its schema.
 
-use std::fs::{DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -27,6 +27,12 @@ const APPLICATION_ID: i32 = 0x5344_4c54;
 pub(super) const DATABASE: &str = "sidelight.db";
 /// A backup's database has this name until all else is in place.
 pub(super) const UNFINISHED_BACKUP: &str = "unfinished.db";
+/// SQLite moves its log into the database once it has this many pages.
+pub(super) const CHECKPOINT_PAGES: i64 = 12_000;
+/// SQLite deletes its log and the log's index when it closes, and cannot open without room for them.
+/// So this file holds that room while the store is closed.
+const RESERVE: &str = "reserve";
+const RESERVE_BYTES: usize = 256 << 10;
 
 pub(super) struct Opened {
     pub(super) lock: File,
@@ -43,11 +49,18 @@ pub(super) fn open(dir: &Path) -> Result<Opened> {
             dir.display()
         )));
     }
+    let _ = fs::remove_file(dir.join(RESERVE));
     let database = dir.join(DATABASE);
     let in_file =
         |error: StoreError| StoreError::Failed(format!("cannot open {}: {error}", database.display()));
     let (connection, id) = connect_and_migrate(&database).map_err(in_file)?;
     Ok(Opened { lock, database, connection, id })
+}
+
+/// Takes as much of the reserve as there is room for. Its bytes are random, as a disk may compress zeros.
+pub(super) fn leave_reserve(database: &Path) {
+    let bytes: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(RESERVE_BYTES).collect();
+    let _ = fs::write(database.with_file_name(RESERVE), bytes);
 }
 
 pub(super) fn reader(database: &Path) -> Result<Connection> {
@@ -83,12 +96,16 @@ fn connect_and_migrate(database: &Path) -> Result<(sql::Connection, String)> {
     let mut connection = Connection::open(database)?;
     tune(&connection)?;
     let version = format_version(&connection)?;
+    // Setting this is a write, which an existing database on a full disk must open without.
+    if version == 0 {
+        connection.pragma_update(None, "auto_vacuum", "INCREMENTAL")?;
+    }
     // FULL syncs the log at every commit, which is what an acknowledgement promises.
-    connection.execute_batch(
-        "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+    connection.execute_batch(&format!(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
          PRAGMA journal_size_limit = 67108864; PRAGMA cache_size = -32768;
-         PRAGMA wal_autocheckpoint = 12000;",
-    )?;
+         PRAGMA wal_autocheckpoint = {CHECKPOINT_PAGES};"
+    ))?;
     for (step, scripts) in (1u32..).zip(MIGRATIONS).skip(version) {
         let transaction = connection.transaction()?;
         for script in scripts {

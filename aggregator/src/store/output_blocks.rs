@@ -16,7 +16,7 @@ pub(crate) struct OutputState {
     pub(super) expired_sequence: i64,
     pub(super) forgotten_sequence: i64,
     pub(crate) recent_bytes: u64,
-    sealed_bytes: u64,
+    pub(crate) sealed_bytes: u64,
     /// When the oldest chunk that is not sealed was archived.
     pub(crate) oldest_recent_ms: Option<i64>,
     /// When the newest chunk of the oldest block was archived.
@@ -141,6 +141,12 @@ impl Store {
             db.prepare_cached("SELECT name FROM output_blocks")?.query_map([], |row| row.get(0))?.collect()
         })
         .await
+    }
+
+    /// Each block's name, size and newest time, the oldest first.
+    pub(crate) async fn output_blocks_by_age(&self) -> Result<Vec<(String, i64, i64)>> {
+        let sql = "SELECT name, bytes, newest_ms FROM output_blocks ORDER BY last_sequence";
+        self.read(|db| db.prepare_cached(sql)?.query_map([], |row| row.try_into())?.collect()).await
     }
 
     pub(crate) async fn has_expired(&self, segment: &Segment) -> Result<bool> {

@@ -22,7 +22,7 @@ use crate::witness::Witness;
 const STRACE: &str = "strace --follow-forks --seccomp-bpf --successful-only --string-limit=65536 \
                       --trace=write,pwrite64,fsync,fdatasync --inject=fsync,fdatasync:delay_enter=200ms";
 
-fn works(words: &[&str]) -> bool {
+pub(crate) fn works(words: &[&str]) -> bool {
     Command::new(words[0]).args(&words[1..]).output().is_ok_and(|output| output.status.success())
 }
 

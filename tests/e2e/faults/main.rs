@@ -1,6 +1,7 @@
 //! Faults, suffered by the real binary as real processes. `docs/guarantees.md` says what must hold.
 
 mod audit;
+mod bounds;
 mod client;
 mod daemon;
 mod disk;

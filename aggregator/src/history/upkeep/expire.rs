@@ -5,6 +5,7 @@ use std::path::Path;
 use sidelight_proto::v1::{Finding, Severity};
 
 use super::Upkeep;
+use crate::HistoryConfig;
 use crate::diagnosis::finding;
 use crate::history::time::{HOUR_MS, MINUTE_MS, Tier, length_ms, round_up, show};
 use crate::store::history::Snapshot;
@@ -24,7 +25,9 @@ impl Upkeep {
         }
         let budget = i64::try_from(config.disk_budget_bytes).unwrap_or(i64::MAX);
         let other_bytes = self.other_bytes().await?;
-        let allowed = (budget - other_bytes).max(config.least_share_bytes() as i64);
+        let usable = self.shared.disk.usable_bytes().unwrap_or(budget as u64);
+        let for_data = (usable - self.shared.config.working_bytes(usable)) as i64;
+        let allowed = (for_data - other_bytes).max(HistoryConfig::least_share_bytes(usable) as i64);
         let mut own_bytes = self.own_bytes().await?;
         for tier in Tier::ALL {
             let mut floor_ms = 0;

@@ -54,6 +54,12 @@ pub(crate) async fn keep_up(shared: Arc<Shared>) {
     }
 }
 
+/// Expires what the disk budget calls for, without waiting for the next round.
+pub(crate) async fn cut_to_budget(shared: &Arc<Shared>) -> Result<()> {
+    let _only_round = shared.history.upkeep.lock().await;
+    Upkeep { shared: shared.clone(), now_ms: now_ms() }.expire(0).await.map(drop)
+}
+
 /// One round of upkeep.
 #[derive(Clone)]
 pub(super) struct Upkeep {

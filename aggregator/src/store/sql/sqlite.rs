@@ -1,5 +1,6 @@
 //! Values and errors, to and from SQLite.
 
+use rusqlite::ffi::SQLITE_IOERR_SHMSIZE;
 use rusqlite::types::ValueRef;
 
 use super::value::{Columns, Params, Value, unexpected};
@@ -47,6 +48,13 @@ impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
         match error.sqlite_error_code() {
             Some(rusqlite::ErrorCode::DiskFull) => Self::Full,
+            // This is how SQLite reports that the index of its log cannot grow.
+            _ if error
+                .sqlite_error()
+                .is_some_and(|error| error.extended_code.get() == SQLITE_IOERR_SHMSIZE) =>
+            {
+                Self::Full
+            }
             Some(rusqlite::ErrorCode::DatabaseCorrupt | rusqlite::ErrorCode::NotADatabase) => {
                 Self::Damaged(format!("the database is damaged ({error}); restore it from a backup"))
             }

@@ -16,7 +16,7 @@ const GAP_REASONS = {
   ROTATED: "rotated away before it was read",
   TRUNCATED: "the file was cut short before it was read",
   DELETED: "the file was deleted before it was read",
-  EXPIRED: "it has passed retention",
+  EXPIRED: "it has passed retention, or made room for newer output",
   CAPPED: "the run passed its cap on archived output",
   NOT_ARCHIVED: "it is not archived, and the sandbox could not be read",
   DAMAGED: "the archive is damaged here",

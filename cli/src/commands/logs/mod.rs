@@ -174,7 +174,7 @@ pub(crate) fn gap_words(gap: &Gap) -> String {
         GapReason::Rotated => "log rotation removed them before they were read",
         GapReason::Truncated => "the file was cut short before they were read",
         GapReason::Deleted => "the file was deleted before they were read",
-        GapReason::Expired => "they have passed retention",
+        GapReason::Expired => "they have passed retention, or made room for newer output",
         GapReason::Capped => "the run passed its cap on archived output",
         GapReason::NotArchived => "they were not archived, and the sandbox cannot be read",
         GapReason::Damaged => "the block that held them is damaged",

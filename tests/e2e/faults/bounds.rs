@@ -1,0 +1,208 @@
+//! An aggregator keeps within its disk, its budget and its memory, and finds its way back from a full disk.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use sidelight_proto::ingest::v1::ingest_service_client::IngestServiceClient;
+use sidelight_proto::ingest::v1::*;
+use sidelight_proto::time::now_ms;
+use sidelight_proto::v1::DiagnoseRequest;
+use sidelight_tests::{http_get, soon, until};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::Status;
+
+use crate::client::{Client, channel};
+use crate::daemon::Daemon;
+use crate::disk::works;
+
+const MIB: u64 = 1 << 20;
+const CHUNK_BYTES: u32 = 256 << 10;
+
+/// A tmpfs of 64 MiB in a namespace that outlasts the aggregator's restarts. It ends when its stdin closes.
+struct SmallDisk {
+    holder: Child,
+    /// Where this process sees it.
+    path: PathBuf,
+}
+
+impl SmallDisk {
+    async fn under(aggregator: &mut Daemon) -> Option<Self> {
+        let dir = aggregator.dir.to_str().unwrap().to_owned();
+        let mount =
+            r#"mkdir -p "$0" && mount -t tmpfs -o size=64m none "$0" && touch "$0/mounted" && exec cat"#;
+        let words = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, &dir];
+        if !works(&words) {
+            println!("skipped: a tmpfs cannot be mounted in a user namespace");
+            return None;
+        }
+        let holder = Command::new(words[0]).args(&words[1..]).stdin(Stdio::piped()).spawn().unwrap();
+        let pid = holder.id().to_string();
+        let disk = Self { holder, path: format!("/proc/{pid}/root{dir}").into() };
+        until(async || disk.path.join("mounted").exists(), |is_mounted| *is_mounted).await;
+        aggregator.wrap(&["nsenter", "--target", &pid, "--user", "--mount", "--preserve-credentials"]);
+        Some(disk)
+    }
+
+    /// Has another file take all that is free.
+    fn fill(&self) {
+        let mut filler = File::options().create(true).append(true).open(self.path.join("filler")).unwrap();
+        io::copy(&mut io::repeat(1).take(65 * MIB), &mut filler).unwrap_err();
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        // This closes its stdin first.
+        let _ = self.holder.wait();
+    }
+}
+
+async fn serve(aggregator: &mut Daemon) -> Client {
+    Client::new(&format!("http://{}", aggregator.serve().await))
+}
+
+async fn until_finding(client: &Client, code: &str) {
+    let diagnose = async || client.usage().diagnose(DiagnoseRequest::default()).await.unwrap().into_inner();
+    until(diagnose, |diagnosis| diagnosis.findings.iter().any(|finding| finding.code == code)).await;
+}
+
+/// Archives the whole stdout of a new run, in bytes that do not compress, and gives the last chunk of them.
+async fn archive(client: &Client, container_id: &str, bytes: u64) -> Result<Vec<u8>, Status> {
+    let (up, queue) = mpsc::unbounded_channel();
+    let send = |message| drop(up.send(OutputUp { message: Some(message) }));
+    let identity = Some(Identity { agent_id: "a".into(), state_id: "s".into(), ..Default::default() });
+    send(output_up::Message::Hello(OutputHello { identity }));
+    let (container_id, agent_id) = (container_id.into(), "a".into());
+    let run = Some(RunRecord { container_id, agent_id, started_at_ms: now_ms(), ..Default::default() });
+    let streams = vec![OpenStream { run, file: "stdout".into(), old: false }];
+    send(output_up::Message::Open(OpenStreams { streams }));
+    let mut ingest = IngestServiceClient::new(channel(&client.url));
+    let mut down = soon(ingest.push_output(UnboundedReceiverStream::new(queue))).await?.into_inner();
+    let mut reply = async || soon(down.message()).await.map(|reply| reply.unwrap().message.unwrap());
+    reply().await?;
+    let output_down::Message::Opened(opened) = reply().await? else { panic!("the stream was not opened") };
+
+    let mut data = vec![0; CHUNK_BYTES as usize];
+    fastrand::Rng::with_seed(1).fill(&mut data);
+    for (sequence, offset) in (1..).zip((0..=bytes).step_by(data.len())) {
+        let payload = Payload { bytes: data.clone().into(), compressed: false, length: CHUNK_BYTES };
+        let body = Some(if offset < bytes { chunk::Body::Data(payload) } else { chunk::Body::End(true) });
+        let chunks =
+            vec![Chunk { stream_id: opened.streams[0].stream_id, offset, body, ..Default::default() }];
+        send(output_up::Message::Batch(OutputBatch { sequence, chunks }));
+        reply().await?;
+    }
+    Ok(data)
+}
+
+/// As a sidecar does, it tries again until there is room.
+async fn assert_takes_output(client: &Client) {
+    let mut attempts = (0..).map(|attempt| format!("{}-{attempt}", now_ms()));
+    let attempt = async || {
+        let run = attempts.next().unwrap();
+        archive(client, &run, MIB).await.map(|_| run)
+    };
+    let output = client.output(&until(attempt, Result::is_ok).await.unwrap()).await;
+    assert_eq!((output.bytes.len() as u64, output.gaps.len()), (MIB, 0));
+}
+
+fn bytes_in(path: &Path) -> u64 {
+    match fs::read_dir(path) {
+        Ok(entries) => entries.flatten().map(|entry| bytes_in(&entry.path())).sum(),
+        Err(_) => path.metadata().map_or(0, |file| file.len()),
+    }
+}
+
+#[tokio::test]
+async fn the_budget_covers_the_whole_directory() {
+    let mut aggregator = Daemon::aggregator();
+    aggregator.command.extend(["--disk-budget", "64MiB"].map(String::from));
+    let (client, mut peak) = (serve(&mut aggregator).await, 0);
+    let watch = async {
+        loop {
+            peak = bytes_in(&aggregator.dir).max(peak);
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    tokio::select! { outcome = archive(&client, "flood", 128 * MIB) => drop(outcome.unwrap()), () = watch => {} }
+    println!("the directory took at most {} MiB", peak / MIB);
+    assert!((32 * MIB..=64 * MIB).contains(&peak), "{peak}");
+}
+
+#[tokio::test]
+async fn a_disk_below_the_budget_is_reported_and_output_makes_room_on_it() {
+    let mut aggregator = Daemon::aggregator();
+    let Some(_disk) = SmallDisk::under(&mut aggregator).await else { return };
+    let client = serve(&mut aggregator).await;
+    let last_chunk = archive(&client, "flood", 128 * MIB).await.unwrap();
+    until_finding(&client, "disk-below-budget").await;
+    let output = client.output("flood").await;
+    assert!(output.bytes.len() as u64 > 32 * MIB && output.bytes.ends_with(&last_chunk));
+    let missing: u64 = output.gaps.iter().map(|(_, gap)| gap.length.unwrap()).sum();
+    assert_eq!(missing + output.bytes.len() as u64, 128 * MIB);
+}
+
+#[tokio::test]
+async fn a_disk_that_is_mostly_output_is_made_room_on_after_a_crash() {
+    let mut aggregator = Daemon::aggregator();
+    let Some(disk) = SmallDisk::under(&mut aggregator).await else { return };
+    archive(&serve(&mut aggregator).await, "flood", 40 * MIB).await.unwrap();
+    aggregator.kill();
+    disk.fill();
+    let client = serve(&mut aggregator).await;
+    assert_takes_output(&client).await;
+    assert!(client.output("flood").await.bytes.len() as u64 > 16 * MIB);
+}
+
+#[tokio::test]
+async fn on_a_disk_that_others_filled_it_starts_answers_and_loses_nothing_however_it_was_stopped() {
+    for is_killed in [true, false] {
+        let mut aggregator = Daemon::aggregator();
+        let Some(disk) = SmallDisk::under(&mut aggregator).await else { return };
+        archive(&serve(&mut aggregator).await, "kept", 4 * MIB).await.unwrap();
+        match is_killed {
+            true => aggregator.kill(),
+            false => aggregator.terminate().await,
+        }
+        disk.fill();
+        let client = serve(&mut aggregator).await;
+        let is_full = async || {
+            disk.fill();
+            http_get(&format!("{}/v1/diagnosis", client.url)).await.unwrap().1
+        };
+        until(is_full, |diagnosis| diagnosis.contains("disk-full")).await;
+        assert_eq!(client.output("kept").await.bytes.len() as u64, 4 * MIB);
+        fs::remove_file(disk.path.join("filler")).unwrap();
+        assert_takes_output(&client).await;
+    }
+}
+
+#[tokio::test]
+async fn an_oversized_forecast_is_refused_in_little_memory() {
+    let mut aggregator = Daemon::aggregator();
+    let address = aggregator.serve().await;
+    let peak_kib = || {
+        let status = fs::read_to_string(format!("/proc/{}/status", aggregator.pid())).unwrap();
+        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap()
+    };
+    let (before, zeros) = (peak_kib(), "0,".repeat(2_000_000));
+    for (body, words) in [
+        (format!(r#"{{"values": [{zeros}0]}}"#), "there are 2000001 values"),
+        (format!(r#"{{"selector": {{"task": [{zeros}0]}}}}"#), "at most 50400 values"),
+    ] {
+        let (mut socket, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
+        let head = "POST /v1/forecast HTTP/1.1\r\nhost: localhost\r\nconnection: close";
+        socket
+            .write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes())
+            .unwrap();
+        socket.read_to_string(&mut reply).unwrap();
+        let grown_mib = (peak_kib() - before) / 1024;
+        println!("the peak of memory grew by {grown_mib} MiB");
+        assert!(grown_mib < 48 && reply.contains(words), "{grown_mib} MiB: {reply}");
+    }
+}
