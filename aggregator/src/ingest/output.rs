@@ -276,10 +276,11 @@ impl Session<'_> {
     /// another aggregator may be the one that seals.
     async fn await_sealing(&self, mut recent_bytes: u64, sent_bytes: usize) -> Result<(), Status> {
         let Shared { store, config, disk, shutdown, .. } = self.shared;
-        let usual_limit = config.output.max_unsealed_bytes.min(disk.unsealed_limit());
-        let limit = usual_limit * if sent_bytes > FLOOD_BYTES { 1 } else { QUIET_ALLOWANCE };
+        let allowance = if sent_bytes > FLOOD_BYTES { 1 } else { QUIET_ALLOWANCE };
+        // It rises when the disk gains room, and the sealer then waits for a larger block.
+        let limit = || allowance * config.output.max_unsealed_bytes.min(disk.unsealed_limit());
         let began = Instant::now();
-        while recent_bytes > limit && !self.replies.is_closed() {
+        while recent_bytes > limit() && !self.replies.is_closed() {
             // The longer it has taken, the less often a whole cluster's connections ask.
             let pause = (began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
             shutdown.run_until_cancelled(sleep(pause)).await.ok_or(StoreError::Closed)?;
