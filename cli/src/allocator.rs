@@ -6,9 +6,12 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use mimalloc::MiMalloc;
+use tokio::runtime::Builder;
 
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
@@ -16,12 +19,33 @@ static IS_SWITCHED: AtomicBool = AtomicBool::new(false);
 
 /// How soon mimalloc gives free pages back. Its own second lets a busy aggregator's pile up.
 const PURGE_DELAY_MS: std::ffi::c_long = 25;
+const COLLECT_EVERY: Duration = Duration::from_secs(5);
+/// Idle blocking threads take jobs in turn, so with a longer time the upkeep's few would keep them all alive.
+const BLOCKING_KEEP_ALIVE: Duration = Duration::from_millis(200);
 
 pub(crate) fn use_mimalloc() {
     mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MS);
     // Huge pages would make the unused parts of each connection's buffers resident.
     let _ = rustix::thread::disable_transparent_huge_pages(true);
+    // Otherwise mimalloc gives back only whole, free ranges of 2 MiB, so as not to split huge pages.
+    mimalloc::option_set(mimalloc::sys::mi_option_allow_thp, 0);
     IS_SWITCHED.store(true, Ordering::Relaxed);
+}
+
+/// A runtime whose threads give free memory back. Mimalloc does so only in the course of a thread's later
+/// allocations or at its end, so an aggregator would keep its peak once its clients had left.
+pub(crate) fn releasing_runtime() -> Builder {
+    let mut runtime = Builder::new_multi_thread();
+    runtime.on_thread_park(collect_when_due).thread_keep_alive(BLOCKING_KEEP_ALIVE);
+    runtime
+}
+
+fn collect_when_due() {
+    thread_local!(static COLLECTED: Cell<Instant> = Cell::new(Instant::now()));
+    if COLLECTED.get().elapsed() >= COLLECT_EVERY {
+        mimalloc::collect(true);
+        COLLECTED.set(Instant::now());
+    }
 }
 
 struct Allocator;

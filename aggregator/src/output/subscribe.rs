@@ -34,6 +34,8 @@ use crate::store::output_read::Naming;
 const MAX_FILES: usize = 100;
 /// A quiet subscription is sent its cursor this often, so that resuming has little to pass over.
 const HEARTBEAT: Duration = Duration::from_secs(10);
+/// Data is sent in parts of this size, since a stalled subscriber's connection holds several copies of one.
+const MAX_RESPONSE_BYTES: usize = 64 << 10;
 /// Streams whose last gap and first naming a subscription caches.
 const MAX_REMEMBERED: usize = 1000;
 /// Once this many open streams have had damage, a subscription calls no stream complete.
@@ -294,7 +296,14 @@ impl Subscription {
             match &mut last {
                 // The cursor stays before the unfinished line.
                 Event::Data(_) if self.lines => return,
-                Event::Data(_) => {}
+                Event::Data(rest) => {
+                    while rest.data.len() > MAX_RESPONSE_BYTES {
+                        let part = Data { offset: rest.offset, data: rest.data.split_to(MAX_RESPONSE_BYTES) };
+                        rest.offset += MAX_RESPONSE_BYTES as u64;
+                        self.cursor = Cursor { sequence, offset: Some(rest.offset) };
+                        yield self.respond(Some(&source), Some(Event::Data(part)));
+                    }
+                }
                 Event::Gap(gap) => {
                     remember(&mut self.gaps, origin.stream, gap.offset + gap.length.unwrap_or(1));
                     self.note_damage(origin.stream, gap);

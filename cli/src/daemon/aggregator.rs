@@ -3,7 +3,6 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use sidelight_aggregator::{Aggregator, Config};
-use tokio::runtime::Builder;
 
 use super::{LogArgs, listen_address};
 use crate::{
@@ -82,7 +81,7 @@ impl Args {
 
 pub(crate) fn run(args: Args) -> Result {
     crate::allocator::use_mimalloc();
-    super::run(&args.log, Builder::new_multi_thread(), async {
+    super::run(&args.log, crate::allocator::releasing_runtime(), async {
         let stop = super::stop_signal()?;
         let Some(started) = stop.run_until_cancelled(Aggregator::start(args.config())).await else {
             return Ok(());

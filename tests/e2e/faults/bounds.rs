@@ -182,14 +182,16 @@ async fn on_a_disk_that_others_filled_it_starts_answers_and_loses_nothing_howeve
     }
 }
 
+fn memory_kib(daemon: &Daemon, field: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", daemon.pid())).unwrap();
+    status.split(field).nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+}
+
 #[tokio::test]
 async fn an_oversized_forecast_is_refused_in_little_memory() {
     let mut aggregator = Daemon::aggregator();
     let address = aggregator.serve().await;
-    let peak_kib = || {
-        let status = fs::read_to_string(format!("/proc/{}/status", aggregator.pid())).unwrap();
-        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap()
-    };
+    let peak_kib = || memory_kib(&aggregator, "VmHWM:");
     let (before, zeros) = (peak_kib(), "0,".repeat(2_000_000));
     for (body, words) in [
         (format!(r#"{{"values": [{zeros}0]}}"#), "there are 2000001 values"),
@@ -205,4 +207,38 @@ async fn an_oversized_forecast_is_refused_in_little_memory() {
         println!("the peak of memory grew by {grown_mib} MiB");
         assert!(grown_mib < 48 && reply.contains(words), "{grown_mib} MiB: {reply}");
     }
+}
+
+#[tokio::test]
+async fn stalled_subscribers_hold_a_page_each_and_their_memory_is_given_back() {
+    const SUBSCRIBERS: u64 = 30;
+    let mut aggregator = Daemon::aggregator();
+    archive(&serve(&mut aggregator).await, "flood", 24 * MIB).await.unwrap();
+    aggregator.terminate().await;
+    let address = aggregator.serve().await;
+    let before = memory_kib(&aggregator, "RssAnon:");
+    let kib_each = async || memory_kib(&aggregator, "RssAnon:").saturating_sub(before) / SUBSCRIBERS;
+    let subscribe = |_| {
+        let mut socket = TcpStream::connect(address).unwrap();
+        socket.write_all(b"GET /v1/output/events?since=1h HTTP/1.1\r\nhost: localhost\r\n\r\n").unwrap();
+        socket
+    };
+    let sockets: Vec<_> = (0..SUBSCRIBERS).map(subscribe).collect();
+    sockets.iter().for_each(|mut socket| socket.read_exact(&mut [0; 4096]).unwrap());
+    // They have all stalled once the aggregator reads no more blocks.
+    let bytes_read = || {
+        let counters = fs::read_to_string(format!("/proc/{}/io", aggregator.pid())).unwrap();
+        counters.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
+    };
+    let newly_read = async || {
+        let start = bytes_read();
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        bytes_read() - start
+    };
+    until(newly_read, |bytes| *bytes < CHUNK_BYTES.into()).await;
+    let held = kib_each().await;
+    assert!(held <= 2048, "{held} KiB each");
+    drop(sockets);
+    let kept = until(&kib_each, |kib| *kib <= 512).await;
+    println!("each subscriber held {held} KiB, and {kept} KiB after it left");
 }

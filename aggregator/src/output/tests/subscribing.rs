@@ -136,6 +136,21 @@ async fn an_endless_line_comes_in_pieces_that_resume_exactly() {
 }
 
 #[tokio::test]
+async fn a_large_chunk_comes_in_parts_that_resume_exactly() {
+    let server = TestServer::start().await;
+    let mut request = Subscriber::begin(&server, everything()).await.unwrap().request;
+    let mut sidecar = Sidecar::connect(&server, "a").await;
+    sidecar.start(&running("t", "c"), &"x".repeat(150_000)).await;
+    for expected in [(0, 65_536), (65_536, 65_536), (131_072, 18_928)] {
+        let mut subscriber = Subscriber::begin(&server, request).await.unwrap();
+        let (_, Event::Data(data)) = subscriber.next().await else { panic!("not data") };
+        assert_eq!((data.offset, data.data.len()), expected);
+        request = subscriber.request;
+        seal(&server).await;
+    }
+}
+
+#[tokio::test]
 async fn since_starts_at_the_first_chunk_of_that_time_wherever_it_is_stored() {
     let server = TestServer::start().await;
     let mut sidecar = Sidecar::connect(&server, "a").await;
