@@ -45,9 +45,15 @@ fn own(shared: &Shared) -> Vec<Finding> {
     }));
     findings.extend(shared.graphite_failure.finding().filter(|_| fleet.holds(Duty::Graphite)));
     findings.extend(shared.history.upkeep_findings().into_iter().filter(|_| fleet.holds(Duty::History)));
+    for of_disk in shared.disk.findings() {
+        if findings.iter().all(|known| known.code != of_disk.code) {
+            findings.push(of_disk);
+        }
+    }
     findings.extend(shared.history.findings());
     findings.extend(shared.access.findings());
     findings.extend(shared.output.damage.finding());
+    findings.extend(shared.output.refused_paths.findings());
     if let Some(membership) = fleet.0.borrow().membership() {
         findings.extend(skewed_clock(membership));
         if let Some(own) = membership.roster.members.iter().find(|member| member.id == membership.id) {
