@@ -9,6 +9,9 @@ mod finding;
 #[cfg(test)]
 #[path = "../../tests/src/fuzz.rs"]
 mod fuzz;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzz_checks;
 mod handoff;
 mod kernel;
 mod link;

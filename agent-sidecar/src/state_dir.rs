@@ -22,7 +22,7 @@ use sidelight_proto::time::now_ms;
 pub(crate) const FORMAT: u32 = 1;
 
 /// The sequence numbers that one start of the sidecar can use.
-const SEQUENCES_PER_START: u64 = 1 << 32;
+pub(crate) const SEQUENCES_PER_START: u64 = 1 << 32;
 
 /// A state directory that cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -85,7 +85,11 @@ impl StateDir {
 }
 
 /// The id and this start's first sequence number, or `None` if the line is damaged. `age` is the file's.
-fn continue_identity(line: &str, age: Duration, path: &Path) -> Result<Option<(String, u64)>, StateError> {
+pub(crate) fn continue_identity(
+    line: &str,
+    age: Duration,
+    path: &Path,
+) -> Result<Option<(String, u64)>, StateError> {
     let mut words = line.split_whitespace();
     let Some(format) = words.next().and_then(|format| format.parse().ok()) else { return Ok(None) };
     if format > FORMAT {
@@ -177,20 +181,15 @@ mod tests {
             let (read, stretches) = unframe::<String>(&damaged);
             assert_eq!((read.len(), stretches), (2, 1), "byte {place}");
         }
-        crate::fuzz::fuzz(&[sound], |input| {
+        crate::fuzz::fuzz("sidecar_files", &[sound], |input| {
+            crate::fuzz_checks::frames(input);
             assert!(unframe::<String>(input).0.iter().all(|read| messages.contains(read)))
         });
     }
 
     #[test]
     fn a_damaged_identity_is_refused_or_leaves_room_to_count() {
-        crate::fuzz::fuzz(&["1 an-id 4294967297\n"], |input| {
-            if let Ok(Some((_, first))) =
-                continue_identity(&String::from_utf8_lossy(input), Duration::ZERO, Path::new(""))
-            {
-                assert!(first > SEQUENCES_PER_START && i64::try_from(first).is_ok());
-            }
-        });
+        crate::fuzz::fuzz("sidecar_files", &["1 an-id 4294967297\n"], crate::fuzz_checks::identity);
     }
 
     #[test]

@@ -168,7 +168,7 @@ mod tests {
     fn a_damaged_log_is_never_taken_for_sound() {
         let mut random = Rng::with_seed(1);
         let sound = stored(&[(); 6].map(|()| any_interval(&mut random)));
-        crate::fuzz::fuzz(&[&sound], |input| {
+        crate::fuzz::fuzz("stored", &[&sound], |input| {
             assert_eq!(read(input).is_some_and(|found| !found.is_empty()), input == sound);
         });
     }

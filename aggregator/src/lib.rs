@@ -11,6 +11,9 @@ mod fleet;
 #[cfg(test)]
 #[path = "../../tests/src/fuzz.rs"]
 mod fuzz;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzz_checks;
 mod grouping;
 mod hash;
 mod history;
@@ -87,7 +90,7 @@ pub(crate) struct Shared {
     pub(crate) cluster: cluster::Cluster,
     pub(crate) output: output::Output,
     pub(crate) history: history::History,
-    pub(crate) planning_turns: planning::Turns,
+    pub(crate) turns: access::CostlyCalls,
     pub(crate) troubles: diagnosis::Troubles,
     pub(crate) foreign_runs: ingest::ForeignRuns,
     pub(crate) counters: exports::Counters,
@@ -145,7 +148,7 @@ impl Aggregator {
             output,
             cluster: Default::default(),
             history: Default::default(),
-            planning_turns: Default::default(),
+            turns: Default::default(),
             troubles: Default::default(),
             foreign_runs: Default::default(),
             counters: Default::default(),

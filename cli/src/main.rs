@@ -8,6 +8,9 @@ mod config_file;
 mod credentials;
 mod daemon;
 mod error;
+#[cfg(test)]
+#[path = "../../tests/src/fuzz.rs"]
+mod fuzz;
 mod select;
 mod terminal;
 mod top;

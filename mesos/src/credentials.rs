@@ -124,7 +124,7 @@ fn read_login(path: &Path) -> Result<String, FileError> {
 }
 
 /// Gives `PRINCIPAL:SECRET`.
-fn parse_login(text: &str) -> Result<String, Mistake> {
+pub(crate) fn parse_login(text: &str) -> Result<String, Mistake> {
     let is_content = |line: &str| !line.is_empty() && !line.starts_with('#');
     let first = (1..).zip(text.lines().map(str::trim)).find(|(_, line)| is_content(line));
     let (number, line) = first.ok_or((None, "it is empty".to_owned()))?;

@@ -1,7 +1,10 @@
 //! Seeded damage to valid input. Each crate's unit tests include this file by its path, so that they
 //! reach private parsers. `SIDELIGHT_FUZZ_CASES` and `SIDELIGHT_FUZZ_SEED` make a run longer or another.
 
+use std::fs;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 
 use fastrand::Rng;
 
@@ -16,8 +19,17 @@ const PIECES: [&str; 22] = [
     "\n", "\0", "é", "\u{feff}",
 ];
 
-/// Calls `check` with each sample as it is, and then with many damaged copies.
-pub(crate) fn fuzz(samples: &[impl AsRef<[u8]>], mut check: impl FnMut(&[u8])) {
+/// Calls `check` with each sample as it is, and then with many damaged copies. With `SIDELIGHT_FUZZ_CORPUS`
+/// set, the samples are also saved there for a target of `fuzz/`.
+pub(crate) fn fuzz(target: &str, samples: &[impl AsRef<[u8]>], mut check: impl FnMut(&[u8])) {
+    if let Some(corpus) = std::env::var_os("SIDELIGHT_FUZZ_CORPUS") {
+        let folder = Path::new(&corpus).join(target);
+        fs::create_dir_all(&folder).unwrap();
+        for sample in samples.iter().map(AsRef::as_ref) {
+            let name = BuildHasherDefault::<DefaultHasher>::default().hash_one(sample);
+            fs::write(folder.join(format!("sample-{name:x}")), sample).unwrap();
+        }
+    }
     let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let mut rng = Rng::with_seed(setting("SIDELIGHT_FUZZ_SEED").unwrap_or(1));
     samples.iter().for_each(|sample| check(sample.as_ref()));

@@ -1,10 +1,10 @@
 //! Reads a run's counters from the kernel: cgroups, or else its processes in `/proc`.
 
 mod cgroup;
-#[cfg(test)]
-mod damaged_input;
 mod docker;
 mod exit_watch;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz_checks;
 mod kept;
 mod mounts;
 mod network;

@@ -77,7 +77,7 @@ impl Proc {
     }
 
     /// As on an old kernel, with no pidfd and no lists of children.
-    #[cfg(test)]
+    #[cfg(any(test, feature = "fuzzing"))]
     pub(crate) fn old_kernel(root: &Path) -> Self {
         Self { root: root.to_owned(), lists_children: false, has_pidfd: false }
     }

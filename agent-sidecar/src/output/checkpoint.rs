@@ -100,10 +100,6 @@ mod tests {
 
     #[test]
     fn a_damaged_checkpoint_is_refused_or_reads_back_as_itself() {
-        crate::fuzz::fuzz(&[FIRST_VERSION], |input| {
-            if let Some(checkpoint) = Checkpoint::from_bytes(input) {
-                assert_eq!(Checkpoint::from_bytes(&checkpoint.to_bytes()), Some(checkpoint));
-            }
-        });
+        crate::fuzz::fuzz("sidecar_files", &[FIRST_VERSION], crate::fuzz_checks::checkpoint);
     }
 }

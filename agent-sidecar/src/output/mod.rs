@@ -9,6 +9,8 @@ mod checkpoint;
 mod config;
 mod findings;
 mod follower;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz_checks;
 mod on_demand;
 mod outbox;
 mod reader;

@@ -268,7 +268,7 @@ impl Policy {
         }
     }
 
-    fn parse(text: &str) -> Self {
+    pub(super) fn parse(text: &str) -> Self {
         let (mut policy, mut foreign) = (Self::default(), false);
         for line in text.lines() {
             let mut words = line.split([' ', '\t', '=']).filter(|word| !word.is_empty());

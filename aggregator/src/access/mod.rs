@@ -9,8 +9,9 @@ mod rules;
 #[cfg(test)]
 mod tests;
 mod tls;
-mod token_file;
+pub(crate) mod token_file;
 mod tokens;
+mod turns;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -27,6 +28,7 @@ pub(crate) use self::permits::{Permit, Permits};
 use self::rate::RateLimit;
 pub use self::token_file::{NewToken, add_token};
 use self::tokens::Tokens;
+pub(crate) use self::turns::CostlyCalls;
 use crate::diagnosis::finding;
 use crate::{Error, Shared};
 

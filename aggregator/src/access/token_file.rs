@@ -105,7 +105,7 @@ fn render(token: &NewToken, digest: &str) -> String {
     table + &format!("sha256 = {}\n", json!(digest))
 }
 
-pub(super) fn parse(text: &str) -> Result<HashMap<Digest, Entry>, Mistake> {
+pub(crate) fn parse(text: &str) -> Result<HashMap<Digest, Entry>, Mistake> {
     let tables = DeTable::parse(text).map_err(|error| {
         let span = error.span().unwrap_or_default();
         // Only a key of ours is named, as anything else on the line may be a token.

@@ -12,6 +12,7 @@ use sidelight_proto::v1::{
 use tonic::Status;
 
 use super::State;
+use crate::access::Caller;
 use crate::grouping::{Dimension, Grouping};
 use crate::run::percent;
 use crate::selection::Selection;
@@ -30,9 +31,11 @@ type Rows = HashMap<String, UsageRow>;
 
 pub(crate) async fn get(
     shared: &Arc<Shared>,
+    caller: &Caller,
     request: GetClusterRequest,
 ) -> Result<GetClusterResponse, Status> {
     let after: Option<(String, String)> = paging::place(&request.page_token)?;
+    let _turn = shared.turns.cluster.take(caller).await?;
     let mut cluster = whole(shared).await?;
     if let Some((hostname, id)) = &after {
         cluster.agents.retain(|agent| (&agent.hostname, &agent.agent_id) > (hostname, id));

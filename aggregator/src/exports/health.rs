@@ -1,6 +1,7 @@
 //! The health of the aggregator and the sidecars.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use sidelight_proto::ingest::v1::SidecarHealth;
 use sidelight_proto::process;
@@ -89,6 +90,11 @@ pub(super) async fn families(shared: &Shared) -> Result<Vec<Family>, Status> {
             "members",
             "Aggregators at work on the store.",
             shared.fleet.size().map(|size| size as f64),
+        ),
+        Family::single(
+            "batches_read_total",
+            "Unsealed batches of usage that queries of history have read.",
+            Some(shared.history.batches_read.load(Ordering::Relaxed) as f64),
         ),
         Family::single("cpu_seconds_total", "Its own CPU time.", Some(process::cpu_seconds())),
         Family::single(

@@ -17,7 +17,7 @@ use crate::selection::Selection;
 use crate::{Shared, usage};
 
 /// The points of all series together. With more, a reply could pass gRPC's usual limit of 4 MiB.
-const MAX_POINTS: usize = 25_000;
+pub(super) const MAX_POINTS: usize = 25_000;
 pub(super) const MAX_SERIES: usize = 1000;
 /// The default step gives at most this many points a series.
 const DEFAULT_POINTS: usize = 400;

@@ -19,6 +19,8 @@ mod config;
 mod distribution;
 mod family;
 pub(crate) mod framework_sums;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz_checks;
 pub(crate) mod packing;
 mod period;
 mod planning;
@@ -32,6 +34,7 @@ mod upkeep;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 use sidelight_proto::v1::{Finding, Severity};
@@ -41,7 +44,7 @@ use tokio::time::Instant;
 pub(crate) use self::answer::get;
 pub use self::config::HistoryConfig;
 pub(crate) use self::period::usage_between;
-pub(crate) use self::planning::{AppUsage, apps, trace};
+pub(crate) use self::planning::{App, AppUsage, app_traces, apps, of_apps, trace};
 pub(crate) use self::upkeep::{cut_to_budget, keep_up, take_sums_between_rounds};
 use crate::diagnosis::finding;
 
@@ -53,6 +56,8 @@ const MAX_DAMAGE: usize = 100;
 /// What queries and upkeep share.
 pub(crate) struct History {
     started: Instant,
+    /// Unsealed batches that queries have read, which is most of what a query of recent times costs.
+    pub(crate) batches_read: AtomicU64,
     turns: Arc<Semaphore>,
     /// Queries share it and expiry takes it whole, so that nothing is deleted under a query.
     expiry: Arc<RwLock<()>>,
@@ -68,6 +73,7 @@ impl Default for History {
     fn default() -> Self {
         Self {
             started: Instant::now(),
+            batches_read: AtomicU64::new(0),
             turns: Arc::new(Semaphore::new(QUERIES)),
             expiry: Arc::default(),
             damage: Mutex::default(),

@@ -25,10 +25,14 @@ thread_local! {
 pub(crate) struct Damaged;
 
 pub(crate) fn pack(message: &impl Message) -> Result<Vec<u8>, StoreError> {
+    pack_encoded(&message.encode_to_vec())
+}
+
+pub(super) fn pack_encoded(message: &[u8]) -> Result<Vec<u8>, StoreError> {
     let frame = COMPRESSOR
         .with_borrow_mut(|zstd| {
             zstd.set_compression_level(ZSTD_LEVEL)?;
-            zstd.compress(&message.encode_to_vec())
+            zstd.compress(message)
         })
         .map_err(|error| StoreError::Failed(format!("cannot compress history: {error}")))?;
     Ok([&[VERSION][..], &crc32fast::hash(&frame).to_le_bytes(), &frame].concat())
@@ -151,7 +155,7 @@ mod tests {
     fn a_damaged_record_is_never_taken_for_sound() {
         let rows = [[4096, u64::MAX], [8192, 0], [0, 7]];
         let sound = pack(&Table::new(&rows)).unwrap();
-        crate::fuzz::fuzz(&[&sound], |input| {
+        crate::fuzz::fuzz("stored", &[&sound], |input| {
             let read = unpack::<Table>(input).and_then(|table| table.rows::<2>());
             assert_eq!(read.ok(), (input == sound).then(|| rows.to_vec()));
         });

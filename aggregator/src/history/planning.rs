@@ -1,16 +1,17 @@
 //! What forecasts and advice need of history.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use sidelight_proto::time::now_ms;
-use sidelight_proto::v1::{Point, Selector};
-use tonic::Status;
+use sidelight_proto::v1::{Key, Point, Selector};
+use tonic::{Code, Status};
 
-use super::answer::{Ask, too_much};
+use super::answer::{Ask, MAX_POINTS, too_much};
 use super::distribution::Distribution;
 use super::query::{Group, Query, Reader};
 use super::series::Kind;
-use super::time::{HOUR_MS, Steps, Tier, round_down, round_up};
+use super::time::{HOUR_MS, Span, Steps, Tier, round_down, round_up};
 use crate::Shared;
 use crate::grouping::{Dimension, Grouping};
 use crate::selection::Selection;
@@ -32,6 +33,55 @@ pub(crate) async fn trace(
     }
     let mut response = ask.answer(shared, Some(step_ms.max(1))).await?;
     Ok(response.series.pop().map(|series| series.points).unwrap_or_default())
+}
+
+/// A framework's id and an app's name.
+pub(crate) type App = (String, String);
+
+/// Narrows a selection to these apps, and to any of the same name in another of their frameworks.
+pub(crate) fn of_apps(selection: &Selection, apps: &[App]) -> Selection {
+    let (framework, app): (BTreeSet<_>, BTreeSet<_>) = apps.iter().cloned().unzip();
+    let (framework, app) = (Vec::from_iter(framework), Vec::from_iter(app));
+    let selector = Selector { framework, app, ..selection.selector.clone() };
+    Selection { selector, framework_names: Vec::new(), ..selection.clone() }
+}
+
+/// What `read` makes of the [`trace`] of each app. Every query reads all that the apps' agents have sent
+/// lately, so each takes as many apps as it can.
+pub(crate) async fn app_traces<T>(
+    shared: &Arc<Shared>,
+    selection: &Selection,
+    apps: &[App],
+    (range, step_ms): (Span, i64),
+    read: impl Fn(&[Point]) -> T,
+) -> Result<Vec<T>, Status> {
+    let steps = ((range.end - range.start) / step_ms).max(1) as usize;
+    let mut pending: Vec<_> = apps.chunks((MAX_POINTS / steps).max(1)).rev().collect();
+    let mut traces = Vec::new();
+    while let Some(some) = pending.pop() {
+        let (selection, range) = (of_apps(selection, some), range.clone());
+        match (Ask { selection, grouping: by_app(), range, with_levels: false })
+            .answer(shared, Some(step_ms))
+            .await
+        {
+            Ok(response) => traces.extend(some.iter().map(|(framework_id, app)| {
+                let is_its = |key: &Key| key.framework_id == *framework_id && key.app == *app;
+                let series = response.series.iter().find(|series| series.key.as_ref().is_some_and(is_its));
+                read(series.map_or(&[], |series| &series.points))
+            })),
+            // Together they are past some limit.
+            Err(status) if status.code() == Code::InvalidArgument && some.len() > 1 => {
+                let (first, second) = some.split_at(some.len() / 2);
+                pending.extend([second, first]);
+            }
+            Err(status) => return Err(status),
+        }
+    }
+    Ok(traces)
+}
+
+fn by_app() -> Grouping {
+    Grouping { dimensions: vec![Dimension::Framework, Dimension::App] }
 }
 
 /// How the instances of an app have behaved.
@@ -72,7 +122,7 @@ pub(crate) async fn apps(
     let span = round_down(since_ms.clamp(0, now), HOUR_MS)..round_up(now + 1, HOUR_MS);
     let query = Query {
         selection,
-        grouping: Grouping { dimensions: vec![Dimension::Framework, Dimension::App] },
+        grouping: by_app(),
         steps: Steps { start_ms: span.start, step_ms: span.end - span.start },
         step_count: 1,
         parts: vec![(Tier::Hours, span)],

@@ -9,6 +9,8 @@ mod cursor;
 pub(crate) mod entry;
 mod feed;
 mod file;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz_checks;
 pub(crate) mod intake;
 mod lines;
 pub(crate) mod links;

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{
-    AdviseRequest, AdviseResponse, AgentAdvice, Capacity, Declined, InstanceAdvice, Selector, SizeAdvice,
-    UsageRow,
+    AdviseRequest, AdviseResponse, AgentAdvice, Capacity, Declined, InstanceAdvice, SizeAdvice, UsageRow,
 };
 use tonic::Status;
 
@@ -16,7 +15,7 @@ use super::rules::{self, CpuEvidence, Demand, MemoryEvidence, Need};
 use super::{DAY_SECONDS, compute, horizon_seconds, is_covered, words};
 use crate::access::Caller;
 use crate::grouping::{Dimension, Grouping};
-use crate::history::{self, AppUsage};
+use crate::history::{self, App, AppUsage};
 use crate::run::{Run, percent};
 use crate::selection::Selection;
 use crate::store::run_search::RunSearch;
@@ -64,7 +63,7 @@ pub(crate) async fn advise(
         horizon_seconds: horizon_seconds(request.horizon_seconds)?,
     };
     let selection = Selection::new(request.selector, caller, &shared.store).await?;
-    let _turn = shared.planning_turns.take(caller).await?;
+    let _turn = shared.turns.planning.take(caller).await?;
     let by_app = Grouping { dimensions: vec![Dimension::Framework, Dimension::App] };
     let now = usage::current(shared, selection.clone(), by_app, DEFAULT_WINDOW_MS).await?;
     let mut answer = AdviseResponse { coverage: Some(now.coverage), ..AdviseResponse::default() };
@@ -83,26 +82,21 @@ pub(crate) async fn advise(
     let mut apps: Vec<UsageRow> = now.rows.into_iter().map(|(_, row)| row).filter(is_running_app).collect();
     let allocated = |row: &UsageRow| row.cpu.and_then(|cpu| cpu.allocated).unwrap_or(0.0);
     apps.sort_by(|a, b| allocated(b).total_cmp(&allocated(a)).then_with(|| a.name.cmp(&b.name)));
-    let used = history::apps(shared, selection.clone(), adviser.since_ms()).await?;
-    for row in apps.iter().take(MAX_APPS) {
-        let key = row.key.clone().unwrap_or_default();
-        let selector = Selector {
-            framework: vec![key.framework_id.clone()],
-            app: vec![key.app.clone()],
-            ..selection.selector.clone()
-        };
-        let used = used.iter().find(|used| used.framework_id == key.framework_id && used.app == key.app);
-        match adviser
-            .app(row, used, Selection { selector, framework_names: Vec::new(), ..selection.clone() })
-            .await?
-        {
+    let key = |row: &UsageRow| row.key.clone().map(|key| (key.framework_id, key.app));
+    let chosen: Vec<App> = apps.iter().take(MAX_APPS).filter_map(key).collect();
+    let all_used = history::apps(shared, history::of_apps(&selection, &chosen), adviser.since_ms()).await?;
+    let pasts =
+        Past::of_apps(shared, &selection, &chosen, adviser.lookback_seconds, adviser.horizon_seconds).await?;
+    for ((row, name), past) in apps.iter().zip(chosen).zip(pasts) {
+        let of_app = history::of_apps(&selection, std::slice::from_ref(&name));
+        let (framework_id, app) = name;
+        let used = all_used.iter().find(|used| used.framework_id == framework_id && used.app == app);
+        match adviser.app(row, used, &past, of_app).await? {
             Ok((size, instances)) => {
                 answer.sizes.push(size);
                 answer.instances.push(instances);
             }
-            Err(reason) => {
-                answer.declined.push(Declined { framework_id: key.framework_id, app: key.app, reason })
-            }
+            Err(reason) => answer.declined.push(Declined { framework_id, app, reason }),
         }
     }
     if apps.len() > MAX_APPS {
@@ -125,6 +119,7 @@ impl Adviser<'_> {
         &self,
         row: &UsageRow,
         used: Option<&AppUsage>,
+        past: &Past,
         selection: Selection,
     ) -> Result<Verdict<(SizeAdvice, InstanceAdvice)>, Status> {
         let (instances, cpu) = (row.containers, row.cpu.unwrap_or_default());
@@ -156,8 +151,7 @@ impl Adviser<'_> {
         };
 
         let span = words::duration(span_seconds.floor());
-        let past = self.past(&selection).await?;
-        let demand = self.demand(&past, Resource::Cpu, cpu.used).await?;
+        let demand = self.demand(past, Resource::Cpu, cpu.used).await?;
         let (recommended, reason) = rules::instances(instances, cores_each, &demand, self.target_percent);
         let key = row.key.clone().unwrap_or_default();
         let runs = [self.runs(&selection, false).await?, live.clone()].concat();
@@ -191,7 +185,9 @@ impl Adviser<'_> {
         if running > 0 && !is_covered(measured, running) {
             return Ok(Err(format!("Only {measured} of {running} running containers are measured.")));
         }
-        let past = self.past(&Selection::default()).await?;
+        let past =
+            Past::read(self.shared, &Selection::default(), self.lookback_seconds, self.horizon_seconds)
+                .await?;
         if past.measured_seconds() < self.history_needed() {
             return Ok(Err(self.too_short(past.measured_seconds())));
         }
@@ -226,10 +222,6 @@ impl Adviser<'_> {
             reason,
         });
         Ok(advice.ok_or_else(|| "The agents' capacity is unknown. Give the aggregator --master.".into()))
-    }
-
-    async fn past(&self, selection: &Selection) -> Result<Past, Status> {
-        Past::read(self.shared, selection, self.lookback_seconds, self.horizon_seconds).await
     }
 
     fn since_ms(&self) -> i64 {

@@ -7,14 +7,12 @@ mod past;
 mod rules;
 #[cfg(test)]
 mod tests;
-mod turns;
 pub(crate) mod words;
 
 use tonic::Status;
 
 pub(crate) use self::advice::advise;
 pub(crate) use self::outlook::{forecast, request_from_json};
-pub(crate) use self::turns::Turns;
 use crate::usage::bounded;
 
 const DAY_SECONDS: f64 = 86_400.0;

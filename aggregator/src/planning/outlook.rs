@@ -106,7 +106,7 @@ async fn of_values(
         10.0 * MAX_STEP_SECONDS,
     )?;
     let steps = steps_in(horizon, step)?;
-    let _turn = shared.planning_turns.take(caller).await?;
+    let _turn = shared.turns.planning.take(caller).await?;
     Ok(describe(&compute(values, step, steps).await?, step, None))
 }
 
@@ -124,7 +124,7 @@ async fn of_history(
         }
     }
     let selection = Selection::new(request.selector, caller, &shared.store).await?;
-    let _turn = shared.planning_turns.take(caller).await?;
+    let _turn = shared.turns.planning.take(caller).await?;
     let past = match request.step_seconds {
         Some(step) => Past::read_at(shared, &selection, MAX_SPAN_SECONDS, step).await?,
         None => Past::read(shared, &selection, MAX_SPAN_SECONDS, horizon).await?,

@@ -7,6 +7,8 @@ use sidelight_proto::v1::{Point, PointValue};
 use tonic::Status;
 
 use super::{DAY_SECONDS, is_covered};
+use crate::history::App;
+use crate::history::time::Span;
 use crate::selection::Selection;
 use crate::{Shared, history};
 
@@ -46,10 +48,42 @@ impl Past {
     ) -> Result<Self, Status> {
         let step = round_step(span_seconds.min(MAX_SPAN_SECONDS), horizon_seconds);
         let past = Self::read_at(shared, selection, span_seconds, step).await?;
-        // History may also have begun in the step that is not whole yet.
-        let found_seconds = span_seconds.min((past.cores.len() + 1) as f64 * step);
-        let finer = round_step(found_seconds, horizon_seconds);
-        if finer < step { Self::read_at(shared, selection, found_seconds, finer).await } else { Ok(past) }
+        match past.finer(span_seconds, horizon_seconds) {
+            Some((found_seconds, finer)) => Self::read_at(shared, selection, found_seconds, finer).await,
+            None => Ok(past),
+        }
+    }
+
+    /// The same for each of some apps within the selection.
+    pub(super) async fn of_apps(
+        shared: &Arc<Shared>,
+        selection: &Selection,
+        apps: &[App],
+        span_seconds: f64,
+        horizon_seconds: f64,
+    ) -> Result<Vec<Self>, Status> {
+        let read_at = async |apps: &[App], span_seconds, step_seconds| {
+            let (range, step_ms) = whole_steps(shared, span_seconds, step_seconds);
+            let past = |points: &[Point]| Self::new(points, &range, step_ms);
+            history::app_traces(shared, selection, apps, (range.clone(), step_ms), past).await
+        };
+        let step = round_step(span_seconds.min(MAX_SPAN_SECONDS), horizon_seconds);
+        let mut pasts = read_at(apps, span_seconds, step).await?;
+        let finer: Vec<_> = pasts.iter().map(|past| past.finer(span_seconds, horizon_seconds)).collect();
+        for step in ROUND_STEPS {
+            let (mut places, mut longest) = (Vec::new(), 0.0);
+            for (place, finer) in finer.iter().enumerate() {
+                if let Some((found_seconds, _)) = finer.filter(|(_, finer)| *finer == step) {
+                    places.push(place);
+                    longest = found_seconds.max(longest);
+                }
+            }
+            let young: Vec<_> = places.iter().map(|place| apps[*place].clone()).collect();
+            for (place, past) in places.into_iter().zip(read_at(&young, longest, step).await?) {
+                pasts[place] = past;
+            }
+        }
+        Ok(pasts)
     }
 
     /// Reads at most `span_seconds`, and no further back than this step is kept.
@@ -59,25 +93,26 @@ impl Past {
         span_seconds: f64,
         step_seconds: f64,
     ) -> Result<Self, Status> {
-        let kept = &shared.config.history;
-        let kept_seconds = match step_seconds {
-            step if step % 3_600.0 == 0.0 => MAX_SPAN_SECONDS,
-            step if step % 60.0 == 0.0 => kept.keep_minutes.as_secs_f64() - 2.0 * step,
-            step => kept.keep_samples.as_secs_f64() - 2.0 * step,
-        };
-        let steps =
-            (span_seconds.min(MAX_SPAN_SECONDS).min(kept_seconds) / step_seconds).clamp(1.0, MAX_STEPS);
-        let step_ms = (step_seconds * 1e3) as i64;
-        let until_ms = (now_ms() - SETTLE_MS) / step_ms * step_ms;
-        let since_ms = until_ms - steps as i64 * step_ms;
-        let points = history::trace(shared, selection.clone(), since_ms, until_ms, step_ms).await?;
-        let values = points
-            .iter()
-            .take(steps as usize)
-            .map(|point| (used(point, point.cpu), used(point, point.memory)));
+        let (range, step_ms) = whole_steps(shared, span_seconds, step_seconds);
+        let points = history::trace(shared, selection.clone(), range.start, range.end, step_ms).await?;
+        Ok(Self::new(&points, &range, step_ms))
+    }
+
+    fn new(points: &[Point], range: &Span, step_ms: i64) -> Self {
+        let steps = ((range.end - range.start) / step_ms) as usize;
+        let values =
+            points.iter().take(steps).map(|point| (used(point, point.cpu), used(point, point.memory)));
         // The time before the first run is no evidence of low use.
         let (cores, bytes) = values.skip_while(|(cores, bytes)| !(*cores > 0.0 || *bytes > 0.0)).unzip();
-        Ok(Self { step_seconds, until_ms, cores, bytes })
+        Self { step_seconds: step_ms as f64 / 1e3, until_ms: range.end, cores, bytes }
+    }
+
+    /// The span that has history and the step that suits it, if that is finer than this one.
+    fn finer(&self, span_seconds: f64, horizon_seconds: f64) -> Option<(f64, f64)> {
+        // History may also have begun in the step that is not whole yet.
+        let found_seconds = span_seconds.min((self.cores.len() + 1) as f64 * self.step_seconds);
+        let step = round_step(found_seconds, horizon_seconds);
+        (step < self.step_seconds).then_some((found_seconds, step))
     }
 
     pub(super) fn values(&self, resource: Resource) -> &[f64] {
@@ -91,6 +126,20 @@ impl Past {
     pub(super) fn measured_seconds(&self) -> f64 {
         self.cores.iter().filter(|cores| !cores.is_nan()).count() as f64 * self.step_seconds
     }
+}
+
+/// The newest steps that are whole and kept, and their length.
+fn whole_steps(shared: &Shared, span_seconds: f64, step_seconds: f64) -> (Span, i64) {
+    let kept = &shared.config.history;
+    let kept_seconds = match step_seconds {
+        step if step % 3_600.0 == 0.0 => MAX_SPAN_SECONDS,
+        step if step % 60.0 == 0.0 => kept.keep_minutes.as_secs_f64() - 2.0 * step,
+        step => kept.keep_samples.as_secs_f64() - 2.0 * step,
+    };
+    let steps = (span_seconds.min(MAX_SPAN_SECONDS).min(kept_seconds) / step_seconds).clamp(1.0, MAX_STEPS);
+    let step_ms = (step_seconds * 1e3) as i64;
+    let until_ms = (now_ms() - SETTLE_MS) / step_ms * step_ms;
+    (until_ms - steps as i64 * step_ms..until_ms, step_ms)
 }
 
 fn round_step(span_seconds: f64, horizon_seconds: f64) -> f64 {

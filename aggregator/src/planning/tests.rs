@@ -213,3 +213,28 @@ async fn what_an_apps_ended_instances_went_through_counts() {
     let answer = advise(&server, "lookback_seconds=4000&app=unseen").await;
     assert!(answer.declined[0].reason.contains("% of its instances' time"), "{answer:#?}");
 }
+
+#[tokio::test]
+async fn advice_reads_an_agents_batch_once_for_many_apps_and_gives_each_its_own_figures() {
+    let (server, now) = (TestServer::start().await, now_ms());
+    let mut sidecar = server.sidecar_with(UsageHello { interval_ms: STEP_MS as u32, ..hello("a") }).await;
+    let (start, mut runs, mut samples) = (now - 600_000, Vec::new(), Vec::new());
+    // Two frameworks have the same names for their apps.
+    for (framework, cores_each) in [("shop", 1.0), ("mail", 2.0)] {
+        for number in 1..=20 {
+            let (id, cores) = (format!("{framework}{number}"), cores_each * f64::from(number) - 0.5);
+            runs.push(command_run("a", framework, &format!("app{number}.1"), &id, start));
+            let times = (start..=now).step_by(STEP_MS as usize);
+            samples.extend(times.map(|ms| sample(&id, ms, cores * (ms - start) as f64 / 1e3, 40)));
+        }
+    }
+    sidecar.send(now, runs, samples).await;
+    let answer = advise(&server, "lookback_seconds=600&target_utilization_percent=100").await;
+    assert_eq!(answer.instances.len(), 40, "{:?}", answer.declined);
+    for advice in answer.instances {
+        let cores_each = if advice.framework_name == "shop" { 1 } else { 2 };
+        assert_eq!(advice.recommended, cores_each * advice.app[3..].parse::<u32>().unwrap(), "{advice:?}");
+    }
+    let reads = server.metric_sum("aggregator_batches_read_total").await;
+    assert!((1.0..=5.0).contains(&reads), "{reads}");
+}

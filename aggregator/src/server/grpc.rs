@@ -79,7 +79,7 @@ impl UsageService for Api {
     }
 
     async fn get_cluster(&self, request: Request<GetClusterRequest>) -> Reply<GetClusterResponse> {
-        cluster::get(&self.0, request.into_inner()).await.map(Response::new)
+        cluster::get(&self.0, &Caller::of(&request)?, request.into_inner()).await.map(Response::new)
     }
 
     async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {

@@ -68,8 +68,12 @@ async fn watch_usage(
     Ok(reply::events(usage::watch(shared, caller, request).await?.map_ok(|usage| (None, usage))))
 }
 
-async fn get_cluster(State(shared): App, Params(request): Params<GetClusterRequest>) -> HttpResult {
-    reply::json(&cluster::get(&shared, request).await?)
+async fn get_cluster(
+    State(shared): App,
+    caller: Caller,
+    Params(request): Params<GetClusterRequest>,
+) -> HttpResult {
+    reply::json(&cluster::get(&shared, &caller, request).await?)
 }
 
 async fn list_runs(

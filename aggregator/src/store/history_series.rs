@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::history::Snapshot;
-use super::sql::Connection;
+use super::sql::{Connection, List, params};
 use super::{Result, Store};
 use crate::history::series::{Key, Kind, Series};
 use crate::history::time::Span;
@@ -112,14 +112,21 @@ impl Snapshot<'_> {
         Ok(statement.query_optional([id], |row| row.get(0))?.unwrap_or_default())
     }
 
-    /// Gives `take` each series of a kind that touches a span, with its row.
-    pub(crate) fn series(self, kind: Kind, during: &Span, mut take: impl FnMut(i64, Series)) -> Result<()> {
+    /// Gives `take` each series of a kind that touches a span, with its row. No `names` means any.
+    pub(crate) fn series(
+        self,
+        kind: Kind,
+        names: Vec<String>,
+        during: &Span,
+        mut take: impl FnMut(i64, Series),
+    ) -> Result<()> {
         let mut statement = self.0.prepare_cached(
             "SELECT s.id, s.framework_id, s.name, coalesce(f.name, ''), hostname, shared, start_ms, end_ms
              FROM series s LEFT JOIN frameworks f USING (framework_id)
-             WHERE kind = ? AND end_ms > ? AND start_ms < ?",
+             WHERE kind = ? AND end_ms > ? AND start_ms < ? AND (? = 0 OR s.name IN (SELECT value FROM json_each(?)))",
         )?;
-        let mut rows = statement.query([kind as i64, during.start, during.end])?;
+        let (count, names) = (names.len() as i64, List(names));
+        let mut rows = statement.query(params![kind as i64, during.start, during.end, count, names])?;
         while let Some(row) = rows.next()? {
             let (id, framework_id, name, framework_name, hostname, shared, start_ms, end_ms) =
                 row.try_into()?;

@@ -9,6 +9,8 @@ pub(crate) mod backup;
 pub(crate) mod blocks;
 mod changes;
 pub(crate) mod duties;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz_checks;
 pub(crate) mod history;
 mod history_expiry;
 pub(crate) mod history_series;

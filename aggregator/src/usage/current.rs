@@ -8,35 +8,47 @@ use tonic::Status;
 
 use super::Usage;
 use super::overview::Round;
+use super::page::{Groups, Page};
 use super::sums::{Figures, Sums, Total};
 use super::unreported::{Unreported, holds_nothing};
 use crate::Shared;
-use crate::grouping::{self, Dimension, GroupId, Grouping, Placement};
-use crate::hash::HashMap;
+use crate::access::Caller;
+use crate::grouping::{Dimension, GroupId, Grouping};
 use crate::live::{Agent, LiveRun};
 use crate::run::Run;
 use crate::selection::Selection;
 
-/// What the selected runs use in the window that ends at each agent's newest sample.
+/// What the selected runs use in the window that ends at each agent's newest sample, with every row.
 pub(crate) async fn current(
     shared: &Arc<Shared>,
     selection: Selection,
     grouping: Grouping,
     window_ms: i64,
 ) -> Result<Usage, Status> {
+    current_page(shared, &Caller::unlimited(), selection, grouping, window_ms, Page::default()).await
+}
+
+/// The same with the rows of one page, and perhaps some from before it.
+pub(super) async fn current_page(
+    shared: &Arc<Shared>,
+    caller: &Caller,
+    selection: Selection,
+    grouping: Grouping,
+    window_ms: i64,
+    page: Page,
+) -> Result<Usage, Status> {
     let round = shared.overview.answering(&selection, &grouping, window_ms);
-    let unreported = Unreported::new(shared, &selection, &grouping);
-    let mut table =
-        Table { selection, grouping, window_ms, now_ms: now_ms(), unreported, ..Table::default() };
+    let mut table = Table { selection, grouping, window_ms, groups: Groups::new(page), ..Table::default() };
     if let Some(round) = round {
-        table.add_round(&round);
+        table.fill(shared, |table| table.add_round(&round));
         return Ok(table.into_usage(shared));
     }
-    let shared = shared.clone();
+    let (turn, shared) = (shared.turns.scans.take(caller).await?, shared.clone());
     let gather = move || {
-        for agent in shared.live.agents() {
-            table.add_agent(&agent.lock());
-        }
+        let _turn = turn;
+        table.fill(&shared, |table| {
+            shared.live.agents().iter().for_each(|agent| table.add_agent(&agent.lock()))
+        });
         table.into_usage(&shared)
     };
     tokio::task::spawn_blocking(gather).await.map_err(|error| Status::internal(error.to_string()))
@@ -48,13 +60,28 @@ struct Table {
     grouping: Grouping,
     window_ms: i64,
     now_ms: i64,
-    groups: HashMap<GroupId<'static>, (UsageRow, Sums)>,
+    groups: Groups,
+    /// With no agent reporting, finding nothing does not mean that nothing runs.
+    is_blind: bool,
     total: Total,
     unreported: Unreported,
     coverage: Coverage,
 }
 
 impl Table {
+    fn fill(&mut self, shared: &Shared, add_runs: impl Fn(&mut Self)) {
+        loop {
+            (self.total, self.coverage, self.now_ms) = (Total::default(), Coverage::default(), now_ms());
+            self.unreported = Unreported::new(shared, &self.selection, &self.grouping);
+            add_runs(self);
+            self.is_blind = self.coverage.agents_reporting == 0 && self.groups.count() == 0;
+            self.add_unreported();
+            if !self.groups.begin_second_pass() {
+                return;
+            }
+        }
+    }
+
     fn add_round(&mut self, round: &Round) {
         self.coverage.agents_expected = round.agents.len() as u32;
         self.coverage.agents_reporting = round.agents_reporting;
@@ -62,7 +89,7 @@ impl Table {
             if let Some(placed) = self.grouping.place(&self.selection, &[run], 0).pop() {
                 self.total.merge(total);
                 self.unreported.subtract(&run.record.framework_id, total.sums.allocation());
-                self.sums_of(&placed).merge(&total.sums);
+                self.groups.add(&self.grouping, &placed, &total.sums);
             }
         }
     }
@@ -94,23 +121,11 @@ impl Table {
         }
         for placed in &placements {
             if let Some(figures) = figures(placed.carrier) {
-                self.sums_of(placed).add(&figures);
+                let mut part = Sums::default();
+                part.add(&figures);
+                self.groups.add(&self.grouping, placed, &part);
             }
         }
-    }
-
-    fn sums_of(&mut self, placed: &Placement) -> &mut Sums {
-        let (row, sums) = self.groups.entry(grouping::owned(&placed.group)).or_default();
-        // An executor's first moments may be known from its directory alone, with no names.
-        if row.key.is_none()
-            || (row.framework_name.is_empty() && !placed.run.record.framework_name.is_empty())
-        {
-            let (key, name) = self.grouping.describe(placed);
-            row.framework_name.clone_from(&placed.run.record.framework_name);
-            (row.key, row.name) = (Some(key), name);
-        }
-        row.shared |= placed.shared;
-        sums
     }
 
     /// In an answer by framework alone, a framework that holds nothing gets a row of zeros.
@@ -123,17 +138,15 @@ impl Table {
                 && (held.is_some() || self.grouping.dimensions == [Dimension::Framework])
                 && let Some(placed) = self.grouping.place(&everything, &[run], 0).pop()
             {
-                let sums = self.sums_of(&placed);
-                held.into_iter().for_each(|held| sums.add_unreported(held));
+                let mut part = Sums::default();
+                held.into_iter().for_each(|held| part.add_unreported(held));
+                self.groups.add(&self.grouping, &placed, &part);
             }
         }
     }
 
-    fn into_usage(mut self, shared: &Shared) -> Usage {
-        // With no agent reporting, finding nothing does not mean that nothing runs.
-        let is_blind = self.coverage.agents_reporting == 0 && self.groups.is_empty();
-        self.add_unreported();
-        let Self { groups, total, mut coverage, grouping, selection, now_ms, .. } = self;
+    fn into_usage(self, shared: &Shared) -> Usage {
+        let Self { groups, is_blind, total, mut coverage, grouping, selection, now_ms, .. } = self;
         coverage.agents_expected = (coverage.agents_expected
             + shared.cluster.agents_without_sidecar(&shared.live, &selection))
         .saturating_sub(shared.cluster.replaced_agents_in_memory(&shared.live, &selection));
@@ -141,13 +154,7 @@ impl Table {
         coverage.containers_starting = total.starting;
         coverage.oldest_sample_age_seconds =
             total.oldest_heard_ms.map(|ms| (now_ms - ms).max(0) as f64 / 1e3);
-        let mut rows: Vec<_> =
-            groups.into_iter().map(|(group, (row, sums))| (group, sums.into_row(row))).collect();
-        for (_, row) in &mut rows {
-            if row.key.as_ref().is_some_and(|key| key.framework_id.is_empty()) {
-                row.framework_name.clear();
-            }
-        }
+        let (row_count, has_more, mut rows) = (groups.count(), groups.has_more, groups.into_rows());
         let total = if is_blind && !total.sums.has_unreported() {
             Sums::unknown_row()
         } else {
@@ -159,6 +166,6 @@ impl Table {
         }
         (coverage.containers_running, coverage.containers_measured) =
             (total.containers, total.containers_measured);
-        Usage { rows, total, coverage }
+        Usage { rows, row_count, has_more, total, coverage }
     }
 }

@@ -2,6 +2,7 @@
 
 mod current;
 pub(crate) mod overview;
+mod page;
 mod sums;
 #[cfg(test)]
 mod tests;
@@ -12,13 +13,13 @@ use std::time::Duration;
 
 use futures_util::Stream;
 use sidelight_proto::time::{from_ms, now_ms, to_ms};
-use sidelight_proto::v1::{
-    Coverage, GetUsageRequest, GetUsageResponse, ResourceUsage, UsageRow, WatchUsageRequest,
-};
+use sidelight_proto::v1::{Coverage, GetUsageRequest, GetUsageResponse, UsageRow, WatchUsageRequest};
 use tokio::time::MissedTickBehavior;
 use tonic::Status;
 
 pub(crate) use self::current::current;
+use self::current::current_page;
+use self::page::{Order, Page};
 pub(crate) use self::sums::thousandths;
 use crate::access::Caller;
 use crate::grouping::{GroupId, Grouping};
@@ -33,16 +34,17 @@ const MAX_WINDOW_SECONDS: f64 = 86_400.0;
 const DEFAULT_PAGE: usize = 1000;
 const MAX_PAGE: usize = 5000;
 
-/// A whole answer, before it is ordered and paged.
+/// An answer, before it is ordered and cut to its page.
 #[derive(Default)]
 pub(crate) struct Usage {
     pub(crate) rows: Vec<(GroupId<'static>, UsageRow)>,
+    /// Of all pages.
+    pub(crate) row_count: usize,
+    /// There are rows after these.
+    pub(crate) has_more: bool,
     pub(crate) total: UsageRow,
     pub(crate) coverage: Coverage,
 }
-
-/// What a row is ranked by, before its ids. Smaller comes first.
-type Rank = fn(&UsageRow) -> f64;
 
 pub(crate) async fn get(
     shared: &Arc<Shared>,
@@ -50,41 +52,40 @@ pub(crate) async fn get(
     request: GetUsageRequest,
 ) -> Result<GetUsageResponse, Status> {
     let grouping = Grouping::parse(&request.group_by)?;
-    let rank = parse_order(&request.order_by)?;
-    let after: Option<(f64, GroupId)> = paging::place(&request.page_token)?;
+    let (order, size) =
+        (Order::parse(&request.order_by)?, paging::size(request.page_size, DEFAULT_PAGE, MAX_PAGE));
+    let page = Page { order, after: paging::place(&request.page_token)?, size: Some(size) };
     let window_ms = request.window_seconds.map_or(Ok(DEFAULT_WINDOW_MS), |seconds| {
         bounded("window_seconds", seconds, 0.1, MAX_WINDOW_SECONDS).map(|seconds| (seconds * 1e3) as i64)
     })?;
     let selection = Selection::new(request.selector, caller, &shared.store).await?;
     let now = now_ms();
     let (usage, window_ms, warnings) = match (request.since.map(to_ms), request.until.map(to_ms)) {
-        (None, None) if window_ms <= MAX_WINDOW_MS => {
-            (current(shared, selection, grouping, window_ms).await?, window_ms, Vec::new())
-        }
+        (None, None) if window_ms <= MAX_WINDOW_MS => (
+            current_page(shared, caller, selection, grouping, window_ms, page.clone()).await?,
+            window_ms,
+            Vec::new(),
+        ),
         (since_ms, until_ms) => {
             history::usage_between(shared, selection, grouping, since_ms, until_ms, window_ms).await?
         }
     };
-    let Usage { mut rows, total, coverage } = usage;
+    let Usage { mut rows, row_count, has_more, total, coverage } = usage;
 
-    let row_count = rows.len() as u32;
-    if let Some((after_rank, after_group)) = &after {
-        rows.retain(|(group, row)| {
-            rank(row).total_cmp(after_rank).then_with(|| group.cmp(after_group)).is_gt()
-        });
-    }
-    rows.sort_unstable_by(|a, b| rank(&a.1).total_cmp(&rank(&b.1)).then_with(|| a.0.cmp(&b.0)));
-    let size = paging::size(request.page_size, DEFAULT_PAGE, MAX_PAGE);
+    rows.retain(|(group, row)| page.is_after_start(order.rank(row), group));
+    rows.sort_unstable_by(|a, b| page::compare((order.rank(&a.1), &a.0), (order.rank(&b.1), &b.0)));
     let fitting = paging::fitting(rows.iter().map(|(_, row)| row), size);
-    let is_cut = fitting < rows.len();
+    let is_cut = has_more || fitting < rows.len();
     rows.truncate(fitting);
-    let last = rows.last().filter(|_| is_cut);
+    // Between two passes, every row of a small page can move to before its start.
+    let next =
+        rows.last().map_or(request.page_token, |(group, row)| paging::token(&(order.rank(row), group)));
     Ok(GetUsageResponse {
-        next_page_token: last.map(|(group, row)| paging::token(&(rank(row), group))).unwrap_or_default(),
+        next_page_token: if is_cut { next } else { String::new() },
         rows: rows.into_iter().map(|(_, row)| row).collect(),
         coverage: Some(coverage),
         total: Some(total),
-        row_count,
+        row_count: row_count as u32,
         time: Some(from_ms(now)),
         window_seconds: window_ms as f64 / 1e3,
         warnings,
@@ -121,22 +122,4 @@ pub(crate) fn bounded(name: &str, value: f64, least: f64, most: f64) -> Result<f
         return Ok(value);
     }
     Err(Status::invalid_argument(format!("{name} is {value}; it must be from {least} to {most}")))
-}
-
-fn parse_order(order: &str) -> Result<Rank, Status> {
-    fn largest(resource: Option<ResourceUsage>, figure: fn(ResourceUsage) -> Option<f64>) -> f64 {
-        resource.and_then(figure).map_or(f64::MAX, |figure| -figure)
-    }
-    Ok(match order {
-        "" | "key" => |_| 0.0,
-        "cpu" => |row| largest(row.cpu, |cpu| cpu.used),
-        "memory" => |row| largest(row.memory, |memory| memory.used),
-        "cpu_waste" => |row| largest(row.cpu, |cpu| cpu.waste),
-        "memory_waste" => |row| largest(row.memory, |memory| memory.waste),
-        other => {
-            return Err(Status::invalid_argument(format!(
-                "cannot order by {other:?}; the choices are key, cpu, memory, cpu_waste and memory_waste"
-            )));
-        }
-    })
 }

@@ -168,6 +168,20 @@ impl Sums {
         }
     }
 
+    /// Nothing runs, so zero is known to be every figure.
+    pub(super) fn is_idle(&self) -> bool {
+        self.containers == 0 && !self.has_unreported
+    }
+
+    /// Of CPU and of memory.
+    pub(super) fn use_and_waste(&self) -> [ResourceUsage; 2] {
+        [&self.cpu, &self.memory].map(|sum| ResourceUsage {
+            used: sum.used,
+            waste: sum.waste,
+            ..Default::default()
+        })
+    }
+
     pub(super) fn has_unreported(&self) -> bool {
         self.has_unreported
     }
@@ -191,7 +205,7 @@ impl Sums {
 
     /// Fills in a row's figures.
     pub(super) fn into_row(self, row: UsageRow) -> UsageRow {
-        let is_idle = self.containers == 0 && !self.has_unreported;
+        let is_idle = self.is_idle();
         UsageRow {
             key: Some(row.key.unwrap_or_default()),
             containers: self.containers,
@@ -263,7 +277,6 @@ impl Resource {
         }
     }
 
-    /// With nothing running, zero is known to be the answer.
     fn finish(self, is_idle: bool) -> ResourceUsage {
         let zero = is_idle.then_some(0.0);
         let limit = self.limit.filter(|_| !self.some_without_limit);

@@ -434,3 +434,36 @@ async fn a_watcher_sees_changes_and_is_told_of_shutdown() {
     server.shared().shutdown.cancel();
     assert_eq!(eventually(async || answers.message().await.err()).await.code(), Code::Unavailable);
 }
+
+#[tokio::test]
+async fn small_pages_give_the_rows_of_one_large_page_in_every_order() {
+    let (server, mut random, mut sidecars) =
+        (TestServer::start().await, fastrand::Rng::with_seed(1), Vec::new());
+    // Each app has runs on both agents, some runs have no figures, and many have the same.
+    for agent in ["s0", "s1"] {
+        let ids: Vec<_> = (0..40).map(|number| format!("app{}.{agent}-{number}", random.u8(..25))).collect();
+        let runs = ids.iter().map(|id| command_run(agent, "web", id, id, long_ago())).collect();
+        let rates: Vec<_> =
+            ids[10..].iter().map(|id| (id.as_str(), f64::from(random.u8(..4)) / 4.0)).collect();
+        let mut sidecar = server.sidecar(agent).await;
+        send_steady(&mut sidecar, runs, &rates).await;
+        sidecars.push(sidecar);
+    }
+    let mut client = server.usage().await;
+    for order in ["key", "cpu", "memory", "cpu_waste", "memory_waste"] {
+        for by in ["app", "task"] {
+            let mut request =
+                GetUsageRequest { group_by: strings(&[by]), order_by: order.into(), ..Default::default() };
+            let (whole, mut rows) =
+                (client.get_usage(request.clone()).await.unwrap().into_inner(), Vec::new());
+            request.page_size = 7;
+            while rows.is_empty() || !request.page_token.is_empty() {
+                let page = client.get_usage(request.clone()).await.unwrap().into_inner();
+                assert_eq!((page.row_count as usize, &page.total), (whole.rows.len(), &whole.total));
+                request.page_token = page.next_page_token;
+                rows.extend(page.rows);
+            }
+            assert_eq!(rows, whole.rows, "{by} by {order}");
+        }
+    }
+}

@@ -1,6 +1,9 @@
 //! The leading master's view of the cluster: finding the leader, following it, and its replies.
 
 mod follow;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzz_checks;
 mod locate;
 mod recordio;
 mod reply;

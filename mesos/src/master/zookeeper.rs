@@ -136,11 +136,7 @@ impl Session {
 
     async fn read_first_contender(&mut self, path: &str) -> io::Result<Bytes> {
         const NO_WATCH: &[u8] = &[0];
-        let mut children = self.call(GET_CHILDREN, &[&text(path), NO_WATCH]).await?;
-        let mut names = Vec::new();
-        for _ in 0..children.try_get_i32()? {
-            names.push(String::from_utf8_lossy(&take_buffer(&mut children)?).into_owned());
-        }
+        let names = child_names(self.call(GET_CHILDREN, &[&text(path), NO_WATCH]).await?)?;
         let node = leading_node(names.into_iter()).ok_or(ErrorKind::NotFound)?;
         take_buffer(&mut self.call(GET_DATA, &[&text(&format!("{path}/{node}")), NO_WATCH]).await?)
     }
@@ -149,16 +145,7 @@ impl Session {
         // Replies are awaited one by one, so ids need not differ. Authentication has a fixed one.
         let id: i32 = if operation == AUTHENTICATE { -4 } else { 1 };
         let request = [&id.to_be_bytes()[..], &operation.to_be_bytes(), &arguments.concat()].concat();
-        let mut reply = self.exchange(&request).await?;
-        let (_id, _transaction) = (reply.try_get_i32()?, reply.try_get_i64()?);
-        match reply.try_get_i32()? {
-            0 => Ok(reply),
-            NO_NODE => Err(ErrorKind::NotFound.into()),
-            NO_AUTH | AUTH_FAILED => {
-                Err(io::Error::other("it wants a user and password that may read the path"))
-            }
-            code => Err(io::Error::other(format!("it answered with error {code}"))),
-        }
+        reply_body(self.exchange(&request).await?)
     }
 
     async fn exchange(&mut self, request: &[u8]) -> io::Result<Bytes> {
@@ -171,6 +158,22 @@ impl Session {
         self.0.read_exact(&mut reply).await?;
         Ok(reply.into())
     }
+}
+
+pub(super) fn reply_body(mut reply: Bytes) -> io::Result<Bytes> {
+    let (_id, _transaction) = (reply.try_get_i32()?, reply.try_get_i64()?);
+    match reply.try_get_i32()? {
+        0 => Ok(reply),
+        NO_NODE => Err(ErrorKind::NotFound.into()),
+        NO_AUTH | AUTH_FAILED => Err(io::Error::other("it wants a user and password that may read the path")),
+        code => Err(io::Error::other(format!("it answered with error {code}"))),
+    }
+}
+
+pub(super) fn child_names(mut body: Bytes) -> io::Result<Vec<String>> {
+    (0..body.try_get_i32()?)
+        .map(|_| Ok(String::from_utf8_lossy(&take_buffer(&mut body)?).into_owned()))
+        .collect()
 }
 
 fn not_zookeeper() -> io::Error {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use sidelight_proto::ingest::v1::ingest_service_client::IngestServiceClient;
 use sidelight_proto::ingest::v1::*;
 use sidelight_proto::time::now_ms;
-use sidelight_proto::v1::DiagnoseRequest;
+use sidelight_proto::v1::{DiagnoseRequest, GetUsageRequest};
 use sidelight_tests::{http_get, soon, until};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -207,6 +207,43 @@ async fn an_oversized_forecast_is_refused_in_little_memory() {
         println!("the peak of memory grew by {grown_mib} MiB");
         assert!(grown_mib < 48 && reply.contains(words), "{grown_mib} MiB: {reply}");
     }
+}
+
+#[tokio::test]
+async fn many_calls_for_a_small_page_take_little_memory_beside_many_runs() {
+    const RUNS: usize = 10_000;
+    let mut aggregator = Daemon::aggregator();
+    let (client, (up, queue)) = (serve(&mut aggregator).await, mpsc::unbounded_channel());
+    let send = |message| up.send(UsageUp { message: Some(message) }).unwrap();
+    let identity = Some(Identity { agent_id: "a".into(), state_id: "s".into(), ..Default::default() });
+    send(usage_up::Message::Hello(UsageHello { identity, time_ms: now_ms(), ..Default::default() }));
+    let run = |number| RunRecord {
+        container_id: format!("{number:036}"),
+        agent_id: "a".into(),
+        started_at_ms: now_ms(),
+        tasks: vec![TaskRecord { task_id: format!("web.{number:036}"), ..Default::default() }],
+        ..Default::default()
+    };
+    let runs = (0..RUNS).map(run).collect();
+    send(usage_up::Message::Batch(UsageBatch { sequence: 1, time_ms: now_ms(), runs, ..Default::default() }));
+    let mut ingest = IngestServiceClient::new(channel(&client.url));
+    let mut down = soon(ingest.push_usage(UnboundedReceiverStream::new(queue))).await.unwrap().into_inner();
+    while soon(down.message()).await.unwrap().unwrap().message != Some(usage_down::Message::Committed(1)) {}
+
+    // This sets the peak back to the present size.
+    fs::write(format!("/proc/{}/clear_refs", aggregator.pid()), "5").unwrap();
+    let before = memory_kib(&aggregator, "VmHWM:");
+    let ask = async |number: usize| {
+        let order_by = ["key", "cpu_waste"][number % 2].into();
+        let request =
+            GetUsageRequest { group_by: vec!["task".into()], order_by, page_size: 50, ..Default::default() };
+        let page = soon(client.usage().get_usage(request)).await.unwrap().into_inner();
+        assert_eq!((page.rows.len(), page.row_count as usize), (50, RUNS));
+    };
+    futures_util::future::join_all((0..32).map(ask)).await;
+    let grown_mib = memory_kib(&aggregator, "VmHWM:").saturating_sub(before) / 1024;
+    println!("the peak of memory grew by {grown_mib} MiB");
+    assert!(grown_mib < 48, "{grown_mib} MiB");
 }
 
 #[tokio::test]

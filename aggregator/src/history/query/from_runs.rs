@@ -77,6 +77,7 @@ impl Scan {
             return Err(Refusal::Rows);
         }
         let hosts = scan.families.iter().map(|(family, _)| family.runs[0].hostname.clone()).collect();
+        let scope = recent::Scope { hosts, run_keys: scan.members.keys().copied().collect() };
         let span = work.span.clone();
         let mut take = |work: &mut Work, _, intervals: ByRun| {
             for interval in intervals.into_values().flatten() {
@@ -84,7 +85,7 @@ impl Scan {
             }
             Ok(())
         };
-        recent::each_sender(db, work, &span, Some(&hosts), &mut take)?;
+        recent::each_sender(db, work, &span, Some(&scope), &mut take)?;
         recent::each_silent_agent(db, work, &mut take)?;
         Ok(scan)
     }

@@ -53,7 +53,8 @@ type Members = Vec<(i64, Span)>;
 
 pub(super) fn read(db: Snapshot, work: &mut Work, kind: Kind) -> Result<(), Refusal> {
     let (mut members, mut names) = (BTreeMap::<usize, Members>::new(), HashMap::new());
-    db.series(kind, &work.span.clone(), |row, series| {
+    // Only a query of apps' series selects by app.
+    db.series(kind, work.query.selection.selector.app.clone(), &work.span.clone(), |row, series| {
         if let Some(position) = place(work, &series) {
             members.entry(position).or_default().push((row, series.span));
         }
@@ -147,8 +148,8 @@ fn read_batches(db: Snapshot, work: &mut Work, kind: Kind, during: &Span) -> Res
         }
         Ok(())
     };
-    let (hosts, span) = (if kind == Kind::App { recent::hosts(db, work)? } else { None }, work.span.clone());
-    recent::each_sender(db, work, during, hosts.as_ref(), |work, agent, it| add(work, agent, it, during))?;
+    let (scope, span) = (if kind == Kind::App { recent::scope(db, work)? } else { None }, work.span.clone());
+    recent::each_sender(db, work, during, scope.as_ref(), |work, agent, it| add(work, agent, it, during))?;
     recent::each_silent_agent(db, work, |work, agent, it| add(work, agent, it, &span))?;
     Ok(additions)
 }

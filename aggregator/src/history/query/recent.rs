@@ -1,6 +1,7 @@
 //! The part of history that is not sealed: batches, and the runs of agents that have fallen silent.
 
 use std::collections::HashSet;
+use std::sync::atomic::Ordering;
 
 use super::Work;
 use crate::history::time::{SLOT_MS, Span, overlap};
@@ -14,11 +15,18 @@ const MAX_SILENT_AGENTS: usize = 100;
 /// With more runs than this, it is no quicker to find their hosts first than to read all agents' batches.
 const MAX_RUNS_FOR_HOSTS: usize = 5000;
 
-/// The hosts on which selected runs may have batches, unless that could be most.
-pub(super) fn hosts(db: Snapshot, work: &Work) -> Result<Option<HashSet<String>>, StoreError> {
+/// The only runs whose intervals a query needs.
+#[derive(Default)]
+pub(super) struct Scope {
+    pub(super) hosts: HashSet<String>,
+    pub(super) run_keys: crate::hash::HashSet<u64>,
+}
+
+/// The selected runs that may have batches, with their parents, unless that could be most runs.
+pub(super) fn scope(db: Snapshot, work: &Work) -> Result<Option<Scope>, StoreError> {
     let during = overlap(&work.span, &(db.oldest_batch_ms()?.unwrap_or(i64::MAX)..i64::MAX));
     if during.is_empty() {
-        return Ok(Some(HashSet::new()));
+        return Ok(Some(Scope::default()));
     }
     // A run's last reading can come a little after its end.
     let (since_ms, until_ms) = (Some(during.start - SLOT_MS), Some(during.end));
@@ -27,7 +35,9 @@ pub(super) fn hosts(db: Snapshot, work: &Work) -> Result<Option<HashSet<String>>
     if db.count_runs(&search, MAX_RUNS_FOR_HOSTS + 1)? > MAX_RUNS_FOR_HOSTS {
         return Ok(None);
     }
-    Ok(Some(db.find_runs(&search, MAX_RUNS_FOR_HOSTS)?.into_iter().map(|run| run.hostname).collect()))
+    let runs = db.find_runs(&search, MAX_RUNS_FOR_HOSTS)?;
+    let run_keys = runs.iter().flat_map(|run| run.parent_key().into_iter().chain([run.key()])).collect();
+    Ok(Some(Scope { hosts: runs.into_iter().map(|run| run.hostname).collect(), run_keys }))
 }
 
 /// Gives `take` the row of one agent after another, and its intervals that touch a span.
@@ -35,15 +45,15 @@ pub(super) fn each_sender(
     db: Snapshot,
     work: &mut Work,
     during: &Span,
-    hosts: Option<&HashSet<String>>,
+    scope: Option<&Scope>,
     mut take: impl FnMut(&mut Work, i64, ByRun) -> Result<(), StoreError>,
 ) -> Result<(), StoreError> {
-    if during.is_empty() || hosts.is_some_and(HashSet::is_empty) {
+    if during.is_empty() || scope.is_some_and(|scope| scope.hosts.is_empty()) {
         return Ok(());
     }
     for sender in db.senders()? {
         if !work.query.selection.matches_agent(&sender.agent_id, &sender.hostname)
-            || hosts.is_some_and(|hosts| !hosts.contains(&sender.hostname))
+            || scope.is_some_and(|scope| !scope.hosts.contains(&sender.hostname))
         {
             continue;
         }
@@ -52,7 +62,10 @@ pub(super) fn each_sender(
             if batch.intervals.is_none() {
                 work.note_damage(&batch.title(), &batch.span);
             }
-            for interval in batch.intervals.into_iter().flatten() {
+            work.reader.shared.history.batches_read.fetch_add(1, Ordering::Relaxed);
+            let is_needed =
+                |interval: &Interval| scope.is_none_or(|scope| scope.run_keys.contains(&interval.run_key));
+            for interval in batch.intervals.into_iter().flatten().filter(is_needed) {
                 intervals.entry(interval.run_key).or_default().push(interval.within_reach());
             }
             true

@@ -46,7 +46,7 @@ pub(super) fn read(path: &Path, column: Option<&str>) -> Result<Series> {
     parse(&bytes, column).map_err(|problem| format!("{name}: {problem}"))
 }
 
-fn parse(bytes: &[u8], column: Option<&str>) -> Result<Series> {
+pub(super) fn parse(bytes: &[u8], column: Option<&str>) -> Result<Series> {
     let sheet = Sheet::parse(bytes)?;
     refuse_rows_without_a_time(&sheet)?;
     let times = (0..sheet.width()).find_map(|index| Some((index, times(&sheet, index)?)));

@@ -62,3 +62,16 @@ fn what_could_be_misread_is_refused_with_its_line() {
         assert!(refusal(input).contains(words), "{input:?}: {}", refusal(input));
     }
 }
+
+#[test]
+fn a_damaged_file_is_refused_or_gives_finite_values() {
+    let samples = [
+        "Load\n\ntime;cores\n2026-03-01 12:00;1,5\n2026-03-01 12:05;n/a\n2026-03-01 12:15;2\n",
+        "t,\"a b\"\r\n1798187527,\"1,000.5\"\r\n1798187587,3\r\n",
+        "[1, null, 2.5]",
+        "1 2 3\n",
+    ];
+    crate::fuzz::fuzz("series_file", &samples, |input| {
+        assert!(parse(input, None).iter().flat_map(|series| &series.values).all(|value| value.is_finite()));
+    });
+}

@@ -1,0 +1,40 @@
+//! No stored record of history may cause a panic, even if its checksum is right.
+
+use super::block::{self, Listing};
+use super::framework_sums::{self, FrameworkSums};
+use super::packing::pack_encoded;
+use super::series::Hour;
+use super::time::{DAY_MS, Tier};
+use crate::interval_log;
+use crate::store::history_series::StoredHour;
+
+/// Reads it as the content of every kind of record.
+pub fn history_record(input: &[u8]) {
+    let _ = interval_log::read(&[input, &crc32fast::hash(input).to_le_bytes()].concat());
+    let _ = block::chunks(input);
+    let record = pack_encoded(input).unwrap();
+    let _ = block::chunks(&record).map(|chunks| block::side_by_side(&chunks).count());
+    for tier in [Tier::Samples, Tier::Minutes] {
+        let (name, span) = (String::new(), 0..0);
+        let _ = Listing { name, tier, rolled: false, span, written_ms: 0, agents: 0..=0, bytes: 0 }
+            .unpack(&record);
+    }
+    for share in framework_sums::unpack(&record).unwrap_or_default() {
+        let _ = FrameworkSums::default().add_share(&share, &(0..DAY_MS));
+    }
+    Hour::unpack(&StoredHour { slots: Some(record.clone()), summary: Some(record), additions: Vec::new() });
+}
+
+#[test]
+fn no_damaged_record_with_a_right_checksum_causes_a_panic() {
+    use prost::Message;
+
+    use super::amounts::Amounts;
+    use super::series::Slots;
+
+    let mut slots = Slots::default();
+    (1..4).for_each(|slot| slots.add(slot * 10_000, Amounts { present_ms: 9000, ..Amounts::default() }));
+    let packed = slots.pack().unwrap();
+    let samples = [zstd::decode_all(&packed[5..]).unwrap(), slots.to_table().encode_to_vec()];
+    crate::fuzz::fuzz("stored", &samples, history_record);
+}
