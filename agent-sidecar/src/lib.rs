@@ -11,6 +11,7 @@ mod finding;
 mod fuzz;
 mod handoff;
 mod kernel;
+mod limits;
 mod link;
 mod output;
 mod runs;

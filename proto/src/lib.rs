@@ -11,6 +11,7 @@ pub mod reload;
 #[doc(hidden)]
 pub mod secret_file;
 pub mod servers;
+pub mod text;
 pub mod time;
 
 /// The public API, package `sidelight.v1`.

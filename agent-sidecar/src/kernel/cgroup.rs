@@ -8,9 +8,15 @@ use sidelight_proto::ingest::v1::Sample;
 use sidelight_proto::v1::SampleSource;
 
 use super::{KeptFiles, Reader};
+use crate::limits::Limit;
 
 /// The most cgroups that are looked at below one. A task can make its own.
-const MAX_DESCENDANTS: usize = 1024;
+pub(super) const MAX_DESCENDANTS: usize = 1024;
+
+const MANY_DESCENDANTS: Limit = Limit {
+    problem: "a run had too many cgroups to list its processes, so its CPU total may be a lower bound",
+    remedy: "have the task remove the cgroups that it no longer uses",
+};
 
 /// Version 1 shows no memory limit as the largest multiple of a page, or on old kernels as 2^64 - 1.
 const NO_MEMORY_LIMIT: u64 = 1 << 62;
@@ -249,6 +255,8 @@ impl Cgroup {
                     .map(|entry| entry.path()),
             );
         }
+        let detail = format!("{MAX_DESCENDANTS} or more in {}", self.main_directory()?.display());
+        reader.limits.note(MANY_DESCENDANTS, detail);
         None
     }
 }

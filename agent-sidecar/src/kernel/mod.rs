@@ -29,11 +29,18 @@ pub(crate) use process::{Proc, Process};
 use sidelight_proto::ingest::v1::Sample;
 use sidelight_proto::v1::SampleSource;
 
+use crate::limits::{Limit, Reached};
+
 /// Holds any of the counter files in one read.
 const BUFFER_BYTES: usize = 8 << 10;
 
 /// The most that is read of one file, which allows for a long list of pids or mounts.
-const MAX_FILE_BYTES: usize = 2 << 20;
+const MAX_FILE_BYTES: usize = 16 << 20;
+
+const LONG_FILE: Limit = Limit {
+    problem: "a file of /proc or of a cgroup was too long to read, so its figures are unknown",
+    remedy: "look for a task that leaks processes or mounts",
+};
 
 /// Puts a thread ahead of the tasks on a busy host.
 const NICENESS: i32 = -10;
@@ -49,6 +56,7 @@ pub(crate) struct Reader {
     buffer: Vec<u8>,
     /// Each process's children, where the kernel does not list them. One scan of `/proc` serves all runs.
     children: Option<HashMap<i32, Vec<i32>>>,
+    pub(crate) limits: Reached,
 }
 
 impl Reader {
@@ -71,6 +79,10 @@ impl Reader {
                 0 => break,
                 count => length += count,
             }
+        }
+        if length >= MAX_FILE_BYTES {
+            self.limits.note(LONG_FILE, format!("the limit is {} MiB", MAX_FILE_BYTES >> 20));
+            return Err(io::ErrorKind::FileTooLarge.into());
         }
         Ok(&self.buffer[..length])
     }

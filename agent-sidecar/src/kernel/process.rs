@@ -11,9 +11,15 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::{Cgroup, Reader};
+use crate::limits::Limit;
 
 /// The most processes that are counted in one tree.
-const MAX_TREE: usize = 8192;
+pub(super) const MAX_TREE: usize = if cfg!(test) { 256 } else { 65_536 };
+
+const LARGE_TREE: Limit = Limit {
+    problem: "a run had too many processes to add up, so its memory is unknown and its CPU time is too low",
+    remedy: "give the agent --isolation=cgroups/cpu,cgroups/mem, which counts any number",
+};
 
 /// How long before its pid file was written a launch helper can have started.
 const START_BEFORE_FILE: Duration = Duration::from_secs(3);
@@ -39,7 +45,7 @@ impl Process {
 pub(super) struct Tree {
     /// Includes children that were waited for.
     pub(super) cpu_nanos: u64,
-    /// Unknown once the first process has exited.
+    /// Unknown once the first process has exited, or if there are too many.
     pub(super) rss_bytes: Option<u64>,
 }
 
@@ -180,7 +186,12 @@ impl Proc {
             let stats = children.filter_map(|child| Some((child, self.stat(child, reader)?)));
             pending.extend(stats.filter(|(_, stat)| stat.parent == pid));
         }
-        let rss_bytes = is_alive.then(|| pages.saturating_mul(rustix::param::page_size() as u64));
+        let is_whole = seen.len() < MAX_TREE;
+        if !is_whole {
+            reader.limits.note(LARGE_TREE, format!("{MAX_TREE} or more under pid {}", first.pid));
+        }
+        let rss_bytes =
+            (is_alive && is_whole).then(|| pages.saturating_mul(rustix::param::page_size() as u64));
         Some(Tree { cpu_nanos: ticks_to_nanos(ticks), rss_bytes })
     }
 

@@ -268,3 +268,33 @@ fn emptiness_is_proof_on_version_2_but_not_on_version_1_from_another_pid_namespa
         assert_eq!((last.counters.cpu_nanos, last.exact), (Some(5000), exact));
     }
 }
+
+#[test]
+fn a_tree_of_too_many_processes_has_unknown_memory_and_is_reported() {
+    let dir = tempfile::tempdir().unwrap();
+    let (proc, reader) = (Proc::old_kernel(dir.path()), &mut Reader::default());
+    write_process(dir.path(), 10, 1, 'S', 1);
+    (0..process::MAX_TREE as i32).for_each(|child| write_process(dir.path(), 11 + child, 10, 'S', 1));
+    let first = proc.oldest_first(vec![10], reader)[0];
+    assert_eq!(proc.tree(&first, reader).unwrap().rss_bytes, None);
+    assert!(reader.limits.findings()[0].problem.contains("under pid 10"));
+}
+
+#[test]
+fn a_file_that_is_too_long_is_not_read_in_part() {
+    let (file, reader) = (tempfile::NamedTempFile::new().unwrap(), &mut Reader::default());
+    file.as_file().set_len(MAX_FILE_BYTES as u64 + 1).unwrap();
+    assert!(reader.bytes(file.path()).is_err());
+    assert_eq!(reader.limits.findings()[0].code, "limit-reached");
+}
+
+#[test]
+fn too_many_cgroups_below_a_run_are_reported() {
+    let (dir, reader) = (tempfile::tempdir().unwrap(), &mut Reader::default());
+    write_files(dir.path(), &[("cpuacct/c/cpuacct.usage", "1\n"), ("cpuacct/c/cgroup.procs", "")]);
+    for child in 0..cgroup::MAX_DESCENDANTS {
+        write_files(dir.path(), &[(&format!("cpuacct/c/{child}/cgroup.procs"), "")]);
+    }
+    assert_eq!(find(dir.path(), "c").is_populated(reader), None);
+    assert_eq!(reader.limits.findings()[0].code, "limit-reached");
+}

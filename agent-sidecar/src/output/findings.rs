@@ -9,15 +9,21 @@ use super::schedule::Key;
 use super::search::{MAX_DIRECTORIES, MAX_ENTRIES, MAX_FILES};
 use super::stream::{POLL_INTERVAL, Stream};
 use crate::finding::finding;
+use crate::limits::Limit;
 
 /// The agent's status has room for 100, and the usage half needs its share.
 const MAX_FINDINGS: usize = 20;
+
+const MANY_FINDINGS: Limit =
+    Limit { problem: "not all findings about output are shown", remedy: "the sidecar's log has them all" };
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Subject {
     Link,
     Backlog,
     Watches,
+    /// The last loss with this code whose cause is over.
+    Past(String),
     File(Key),
     Search(String),
 }
@@ -43,7 +49,23 @@ impl Findings {
             }
             None => self.open.remove(&subject),
         };
-        self.published.send_replace(self.open.values().take(MAX_FINDINGS).cloned().collect());
+        self.publish();
+    }
+
+    /// The subject is gone, but what it cost is still missing.
+    pub(super) fn keep_as_past(&mut self, subject: &Subject) {
+        let Some(mut past) = self.open.remove(subject) else { return };
+        past.set_severity(Severity::Warning);
+        past.remedy.push_str("; restart the sidecar to clear this finding");
+        self.open.insert(Subject::Past(past.code.clone()), past);
+        self.publish();
+    }
+
+    fn publish(&self) {
+        let mut shown: Vec<_> = self.open.values().take(MAX_FINDINGS).cloned().collect();
+        let more = self.open.len() - shown.len();
+        shown.extend((more > 0).then(|| MANY_FINDINGS.finding(&format!("there are {more} more"))));
+        self.published.send_replace(shown);
     }
 }
 
@@ -87,4 +109,19 @@ pub(super) fn search_cut_short(container_id: &str) -> Finding {
          found among {MAX_ENTRIES} names in {MAX_DIRECTORIES} directories"
     );
     finding(Severity::Error, "output-too-many-files", problem, "make the --archive patterns narrower")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn findings_that_are_not_shown_are_counted() {
+        let (sender, published) = watch::channel(Vec::new());
+        let mut findings = Findings::new(sender);
+        for run in 0..MAX_FINDINGS + 3 {
+            findings.set(Subject::Search(run.to_string()), Some(search_cut_short("c")));
+        }
+        assert!(published.borrow()[MAX_FINDINGS].problem.contains("3 more"));
+    }
 }

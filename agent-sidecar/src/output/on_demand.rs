@@ -43,8 +43,11 @@ pub(super) fn answer(config: &OutputConfig, work_dir: &Path, request: &SandboxRe
         return refuse(Code::PermissionDenied, message);
     }
     let deadline = Instant::now() + TIME_LIMIT;
-    let sandbox =
-        request.run.as_ref().ok_or(OpenError::Missing).and_then(|run| sandbox::locate(work_dir, run));
+    let sandbox = request
+        .run
+        .as_ref()
+        .ok_or(OpenError::Missing)
+        .and_then(|run| sandbox::locate_for_certain(work_dir, run));
     let answer = sandbox.and_then(|sandbox| match &request.action {
         Some(Action::Read(read)) => read_file(Place::new(work_dir, &sandbox, path), read, deadline),
         Some(Action::List(list)) => {

@@ -23,7 +23,7 @@ use crate::kernel::has_mount_point;
 const TOP_LEVEL_DEPTH: usize = 8;
 
 /// Directories that are looked into to find a sandbox nested more than one deep.
-const MAX_NESTED_SEARCH: usize = 256;
+pub(super) const MAX_NESTED_SEARCH: usize = 4096;
 
 const MAX_PATH_BYTES: usize = 4096;
 const OTHERS_READ: u32 = 0o004;
@@ -217,6 +217,19 @@ impl Place {
 
 /// The sandbox of a run that is known only by its ids, relative to the work directory.
 pub(super) fn locate(work_dir: &Path, run: &RunRecord) -> Result<PathBuf, OpenError> {
+    look_for(work_dir, run).map(|(sandbox, _)| sandbox)
+}
+
+/// The same for a caller who would take a sandbox that was not found for one that is gone.
+pub(super) fn locate_for_certain(work_dir: &Path, run: &RunRecord) -> Result<PathBuf, OpenError> {
+    let (sandbox, is_certain) = look_for(work_dir, run)?;
+    is_certain
+        .then_some(sandbox)
+        .ok_or(OpenError::Unsafe("the executor has too many nested sandboxes to search"))
+}
+
+/// A sandbox, and whether it can be nowhere else.
+fn look_for(work_dir: &Path, run: &RunRecord) -> Result<(PathBuf, bool), OpenError> {
     let nested = !run.parent_container_id.is_empty();
     let top = if nested { &run.parent_container_id } else { &run.container_id };
     let top = Sandbox::new(&run.agent_id, &run.framework_id, &run.executor_id, top)
@@ -224,7 +237,7 @@ pub(super) fn locate(work_dir: &Path, run: &RunRecord) -> Result<PathBuf, OpenEr
         .ok_or(OpenError::Unsafe("the run's ids do not name a sandbox"))?
         .path;
     if !nested {
-        return Ok(top);
+        return Ok((top, true));
     }
     // The ids skip the levels between.
     let direct = top.join(CONTAINERS).join(&run.container_id);
@@ -233,12 +246,12 @@ pub(super) fn locate(work_dir: &Path, run: &RunRecord) -> Result<PathBuf, OpenEr
         let Some(children) = parents.get(next).map(|parent| parent.join(CONTAINERS)) else { break };
         let Ok(directory) = Directory::sandbox(work_dir, &children) else { continue };
         if directory.entry(run.container_id.as_ref()).is_ok() {
-            return Ok(children.join(&run.container_id));
+            return Ok((children.join(&run.container_id), true));
         }
         let room = MAX_NESTED_SEARCH.saturating_sub(parents.len());
         parents.extend(directory.names()?.take(room).flatten().map(|child| children.join(child.file_name())));
     }
-    Ok(direct)
+    Ok((direct, parents.len() < MAX_NESTED_SEARCH))
 }
 
 fn plain_names(path: &Path) -> Result<Vec<&OsStr>, OpenError> {

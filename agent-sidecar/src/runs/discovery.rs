@@ -15,6 +15,12 @@ use super::allocation::charged;
 use super::inbox::FileNews;
 use super::{Run, Tracker, epoch_ms};
 use crate::kernel::Cgroups;
+use crate::limits::Limit;
+
+const UNREAD_CHECKPOINTS: Limit = Limit {
+    problem: "not all of a run's checkpointed tasks were read, so some cannot be selected by their ids",
+    remedy: "select by executor for their usage and output",
+};
 
 /// A run that is first seen later than this after its start is not taken to have just begun.
 const JUST_BEGUN_MS: i64 = 10_000;
@@ -294,6 +300,10 @@ impl Tracker {
         run.set_framework(&framework);
         if run.listed && self.host.has_state() {
             return;
+        }
+        if tasks.len() >= checkpoint::MAX_TASKS {
+            let detail = format!("executor {:?} has {} or more", sandbox.executor_id, checkpoint::MAX_TASKS);
+            run.limits.note(UNREAD_CHECKPOINTS, detail);
         }
         if let [task] = &tasks[..]
             && task.id == sandbox.executor_id

@@ -235,6 +235,7 @@ impl Tracker {
             run.end_sequence.is_some() && !run.changed && !run.notice_due && is_told && !parents.contains(key)
         });
         for (key, run) in retired {
+            self.limits.merge(&run.limits);
             if !run.is_history {
                 self.finished.insert(key, now);
                 // A run that the store asked about is ended a second time, without its figures.

@@ -38,6 +38,10 @@ impl Tracker {
             findings.extend(self.descriptor_finding());
             findings.extend(self.figure_findings(&runs));
         }
+        let mut limits = self.limits.clone();
+        limits.merge(&self.reader.limits);
+        self.runs.values().for_each(|run| limits.merge(&run.limits));
+        findings.extend(limits.findings());
         findings.sort_by_key(|finding| -finding.severity);
         for finding in &mut findings {
             (finding.agent_id, finding.hostname) =

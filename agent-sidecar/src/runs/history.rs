@@ -83,6 +83,10 @@ impl Tracker {
                 self.history.orphans.insert(id);
             }
         }
+        self.note_unsaved_tasks(welcome.committed.saturating_add(1)..self.spooled_from);
+        if may_lack_runs && self.hello_was_cut {
+            self.repeat_records();
+        }
         let since_ms = welcome.newest_time_ms;
         if may_lack_runs && self.history.reported_until_ms.is_none_or(|until| since_ms < until) {
             self.history.reported_until_ms = Some(since_ms);

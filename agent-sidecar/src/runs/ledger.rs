@@ -4,6 +4,7 @@
 //! and the store ignores what it is told twice.
 
 use std::ffi::OsString;
+use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -18,10 +19,16 @@ use super::host::Facts;
 use super::{Run, Tracker};
 use crate::delivery::Losses;
 use crate::handoff::RunNotice;
+use crate::limits::Limit;
 use crate::state_dir::{frame, replace, unframe};
 
 /// The most tasks that are saved of one run. The agent lists a live run's others again.
 const MAX_SAVED_TASKS: usize = 16;
+
+const UNSAVED_TASKS: Limit = Limit {
+    problem: "ended runs were reported again with only their last tasks, so the store may lack the others",
+    remedy: "select by executor for their usage and output",
+};
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Ledger {
@@ -79,12 +86,16 @@ pub(super) struct EndedRun {
     /// The batch that reported its end.
     #[prost(uint64, tag = "4")]
     pub(super) sequence: u64,
+    /// It had more tasks than are saved.
+    #[prost(bool, tag = "5")]
+    lacks_tasks: bool,
 }
 
 impl From<&Run> for EndedRun {
     fn from(run: &Run) -> Self {
         let (record, sandbox) = (trimmed(run).encode_to_vec(), sandbox_bytes(run));
-        Self { key: run.key, record, sandbox, sequence: run.end_sequence.unwrap_or(0) }
+        let lacks_tasks = run.record.tasks.len() > MAX_SAVED_TASKS;
+        Self { key: run.key, record, sandbox, sequence: run.end_sequence.unwrap_or(0), lacks_tasks }
     }
 }
 
@@ -139,6 +150,14 @@ impl Tracker {
             thinned_samples: losses.thinned_samples,
             dropped_runs: losses.dropped_runs,
             saved_at_ms: now_ms(),
+        }
+    }
+
+    /// The saved records of ended runs are standing in for these batches.
+    pub(super) fn note_unsaved_tasks(&mut self, lost: Range<u64>) {
+        let count = self.ended.iter().filter(|run| run.lacks_tasks && lost.contains(&run.sequence)).count();
+        if count > 0 {
+            self.limits.note(UNSAVED_TASKS, format!("{count} had over {MAX_SAVED_TASKS} tasks"));
         }
     }
 

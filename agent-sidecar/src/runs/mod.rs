@@ -42,6 +42,7 @@ use crate::Config;
 use crate::agent_poll::Poll;
 use crate::file_events::FileEvents;
 use crate::kernel::{Cgroups, ExitWatch, Network, Proc, Reader};
+use crate::limits::Reached;
 
 struct Tracker {
     config: Config,
@@ -60,6 +61,8 @@ struct Tracker {
     strays: HashSet<String>,
     history: History,
     watches: Watches,
+    /// Besides those that the reader and the runs hold.
+    limits: Reached,
 
     proc: Proc,
     cgroups: Cgroups,
@@ -76,6 +79,10 @@ struct Tracker {
     wants_state: bool,
     /// The next batches must describe the runs in `ended` again.
     repeats_ended: bool,
+    /// The last hello had no room for some runs.
+    hello_was_cut: bool,
+    /// The spool's oldest batch at the last hello.
+    spooled_from: u64,
     /// The ledger must be saved before the next batch.
     must_save: bool,
     /// The rounds of sampling so far.
@@ -108,6 +115,7 @@ impl Tracker {
             strays: HashSet::new(),
             history: History::default(),
             watches,
+            limits: Reached::default(),
             proc,
             docker: Docker::default(),
             shared_network: None,
@@ -116,6 +124,8 @@ impl Tracker {
             has_looked: false,
             wants_state: false,
             repeats_ended: false,
+            hello_was_cut: false,
+            spooled_from: 0,
             must_save: false,
             rounds: 0,
             descriptor_limit: crate::descriptor_limit(),

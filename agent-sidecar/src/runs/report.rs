@@ -13,7 +13,7 @@ use crate::handoff::RunNotice;
 /// The size at which a batch is closed and another begun.
 const BATCH_BYTES: usize = 256 << 10;
 
-/// With the most labels that are kept, so many tasks take 6.6 MB.
+/// With the most labels that are kept, so many tasks take 9 MB.
 const TASKS_PER_RECORD: usize = 100;
 
 /// What a hello's runs may take of the largest message.
@@ -31,6 +31,7 @@ impl Tracker {
     pub(super) fn repeat_records(&mut self) {
         self.runs.values_mut().for_each(Run::repeat);
         self.repeats_ended = true;
+        self.note_unsaved_tasks(0..u64::MAX);
     }
 
     /// All that is new, in at least one batch, numbered from `sequence`.
@@ -142,7 +143,7 @@ impl Tracker {
     }
 
     /// The live runs, and the ended ones that were reported before the spool's oldest batch.
-    pub(super) fn hello_runs(&self, spooled_from: u64) -> Vec<RunRecord> {
+    pub(super) fn hello_runs(&mut self, spooled_from: u64) -> Vec<RunRecord> {
         let mut known: Vec<_> = self
             .runs
             .values()
@@ -161,7 +162,9 @@ impl Tracker {
             bytes += record.encoded_len();
             bytes < HELLO_BYTES
         };
-        known.chain(ended).take_while(fits).collect()
+        let runs = known.chain(ended).take_while(fits).collect();
+        (self.hello_was_cut, self.spooled_from) = (bytes >= HELLO_BYTES, spooled_from);
+        runs
     }
 
     /// Notices of the runs that changed, in the order of their starts.

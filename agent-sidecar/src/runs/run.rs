@@ -9,12 +9,14 @@ use sidelight_mesos::resources::COMMAND_ALLOWANCE;
 use sidelight_mesos::task::Task;
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{Allocation, Label, RunEnd, RunKind, RunRecord, Sample, TaskRecord};
+use sidelight_proto::text::{MAX_LABELS, MAX_TEXT_BYTES, shorten};
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::SampleSource;
 
 use super::allocation::with_enforced;
 use super::counter::{CpuCounter, Reading};
 use crate::kernel::{KeptFiles, Limits, Probe, Reader};
+use crate::limits::{Limit, Reached};
 
 /// The most tasks that are kept of one run. Ended ones are forgotten first.
 pub(super) const MAX_TASKS: usize = 10_000;
@@ -25,11 +27,16 @@ const MAX_ENDED_TASKS: usize = 1000;
 /// From so many tasks on, they are looked up in an index.
 const INDEXED_TASKS: usize = 32;
 
-/// The most labels that are kept of one task.
-const MAX_LABELS: usize = 64;
+/// The most that the keys and values of one task's labels may take.
+const MAX_LABEL_BYTES: usize = 64 << 10;
 
-/// The most that is kept of a name, a label or a message. One about memory holds a page of figures.
-const MAX_TEXT_BYTES: usize = 512;
+/// The aggregator stores no label with a longer key.
+const MAX_KEY_BYTES: usize = 1024;
+
+const MANY_LABELS: Limit = Limit {
+    problem: "some of a task's labels were left out, so they cannot select or group it",
+    remedy: "give the task fewer or shorter labels; they are kept in the order of their keys",
+};
 
 /// A cgroup's total is approximate, and is not read at the same moment as its parts. So a part is
 /// rejected only when it is more than twice the total and this much.
@@ -110,6 +117,7 @@ pub(super) struct Run {
     task_places: HashMap<String, usize>,
     /// It has had more live tasks than are kept.
     pub(super) has_too_many_tasks: bool,
+    pub(super) limits: Reached,
     pub(super) changed: bool,
     /// The output half has yet to hear of the last change.
     pub(super) notice_due: bool,
@@ -159,6 +167,7 @@ impl Run {
             changed_tasks: HashSet::new(),
             task_places: HashMap::new(),
             has_too_many_tasks: false,
+            limits: Reached::default(),
             changed: true,
             notice_due: true,
         }
@@ -196,9 +205,9 @@ impl Run {
 
     /// Sets a text of the record, unless the new one is empty.
     pub(super) fn set(&mut self, field: fn(&mut RunRecord) -> &mut String, text: &str) {
-        let text = shorten(text);
-        if !text.is_empty() && field(&mut self.record) != text {
-            *field(&mut self.record) = text.to_owned();
+        let text = shorten(text, MAX_TEXT_BYTES);
+        if !text.is_empty() && field(&mut self.record).as_str() != &*text {
+            *field(&mut self.record) = text.into_owned();
             self.touch();
         }
     }
@@ -291,6 +300,14 @@ impl Run {
     /// Adds a task, or what is new about it.
     pub(super) fn merge_task(&mut self, task: &Task) {
         let mut new = task_record(task);
+        if new.labels.len() < task.labels.len() {
+            let detail = format!(
+                "task {:?} has over {MAX_LABELS} labels or {} KiB of them",
+                task.id,
+                MAX_LABEL_BYTES >> 10
+            );
+            self.limits.note(MANY_LABELS, detail);
+        }
         if let Some(time_ms) = task.first_status_ms() {
             self.changed |= std::mem::take(&mut self.record.start_is_unknown);
             self.existed_at(time_ms);
@@ -454,13 +471,14 @@ fn drop_impossible_memory(sample: &mut Sample, max_bytes: u64) -> u32 {
     dropped + drop_above(&mut sample.rss_bytes, max_part) + drop_above(&mut sample.cache_bytes, max_part)
 }
 
-fn shorten(text: &str) -> &str {
-    &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]
-}
-
 fn task_record(task: &Task) -> TaskRecord {
     let status = task.ending();
-    let text = |text: &str| shorten(text).to_owned();
+    let text = |text: &str| shorten(text, MAX_TEXT_BYTES).into_owned();
+    let mut label_bytes = 0;
+    let has_room = |label: &Label| {
+        label_bytes += label.key.len() + label.value.len();
+        label_bytes <= MAX_LABEL_BYTES
+    };
     TaskRecord {
         task_id: task.id.clone(),
         name: text(&task.name),
@@ -469,7 +487,8 @@ fn task_record(task: &Task) -> TaskRecord {
             .labels
             .iter()
             .take(MAX_LABELS)
-            .map(|(key, value)| Label::new(text(key), text(value)))
+            .map(|(key, value)| Label::new(shorten(key, MAX_KEY_BYTES).into_owned(), text(value)))
+            .take_while(has_room)
             .collect(),
         state: text(&task.state),
         reason: status.map(|status| text(&status.reason)).unwrap_or_default(),

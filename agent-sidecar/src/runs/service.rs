@@ -23,6 +23,7 @@ use crate::file_events::FileEvents;
 use crate::finding::finding;
 use crate::handoff::{Host, RunNotice};
 use crate::kernel::{ExitWatch, Proc};
+use crate::limits::{Limit, Reached};
 use crate::state_dir::StateDir;
 
 /// Events are gathered for this long before their consequences are worked out and sent.
@@ -53,7 +54,12 @@ const MAX_FINDINGS: usize = 100;
 const SAVE_PAUSE: Duration = Duration::from_secs(10);
 
 /// Notices that may wait for the output half, beyond which those of the oldest ended runs go.
-const MAX_WAITING_NOTICES: usize = 8192;
+pub(super) const MAX_WAITING_NOTICES: usize = 8192;
+
+const MANY_NOTICES: Limit = Limit {
+    problem: "runs ended faster than their output could be taken up, and the oldest were not archived",
+    remedy: "read their output while their sandboxes last; it is fetched on demand",
+};
 
 /// A scan rests while this many are waiting.
 const SCAN_WAITING_NOTICES: usize = 1024;
@@ -287,19 +293,7 @@ impl Running {
         let waiting = &mut self.waiting_notices;
         let fresh = self.tracker.take_notices();
         if !fresh.is_empty() {
-            let ids: HashSet<_> = fresh.iter().map(|notice| notice.record.container_id.as_str()).collect();
-            waiting.retain(|notice| !ids.contains(notice.record.container_id.as_str()));
-            let mut surplus = (waiting.len() + fresh.len()).saturating_sub(MAX_WAITING_NOTICES);
-            waiting.retain(|notice| {
-                let goes = surplus > 0 && notice.record.end.is_some();
-                surplus -= usize::from(goes);
-                !goes
-            });
-            // Live runs go first.
-            let (ended, live): (Vec<_>, Vec<_>) =
-                fresh.into_iter().partition(|notice| notice.record.end.is_some());
-            waiting.extend(ended);
-            live.into_iter().rev().for_each(|notice| waiting.push_front(notice));
+            enqueue(waiting, fresh, &mut self.tracker.limits);
         }
         while let Ok(permit) = self.outlets.notices.try_reserve()
             && let Some(notice) = waiting.pop_front()
@@ -379,6 +373,26 @@ impl Running {
             "free some space on its disk",
         ))
     }
+}
+
+/// Puts notices in line, in place of earlier ones of the same runs.
+pub(super) fn enqueue(waiting: &mut VecDeque<RunNotice>, fresh: Vec<RunNotice>, limits: &mut Reached) {
+    let ids: HashSet<_> = fresh.iter().map(|notice| notice.record.container_id.as_str()).collect();
+    waiting.retain(|notice| !ids.contains(notice.record.container_id.as_str()));
+    let before = waiting.len();
+    let mut surplus = (before + fresh.len()).saturating_sub(MAX_WAITING_NOTICES);
+    waiting.retain(|notice| {
+        let goes = surplus > 0 && notice.record.end.is_some();
+        surplus -= usize::from(goes);
+        !goes
+    });
+    if waiting.len() < before {
+        limits.note(MANY_NOTICES, format!("over {MAX_WAITING_NOTICES} were waiting"));
+    }
+    // Live runs go first.
+    let (ended, live): (Vec<_>, Vec<_>) = fresh.into_iter().partition(|notice| notice.record.end.is_some());
+    waiting.extend(ended);
+    live.into_iter().rev().for_each(|notice| waiting.push_front(notice));
 }
 
 fn update<T: PartialEq>(sender: &watch::Sender<T>, value: T) {

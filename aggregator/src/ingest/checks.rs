@@ -1,6 +1,7 @@
-//! Limits on what a sidecar sends. What is merely too long is cut, so that it cannot block the rest.
+//! Limits on what a sidecar sends. What is merely too long is cut and marked, so that it cannot block the rest.
 
 use sidelight_proto::ingest::v1::{Allocation, Identity, RunRecord, UsageBatch};
+use sidelight_proto::text::{MAX_LABELS, MAX_TEXT_BYTES, shorten};
 use sidelight_proto::v1::Finding;
 use tonic::Status;
 
@@ -8,10 +9,8 @@ use crate::live::MAX_TIME_MS;
 
 /// Mesos's own ids stop at 255 bytes.
 const MAX_ID_BYTES: usize = 1024;
-const MAX_TEXT_BYTES: usize = 4096;
 /// With [`MAX_ID_BYTES`] each for an app and a framework's id, it fits an entry of an index.
 const MAX_ROLE_BYTES: usize = 512;
-const MAX_LABELS: usize = 64;
 const MAX_FINDINGS: usize = 100;
 
 pub(crate) fn check_identity(identity: Option<Identity>) -> Result<Identity, Status> {
@@ -95,5 +94,24 @@ fn trim(text: &mut String) {
 }
 
 fn cut(text: &mut String, bytes: usize) {
-    text.truncate(text.floor_char_boundary(bytes));
+    if text.len() > bytes {
+        *text = shorten(text, bytes).into_owned();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sidelight_proto::ingest::v1::{Label, TaskRecord};
+
+    use super::*;
+
+    #[test]
+    fn all_labels_that_a_sidecar_keeps_are_stored_and_a_cut_text_is_marked() {
+        let labels = (0..MAX_LABELS).map(|key| Label::new(key.to_string(), String::new())).collect();
+        let task = TaskRecord { task_id: "t".into(), app: "a".repeat(2000), labels, ..TaskRecord::default() };
+        let mut record = RunRecord { container_id: "c".into(), tasks: vec![task], ..RunRecord::default() };
+        assert!(check_record(&mut record));
+        assert_eq!(record.tasks[0].labels.len(), MAX_LABELS);
+        assert!(record.tasks[0].app.ends_with('…'));
+    }
 }

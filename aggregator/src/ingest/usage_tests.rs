@@ -149,7 +149,7 @@ async fn an_odd_record_costs_only_itself() {
         (runs[0].framework_name.as_str(), runs[0].cpu_seconds, runs[0].ended_at),
         ("web", Some(2.0), None)
     );
-    assert_eq!((runs[1].allocated_cpus, runs[1].tasks[0].message.len()), (None, 4096));
+    assert_eq!((runs[1].allocated_cpus, runs[1].tasks[0].message.len()), (None, 4095));
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ mod wire;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{BufReader, Read};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -20,11 +20,17 @@ use crate::layout::Sandbox;
 use crate::resources::Resources;
 use crate::task::{ContainerId, Status, Task};
 
-/// The most that is read of one file. A task's `data` can make its files large.
-const MAX_FILE_BYTES: u64 = 4 << 20;
+/// A longer record is taken for damage. A task's `data` can make one large.
+const MAX_RECORD_BYTES: u32 = 64 << 20;
+
+/// The most that is read of a file that holds one number.
+const MAX_NUMBER_BYTES: u64 = 4096;
+
+/// The updates that are kept of one task: its first, and its newest.
+const MAX_STATUSES: usize = 100;
 
 /// The most tasks that are read of one run.
-const MAX_TASKS: usize = 10_000;
+pub const MAX_TASKS: usize = 10_000;
 
 /// What a container was launched with, from Mesos 1.5.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,7 +52,7 @@ pub struct Launch {
 
 /// Reads `config` in a container's runtime directory.
 pub fn launch(runtime_dir: &Path) -> Option<Launch> {
-    let config: wire::ContainerConfig = records(&runtime_dir.join("config")).pop()?;
+    let config = records::<wire::ContainerConfig>(&runtime_dir.join("config")).last()?;
     let kind = config.executor.as_ref().map(|executor| match executor.kind {
         _ if config.task.is_some() => ExecutorKind::Command,
         wire::DEFAULT_EXECUTOR => ExecutorKind::TaskGroup,
@@ -88,7 +94,7 @@ pub fn exit(runtime_dir: &Path) -> Option<Exit> {
     let mut status = number(&path);
     if status.is_none() {
         path.set_file_name("termination");
-        status = records::<wire::ContainerTermination>(&path).pop()?.status;
+        status = records::<wire::ContainerTermination>(&path).last()?.status;
     }
     let at = fs::metadata(path).and_then(|file| file.modified()).unwrap_or_else(|_| SystemTime::now());
     Some(Exit { code: status.map(exit_code), at })
@@ -105,7 +111,7 @@ pub fn exit_code(wait_status: i32) -> i32 {
 /// A checkpointing framework's id, name and principal.
 pub fn framework(work_dir: &Path, sandbox: &Sandbox) -> Option<Framework> {
     let path = work_dir.join(sandbox.checkpoints().ancestors().nth(4)?).join("framework.info");
-    let info: wire::FrameworkInfo = records(&path).pop()?;
+    let info = records::<wire::FrameworkInfo>(&path).last()?;
     let (name, principal) = (text(&info.name), text(&info.principal));
     Some(Framework {
         id: sandbox.framework_id.clone(),
@@ -121,41 +127,42 @@ pub fn tasks(work_dir: &Path, sandbox: &Sandbox) -> Vec<Task> {
     let directories = fs::read_dir(work_dir.join(sandbox.checkpoints()).join("tasks"));
     let read = |directory: PathBuf| {
         let updates = records::<wire::StatusUpdateRecord>(&directory.join("task.updates"));
-        let statuses: Vec<_> =
-            updates.into_iter().filter_map(|record| record.update?.status).map(status).collect();
+        let mut statuses: Vec<Status> = Vec::new();
+        for update in updates.filter_map(|record| record.update?.status) {
+            if statuses.len() == MAX_STATUSES {
+                statuses.remove(1);
+            }
+            statuses.push(status(update));
+        }
         let state = statuses.last().map(|status| status.state.clone()).unwrap_or_default();
-        Some(Task { state, statuses, ..task(records(&directory.join("task.info")).pop()?) })
+        Some(Task { state, statuses, ..task(records::<wire::Task>(&directory.join("task.info")).last()?) })
     };
     directories
         .into_iter()
         .flatten()
         .flatten()
-        .take(MAX_TASKS)
         .filter_map(|entry| read(entry.path()))
+        .take(MAX_TASKS)
         .collect()
 }
 
-fn contents(path: &Path) -> Option<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
-    Some(bytes)
-}
-
 fn number(path: &Path) -> Option<i32> {
-    str::from_utf8(&contents(path)?).ok()?.trim().parse().ok()
+    let mut text = String::new();
+    File::open(path).ok()?.take(MAX_NUMBER_BYTES).read_to_string(&mut text).ok()?;
+    text.trim().parse().ok()
 }
 
 /// Each record is a length in host byte order, then the message. A torn last one is left out.
-fn records<M: Message + Default>(path: &Path) -> Vec<M> {
-    let bytes = contents(path).unwrap_or_default();
-    let (mut rest, mut messages) = (&bytes[..], Vec::new());
-    while let Some((length, after)) = rest.split_first_chunk()
-        && let Some((record, after)) = after.split_at_checked(u32::from_ne_bytes(*length) as usize)
-    {
-        messages.extend(M::decode(record).ok());
-        rest = after;
-    }
-    messages
+fn records<M: Message + Default>(path: &Path) -> impl Iterator<Item = M> + use<M> {
+    let mut file = File::open(path).ok().map(BufReader::new);
+    let next = move || {
+        let (file, mut length, mut record) = (file.as_mut()?, [0; 4], Vec::new());
+        file.read_exact(&mut length).ok()?;
+        let length = Some(u32::from_ne_bytes(length)).filter(|length| *length <= MAX_RECORD_BYTES)?;
+        file.by_ref().take(length.into()).read_to_end(&mut record).ok()?;
+        (record.len() == length as usize).then_some(record)
+    };
+    std::iter::from_fn(next).filter_map(|record: Vec<u8>| M::decode(&record[..]).ok())
 }
 
 fn text(bytes: &[u8]) -> String {
@@ -214,5 +221,31 @@ fn status(status: wire::TaskStatus) -> Status {
         message: text(&status.message),
         time_ms: seconds_to_ms(status.timestamp),
         container,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(message: &impl Message) -> Vec<u8> {
+        let bytes = message.encode_to_vec();
+        [&(bytes.len() as u32).to_ne_bytes()[..], &bytes[..]].concat()
+    }
+
+    #[test]
+    fn the_last_update_of_a_long_file_is_read() {
+        let update = |state: &str| {
+            let state = wire::STATES.iter().position(|known| *known == state).unwrap() as u32;
+            let status = Some(wire::TaskStatus { state, message: vec![b'x'; 4096], ..Default::default() });
+            record(&wire::StatusUpdateRecord { update: Some(wire::StatusUpdate { status }) })
+        };
+        let (work_dir, sandbox) = (tempfile::tempdir().unwrap(), Sandbox::new("a", "f", "e", "c").unwrap());
+        let directory = work_dir.path().join(sandbox.checkpoints()).join("tasks/t");
+        fs::create_dir_all(&directory).unwrap();
+        fs::write(directory.join("task.info"), record(&wire::Task::default())).unwrap();
+        let updates = [update("TASK_RUNNING").repeat(1100), update("TASK_FAILED")].concat();
+        fs::write(directory.join("task.updates"), updates).unwrap();
+        assert_eq!(tasks(work_dir.path(), &sandbox)[0].state, "TASK_FAILED");
     }
 }

@@ -94,7 +94,7 @@ impl Tailer {
             admitted = true;
         }
         if self.waiting.newest_end_ms().is_none() {
-            self.findings.set(Subject::Backlog, None);
+            self.findings.keep_as_past(&Subject::Backlog);
         }
         admitted
     }
@@ -291,7 +291,7 @@ impl Tailer {
             self.searches.remove(key);
             self.forget(*key);
         }
-        self.findings.set(Subject::Search(container_id.to_owned()), None);
+        self.findings.keep_as_past(&Subject::Search(container_id.to_owned()));
         Some(run)
     }
 

@@ -229,3 +229,16 @@ fn no_mount_is_crossed_with_openat2_or_without() {
         assert!(Command::new("umount").arg(sandbox.join(name)).status().unwrap().success());
     }
 }
+
+#[test]
+fn a_search_for_a_nested_sandbox_that_is_cut_short_does_not_call_it_gone() {
+    let mut rig = Rig::new();
+    let nested = rig.launch(RUN).join("containers");
+    let mut run = rig.notices[0].record.clone();
+    (run.parent_container_id, run.container_id) = (RUN.into(), "deep".into());
+    assert!(sandbox::locate_for_certain(rig.work_dir.path(), &run).is_ok());
+    for child in 0..sandbox::MAX_NESTED_SEARCH {
+        std::fs::create_dir_all(nested.join(child.to_string())).unwrap();
+    }
+    assert!(matches!(sandbox::locate_for_certain(rig.work_dir.path(), &run), Err(OpenError::Unsafe(_))));
+}

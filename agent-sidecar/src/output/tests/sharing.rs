@@ -94,4 +94,7 @@ fn too_many_matching_files_are_reported() {
     rig.settle();
     assert_eq!(rig.store.streams.len(), 2 + MAX_FILES);
     assert_eq!(rig.finding_codes(), ["output-too-many-files"]);
+    rig.end_ago(RUN, Duration::ZERO);
+    rig.pass(Duration::from_secs(30));
+    assert_eq!(rig.finding_codes(), ["output-too-many-files"]);
 }

@@ -340,7 +340,7 @@ fn runs_that_the_store_takes_for_live_are_ended_if_they_are_gone() {
 fn a_hello_has_live_runs_and_only_the_ended_ones_that_have_left_the_spool() {
     let mut bench = Bench::new(CGROUPS);
     bench.poll(&[failed_command("job", "ended", 1.0), command("web", "live")], &[]);
-    let ids = |spooled_from| {
+    let mut ids = |spooled_from| {
         bench.tracker.hello_runs(spooled_from).into_iter().map(|run| run.container_id).collect::<Vec<_>>()
     };
     assert_eq!(ids(1), ["live"]);

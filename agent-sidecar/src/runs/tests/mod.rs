@@ -5,6 +5,7 @@ mod docker;
 mod fixture;
 mod from_the_agent;
 mod from_the_kernel;
+mod limits;
 
 use std::fs;
 use std::path::PathBuf;
