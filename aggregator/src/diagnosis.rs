@@ -13,7 +13,7 @@ use crate::access::Caller;
 use crate::grouping::Grouping;
 use crate::live::Agent;
 use crate::selection::Selection;
-use crate::{Shared, paging, usage};
+use crate::{Shared, paging, run_list, usage};
 
 const MAX_FINDINGS: usize = 1000;
 /// Sidecars that could not identify their agent, at any one time.
@@ -51,7 +51,12 @@ impl Troubles {
     pub(crate) fn findings(&self, now_ms: i64) -> Vec<Finding> {
         let reports = self.0.lock();
         let recent = reports.values().filter(|(at_ms, _)| now_ms - at_ms < TROUBLE_LIFE_MS);
-        recent.flat_map(|(_, findings)| findings.iter().cloned()).collect()
+        let more = (recent.clone().count() >= MAX_TROUBLES).then(|| {
+            let problem =
+                format!("Only {MAX_TROUBLES} of the sidecars that cannot identify their agent are listed.");
+            limit_reached(problem, "Put those right, and the others will show.")
+        });
+        more.into_iter().chain(recent.flat_map(|(_, findings)| findings.iter().cloned())).collect()
     }
 }
 
@@ -83,6 +88,10 @@ pub(crate) async fn diagnose(
         findings.push(no_agents(&selection.selector.agent));
     }
     findings.extend(general);
+    findings.extend(shared.counters.limit_finding(coverage.agents_expected as usize));
+    if is_in_touch && let Ok(loops) = run_list::crash_loops(shared).await {
+        findings.extend(run_list::limit_finding(loops.len()));
+    }
 
     findings.sort_by(|a, b| (b.severity, &a.hostname, &a.code).cmp(&(a.severity, &b.hostname, &b.code)));
     let left_out = findings.len() - paging::fitting(&findings, MAX_FINDINGS);
@@ -98,6 +107,11 @@ pub(crate) fn finding(severity: Severity, code: &str, problem: String, remedy: &
         remedy: remedy.into(),
         ..Finding::default()
     }
+}
+
+/// Something is left out because one of the aggregator's limits was reached.
+pub(crate) fn limit_reached(problem: String, remedy: &str) -> Finding {
+    finding(Severity::Warning, "limit-reached", problem, remedy)
 }
 
 fn no_agents(asked_for: &[String]) -> Finding {
@@ -177,6 +191,7 @@ fn about_agent(agent: &Agent, now_ms: i64) -> Vec<Finding> {
             "Give the sidecar a larger spool, or keep the aggregator's outages shorter.",
         );
     }
+    findings.extend(agent.limit_finding());
     let on_agent =
         |finding| Finding { agent_id: agent.agent_id.clone(), hostname: agent.hostname.clone(), ..finding };
     findings.into_iter().map(on_agent).collect()
@@ -200,4 +215,21 @@ fn unmeasured(agent: &Agent) -> Option<(usize, usize)> {
         .filter(|live| live.newest_cpu_ms().is_some() && live.heard_ms >= Some(fresh_ms))
         .count();
     (measured < running.len()).then_some((running.len(), measured))
+}
+
+#[cfg(test)]
+mod tests {
+    use sidelight_proto::ingest::v1::Identity;
+
+    use super::*;
+
+    #[test]
+    fn a_full_list_of_troubled_sidecars_says_so() {
+        let troubles = Troubles::default();
+        for sidecar in 0..=MAX_TROUBLES {
+            let identity = Identity { state_id: sidecar.to_string(), ..Identity::default() };
+            troubles.note(TroubleReport { identity: Some(identity), findings: Vec::new() });
+        }
+        assert_eq!(troubles.findings(now_ms())[0].code, "limit-reached");
+    }
 }

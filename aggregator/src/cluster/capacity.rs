@@ -114,13 +114,15 @@ fn assemble(shared: &Shared, by_agent: Usage, by_framework: Usage) -> GetCluster
         let sum = add_up(counted.iter().filter_map(|agent| resource(agent)).collect(), state.connected);
         Some(Capacity { percent_of_allocated: measured.and_then(|it| it.percent_of_allocated), ..sum })
     };
+    let (frameworks, frameworks_left_out) = busiest(frameworks(&state, running, &rows(by_framework)));
     GetClusterResponse {
         cpu: total(|agent| agent.cpu, measured.cpu),
         memory: total(|agent| agent.memory, measured.memory),
         disk: total(|agent| agent.disk, measured.disk),
         gpus: total(|agent| agent.gpus, None),
         coverage: Some(coverage),
-        frameworks: frameworks(&state, running, &rows(by_framework)),
+        frameworks,
+        frameworks_left_out,
         master,
         next_page_token: String::new(),
         agents,
@@ -244,8 +246,25 @@ fn frameworks(state: &State, mut running: Running, rows: &Rows) -> Vec<Framework
             memory: row.memory,
         });
     }
+    frameworks
+}
+
+/// The frameworks with the most tasks, in order of name, and how many others there are.
+fn busiest(mut frameworks: Vec<Framework>) -> (Vec<Framework>, u32) {
+    let left_out = frameworks.len().saturating_sub(MAX_FRAMEWORKS) as u32;
     frameworks.sort_by_key(|framework| std::cmp::Reverse(framework.tasks));
     frameworks.truncate(MAX_FRAMEWORKS);
     frameworks.sort_by(|a, b| (&a.name, &a.framework_id).cmp(&(&b.name, &b.framework_id)));
-    frameworks
+    (frameworks, left_out)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frameworks_that_are_left_out_are_counted() {
+        let (listed, left_out) = busiest(vec![Framework::default(); MAX_FRAMEWORKS + 3]);
+        assert_eq!((listed.len(), left_out), (MAX_FRAMEWORKS, 3));
+    }
 }

@@ -6,22 +6,25 @@ use std::sync::Arc;
 use sidelight_mesos::master::Changes;
 use sidelight_mesos::task::{Task, is_terminal};
 use sidelight_proto::ingest::v1::{RunEnd, RunRecord, TaskRecord};
+use sidelight_proto::text::{MAX_TEXT_BYTES, shorten};
 use sidelight_proto::time::now_ms;
+use sidelight_proto::v1::Finding;
 
 use crate::Shared;
+use crate::diagnosis::limit_reached;
 use crate::store::StoreError;
 use crate::store::amendments::{Attempt, AttemptQuery};
 
 /// Tasks whose newest ending is remembered: twice what a master keeps by default for 50 frameworks.
 const MAX_REMEMBERED: usize = 100_000;
 /// News that waits for its agent's sidecar. The oldest is given up first.
-const MAX_PENDING: usize = 20_000;
+const MAX_PENDING: usize = MAX_REMEMBERED;
+/// How long it is reported that news was given up.
+const FINDING_LIFE_MS: i64 = 86_400_000;
 /// News that is merged in one transaction.
 const MERGE_BATCH: usize = 1_000;
 /// How long news waits for a sidecar that is away.
 const PENDING_LIFE_MS: i64 = 3_600_000;
-/// A status's message can hold a whole stack trace.
-const MAX_MESSAGE_CHARS: usize = 1_000;
 /// The agent's and the master's times for one ending differ by less than this.
 const SAME_ENDING_MS: i64 = 1_000;
 
@@ -45,6 +48,8 @@ pub(super) struct Endings {
     arrival_order: VecDeque<(String, String)>,
     /// With whether it was tried while the sidecar was away.
     pending: VecDeque<(Arc<News>, bool)>,
+    /// When news was last given up without having been tried.
+    given_up_ms: Option<i64>,
     removed_agents: HashSet<String>,
 }
 
@@ -62,10 +67,21 @@ impl Endings {
                 self.arrival_order.push_back(key);
             }
         }
-        self.pending.drain(..self.pending.len().saturating_sub(MAX_PENDING));
+        let surplus = self.pending.len().saturating_sub(MAX_PENDING);
+        if self.pending.drain(..surplus).any(|(_, was_tried)| !was_tried) {
+            self.given_up_ms = Some(now_ms);
+        }
         for key in self.arrival_order.drain(..self.arrival_order.len().saturating_sub(MAX_REMEMBERED)) {
             self.newest.remove(&key);
         }
+    }
+
+    pub(super) fn limit_finding(&self, now_ms: i64) -> Option<Finding> {
+        self.given_up_ms.filter(|at_ms| now_ms - at_ms < FINDING_LIFE_MS)?;
+        let problem = format!(
+            "Over {MAX_PENDING} of the master's reports of ended tasks waited to be stored, and the oldest were given up, so some runs may lack the reason for their end."
+        );
+        Some(limit_reached(problem, "Check that the store and the sidecars keep up."))
     }
 
     pub(super) fn newest(&self, framework_id: &str, task_id: &str) -> Option<&TaskRecord> {
@@ -120,7 +136,7 @@ impl News {
                 task_id: task.id.clone(),
                 state: status.state.clone(),
                 reason: status.reason.clone(),
-                message: status.message.chars().take(MAX_MESSAGE_CHARS).collect(),
+                message: shorten(&status.message, MAX_TEXT_BYTES).into_owned(),
                 exit_code: status.exit_code(),
                 ended_at_ms: if has_ended { at_ms } else { 0 },
                 ..TaskRecord::default()
@@ -187,6 +203,7 @@ impl Drop for Unstored<'_> {
 /// While another aggregator has the duty, news is kept for a takeover, as merging it twice does no
 /// harm. Removed agents are only no longer expected.
 pub(super) async fn stand_by(shared: &Shared) -> Result<(), StoreError> {
+    shared.cluster.endings.lock().given_up_ms = None;
     let removed: Vec<String> = shared.cluster.endings.lock().removed_agents.iter().cloned().collect();
     for agent_id in removed {
         if stop_expecting(shared, &agent_id) && shared.store.live_runs_of(agent_id.clone()).await?.is_empty()
@@ -248,4 +265,27 @@ async fn end_runs(shared: &Shared, agent_id: String) -> Result<(), StoreError> {
         .filter(|(news, _)| news.attempt.agent_id == agent_id)
         .for_each(|(_, was_tried)| *was_tried = false);
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use sidelight_mesos::task::Status;
+
+    use super::*;
+
+    #[test]
+    fn news_that_is_given_up_is_reported_for_a_day() {
+        let failed = |ids: std::ops::Range<usize>| {
+            let status = Status { state: "TASK_FAILED".into(), time_ms: Some(1), ..Status::default() };
+            let task =
+                |id: usize| Task { id: id.to_string(), statuses: vec![status.clone()], ..Task::default() };
+            Changes { tasks: ids.map(task).collect(), ..Changes::default() }
+        };
+        let mut endings = Endings::default();
+        endings.note(failed(0..MAX_PENDING), 1);
+        assert_eq!(endings.limit_finding(1), None);
+        endings.note(failed(MAX_PENDING..MAX_PENDING + 1), 1);
+        assert_eq!(endings.limit_finding(1).unwrap().code, "limit-reached");
+        assert_eq!(endings.limit_finding(1 + FINDING_LIFE_MS), None);
+    }
 }

@@ -98,6 +98,10 @@ impl Cluster {
         self.endings.lock().note(changes, now_ms());
     }
 
+    pub(crate) fn limit_finding(&self) -> Option<sidelight_proto::v1::Finding> {
+        self.endings.lock().limit_finding(now_ms())
+    }
+
     pub(crate) fn is_connected(&self) -> bool {
         self.state.read().connected
     }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use sidelight_proto::v1::Finding;
 use tonic::Status;
 
 use super::families::Scope;
 use super::{Family, Labels, MAX_SERIES};
+use crate::diagnosis::limit_reached;
 use crate::grouping::{self, GroupId};
 use crate::hash::HashMap;
 use crate::live::{Agent, Growth};
@@ -108,6 +110,16 @@ fn can_wait(run: &Run) -> bool {
 }
 
 impl Counters {
+    /// Says so if some series have no room, in a cluster of so many agents.
+    pub(crate) fn limit_finding(&self, agents: usize) -> Option<Finding> {
+        let is_full = agents > MAX_SERIES || self.0.lock().iter().any(|table| table.len() >= MAX_SERIES);
+        is_full.then(|| {
+            let problem =
+                format!("A metric has {MAX_SERIES} series, so further frameworks, apps or agents have none.");
+            limit_reached(problem, "Ask the API for those; its figures are whole.")
+        })
+    }
+
     fn take_from(&self, agent: &mut Agent, now: Instant) {
         let mut tables = self.0.lock();
         let (everything, groupings) = (Selection::default(), Scope::ALWAYS.map(Scope::grouping));

@@ -132,3 +132,10 @@ fn graphite_settings_are_checked() {
     let spaced = GraphiteConfig { prefix: "my cluster".into(), ..GraphiteConfig::new("carbon") };
     assert!(spaced.check().unwrap_err().contains("--graphite-prefix"));
 }
+
+#[test]
+fn agents_that_have_no_series_are_reported() {
+    let counters = super::Counters::default();
+    assert_eq!(counters.limit_finding(super::MAX_SERIES), None);
+    assert_eq!(counters.limit_finding(super::MAX_SERIES + 1).unwrap().code, "limit-reached");
+}

@@ -5,7 +5,7 @@ use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{Finding, Severity};
 
 use super::{Duty, Membership};
-use crate::diagnosis::{MAX_SKEW_MS, finding};
+use crate::diagnosis::{MAX_SKEW_MS, finding, limit_reached};
 use crate::{Config, OutputConfig, Shared, paging};
 
 /// Of one aggregator's findings, those that the others are told.
@@ -30,7 +30,16 @@ pub(super) fn to_publish(shared: &Shared) -> Vec<Finding> {
     let mut findings = own(shared);
     // That it reaches the others proves it wrong.
     findings.retain(|finding| finding.code != DATABASE_AWAY);
-    findings.truncate(paging::fitting(&findings, MAX_PUBLISHED));
+    within_limit(findings)
+}
+
+fn within_limit(mut findings: Vec<Finding>) -> Vec<Finding> {
+    let more = findings.len() - paging::fitting(&findings, MAX_PUBLISHED);
+    if more > 0 {
+        findings.truncate(findings.len() - more);
+        let problem = format!("Another aggregator has {more} more findings than it passes on.");
+        findings.push(limit_reached(problem, "Run `sidelight doctor` against each aggregator."));
+    }
     findings
 }
 
@@ -50,6 +59,7 @@ fn own(shared: &Shared) -> Vec<Finding> {
             findings.push(of_disk);
         }
     }
+    findings.extend(shared.cluster.limit_finding().filter(|_| fleet.holds(Duty::Endings)));
     findings.extend(shared.history.findings());
     findings.extend(shared.access.findings());
     findings.extend(shared.output.damage.finding());
@@ -118,4 +128,15 @@ pub(super) fn settings_hash(config: &Config) -> i64 {
         &config.history;
     let of_output = (retention, max_bytes, run_cap_bytes, default_policy, framework_policies);
     run_key(&format!("{:?}", (of_output, keep_samples, keep_minutes, keep_hours, disk_budget_bytes))) as i64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn findings_that_are_not_passed_on_are_counted() {
+        let published = within_limit(vec![Finding::default(); MAX_PUBLISHED + 3]);
+        assert!(published[MAX_PUBLISHED].problem.contains("3 more"));
+    }
 }

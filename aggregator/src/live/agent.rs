@@ -4,18 +4,20 @@ use std::collections::hash_map::Entry;
 
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{AgentStatus, RunRecord, Sample, SidecarHealth, UsageBatch};
+use sidelight_proto::v1::Finding;
 
 use super::follow::Followed;
 use super::live_run::{LiveRun, Pace};
 use super::window::MAX_WINDOW_MS;
 use super::{Growth, Pending};
+use crate::diagnosis::limit_reached;
 use crate::hash::HashMap;
 use crate::run::Run;
 use crate::store::agents::{Progress, StoredAgent};
 use crate::tally::Tally;
 
 /// Runs of one agent that memory holds. Further ones are stored without their samples.
-const MAX_RUNS: usize = 50_000;
+pub(super) const MAX_RUNS: usize = 50_000;
 const RECENT_END_MS: i64 = 600_000;
 
 pub(crate) struct Agent {
@@ -76,6 +78,15 @@ impl Agent {
         };
         agent.committed_until_ms = agent.window_end_ms();
         agent
+    }
+
+    pub(crate) fn limit_finding(&self) -> Option<Finding> {
+        (self.runs.len() >= MAX_RUNS).then(|| {
+            let problem = format!(
+                "The agent has {MAX_RUNS} runs that are live or have just ended, so further ones are stored without their samples."
+            );
+            limit_reached(problem, "Spread the tasks over more agents.")
+        })
     }
 
     fn pace(&self) -> Pace {

@@ -73,3 +73,17 @@ async fn an_aggregator_that_has_missed_changes_is_told_so() {
     store.drop_changes_before(store.newest_change().await.unwrap()).await.unwrap();
     assert!(store.changes_after(before).await.unwrap().is_none());
 }
+
+#[tokio::test]
+async fn an_agent_with_no_room_for_more_runs_has_a_finding() {
+    let server = TestServer::start().await;
+    let mut sidecar = server.sidecar("s0").await;
+    sidecar.send(now_ms(), vec![], vec![]).await;
+    let agent = server.shared().live.by_id("s0").unwrap();
+    let mut agent = agent.lock();
+    assert_eq!(agent.limit_finding(), None);
+    let blank = |key| (key, super::live_run::LiveRun::new(crate::run::Run::default()));
+    agent.runs.extend((0..super::agent::MAX_RUNS as u64).map(blank));
+    assert_eq!(agent.limit_finding().unwrap().code, "limit-reached");
+    agent.runs.clear();
+}

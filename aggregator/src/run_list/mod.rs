@@ -23,6 +23,8 @@ const CRASH_LOOP_SPAN_MS: i64 = 600_000;
 const MAX_PREFIXES: usize = 100;
 /// Stored runs that a call goes through one by one for its page, and again for its totals.
 const MAX_EXAMINED: usize = 100_000;
+/// Crash loops that are known at once: those with the most failures.
+pub(crate) const MAX_CRASH_LOOPS: usize = 10_000;
 
 pub(crate) async fn list(
     shared: &Shared,
@@ -74,6 +76,15 @@ pub(crate) async fn crash_loops(shared: &Shared) -> Result<Vec<CrashLoop>, Store
             last_failure_at: Some(from_ms(failures.last_ms)),
         })
         .collect())
+}
+
+/// Says so if there may be more crash loops than the `found` ones.
+pub(crate) fn limit_finding(found: usize) -> Option<v1::Finding> {
+    (found >= MAX_CRASH_LOOPS).then(|| {
+        let problem =
+            format!("Only the {MAX_CRASH_LOOPS} crash loops with the most failures are marked as such.");
+        crate::diagnosis::limit_reached(problem, "List the failed runs to see the others.")
+    })
 }
 
 /// A run that ended well, or before the span, is not one of the loop's.

@@ -61,6 +61,12 @@ pub(crate) async fn run(args: Args) -> Result {
     }
     if !answer.frameworks.is_empty() {
         sections.push(frameworks(&answer.frameworks).render(width));
+        if answer.frameworks_left_out > 0 {
+            sections.push(format!(
+                "The {} frameworks with the fewest tasks are not listed.\n",
+                answer.frameworks_left_out
+            ));
+        }
     }
     sections.push(master(answer.master.as_ref()) + "\n" + &words::coverage_line(answer.coverage));
     terminal::print(&sections.join("\n"))

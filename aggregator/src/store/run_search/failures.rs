@@ -1,5 +1,6 @@
 //! Finds crash loops.
 
+use crate::run_list::MAX_CRASH_LOOPS;
 use crate::store::{Result, Store};
 
 /// Lately failed runs that share an executor id or an app.
@@ -16,7 +17,7 @@ impl Store {
     /// Executor ids, and apps under changing executor ids, with `least` failures since a time.
     pub(crate) async fn repeated_failures(&self, since_ms: i64, least: u32) -> Result<Vec<Failures>> {
         self.read(move |db| {
-            let mut statement = db.prepare_cached(
+            let mut statement = db.prepare_cached(&format!(
                 "SELECT framework_id, executor_id, '', count(*), max(ended_at) FROM runs INDEXED BY runs_by_failure
                  WHERE failed = 1 AND ended_at >= ?1 GROUP BY framework_id, executor_id
                  HAVING count(DISTINCT coalesce(parent_key, key)) >= ?2
@@ -25,8 +26,8 @@ impl Store {
                  FROM runs r INDEXED BY runs_by_failure CROSS JOIN tasks t ON t.run = r.id
                  WHERE failed = 1 AND ended_at >= ?1 AND app <> '' GROUP BY framework_id, app
                  HAVING count(DISTINCT executor_id) >= ?2
-                 ORDER BY 4 DESC LIMIT 1000",
-            )?;
+                 ORDER BY 4 DESC LIMIT {MAX_CRASH_LOOPS}"
+            ))?;
             let found = statement.query_map((since_ms, least), |row| {
                 let (framework_id, executor_id, app, count, last_ms) = row.try_into()?;
                 Ok(Failures { framework_id, executor_id, app, count, last_ms })
