@@ -14,6 +14,7 @@ mod fuzz;
 pub mod fuzz_checks;
 mod handoff;
 mod kernel;
+mod limits;
 mod link;
 mod output;
 mod runs;
