@@ -11,7 +11,7 @@ use tonic::Status;
 
 use crate::access::Caller;
 use crate::grouping::Grouping;
-use crate::live::Agent;
+use crate::live::{Agent, MAX_WINDOW_MS};
 use crate::selection::Selection;
 use crate::{Shared, paging, run_list, usage};
 
@@ -150,13 +150,27 @@ fn about_agent(agent: &Agent, now_ms: i64) -> Vec<Finding> {
             format!("The sidecar is connected but behind, or cannot see its agent. {age}."),
             "Wait for it to catch up, or check that the Mesos agent runs and answers.",
         );
-    } else if let Some((running, measured)) = unmeasured(agent).filter(|_| !sidecar_sees_unmeasured) {
+    } else if let Some((running, measured)) =
+        unmeasured(agent, now_ms - agent.patience_ms() - MAX_WINDOW_MS).filter(|_| !sidecar_sees_unmeasured)
+    {
         add(
             if measured == 0 { Severity::Error } else { Severity::Warning },
             UNMEASURED,
             format!("{running} running, {measured} measured: the rest have no CPU readings."),
             "If the Mesos agent or the sidecar runs in a container, give it the host's pid namespace and \
              cgroups (--pid=host). A container that is still fetching or pulling its image has none yet.",
+        );
+    } else if let Some((running, fresh)) =
+        unmeasured(agent, agent.progress.heard_ms - agent.patience_ms()).filter(|_| !sidecar_sees_unmeasured)
+    {
+        add(
+            Severity::Warning,
+            "stale-readings",
+            format!(
+                "{} of {running} running containers have had no new CPU reading for a while. Their last figures stand for a minute.",
+                running - fresh
+            ),
+            "Check that the Mesos agent answers requests for its containers' statistics.",
         );
     }
     if agent.skew_ms.abs() > MAX_SKEW_MS {
@@ -197,8 +211,9 @@ fn about_agent(agent: &Agent, now_ms: i64) -> Vec<Finding> {
     findings.into_iter().map(on_agent).collect()
 }
 
-/// The containers that have run for long enough to be measured, and those that are, if they differ.
-fn unmeasured(agent: &Agent) -> Option<(usize, usize)> {
+/// The containers that have run for long enough to be measured, and those with a reading since `fresh_ms`,
+/// if they differ.
+fn unmeasured(agent: &Agent, fresh_ms: i64) -> Option<(usize, usize)> {
     let settled_ms = agent.progress.time_ms - agent.patience_ms();
     let running: Vec<_> = (agent.runs.values())
         .filter(|live| {
@@ -209,7 +224,6 @@ fn unmeasured(agent: &Agent) -> Option<(usize, usize)> {
                 && !is_launching
         })
         .collect();
-    let fresh_ms = agent.progress.heard_ms - agent.patience_ms();
     let measured = running
         .iter()
         .filter(|live| live.newest_cpu_ms().is_some() && live.heard_ms >= Some(fresh_ms))

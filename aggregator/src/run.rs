@@ -168,6 +168,8 @@ impl Run {
                 .map(task_to_api)
                 .collect(),
             cpu_seconds,
+            cpu_seconds_outside_history: (self.cpu_nanos().zip(self.tally.cpu_nanos_in_history()))
+                .map(|(all, in_history)| all.saturating_sub(in_history) as f64 / 1e9),
             cpu_accuracy: self.cpu_accuracy().into(),
             mean_rss_bytes,
             peak_rss_bytes,

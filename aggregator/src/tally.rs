@@ -23,6 +23,9 @@ pub(crate) struct Tally {
     pub(crate) cpu_periods: u64,
     #[prost(uint64, tag = "8")]
     pub(crate) cpu_throttled_periods: u64,
+    /// The first counter that was read. The first release did not store it.
+    #[prost(uint64, optional, tag = "9")]
+    cpu_baseline_nanos: Option<u64>,
 }
 
 impl Tally {
@@ -31,7 +34,13 @@ impl Tally {
         if self.cpu_nanos.or(self.peak_rss_bytes).is_some() { self.until_ms } else { 0 }
     }
 
+    /// The CPU time that its intervals have put into history, if that is known.
+    pub(crate) fn cpu_nanos_in_history(&self) -> Option<u64> {
+        self.cpu_nanos.map_or(Some(0), |nanos| Some(nanos.saturating_sub(self.cpu_baseline_nanos?)))
+    }
+
     pub(crate) fn add(&mut self, interval: &Interval) {
+        self.cpu_baseline_nanos = self.cpu_baseline_nanos.or(interval.cpu_baseline_nanos);
         self.until_ms = interval.end_ms;
         if let Some(nanos) = interval.cpu_nanos.or(interval.cpu_baseline_nanos) {
             self.cpu_nanos = Some(self.cpu_nanos.unwrap_or(0).saturating_add(nanos));

@@ -42,7 +42,7 @@ pub struct Cluster {
 pub struct EndedRun {
     pub container_id: String,
     pub executor_id: String,
-    /// What the launch helper and all below it used, in whole clock ticks.
+    /// What its cgroup counted. Without one, what the launch helper and all below it used, in whole clock ticks.
     pub cpu_seconds: f64,
 }
 
@@ -212,6 +212,21 @@ impl Agent {
         self.shared.state.lock().restart_agent(self.index);
         Restart { agent: self }
     }
+
+    /// Begins a restart of the whole host, which no container survives and which leaves no sign of their ends.
+    pub fn lose_power(&self) -> Restart<'_> {
+        let mut state = self.shared.state.lock();
+        let lost = Status::from_master(
+            "TASK_LOST",
+            "REASON_AGENT_REMOVED",
+            "Agent is unreachable: health check timed out",
+        );
+        state.abandon_runs(|run| run.agent == self.index, &lost);
+        state.restart_agent(self.index);
+        state.agents[self.index].runs.clear();
+        state.agents[self.index].has_power = false;
+        Restart { agent: self }
+    }
 }
 
 /// A restart that is under way. Tasks go on running and writing, and their updates wait.
@@ -228,7 +243,8 @@ impl Restart<'_> {
 
     /// The agent comes back under the id that it had.
     pub fn finish(self) {
-        self.agent.shared.state.lock().agents[self.agent.index].phase = Phase::Up;
+        let agent = &mut self.agent.shared.state.lock().agents[self.agent.index];
+        (agent.phase, agent.has_power) = (Phase::Up, true);
     }
 
     /// The agent comes back as a new one. Its tasks are lost, and its old sandboxes stay.
@@ -244,7 +260,7 @@ impl Restart<'_> {
         let agent = &mut state.agents[index];
         let old_id = std::mem::replace(&mut agent.id, new_id);
         agent.runs.clear();
-        agent.phase = Phase::Up;
+        (agent.phase, agent.has_power) = (Phase::Up, true);
         layout::register_agent(agent)?;
         let added = v1::agent(&state, index);
         state.publish("AGENT_REMOVED", json!({ "agent_id": v1::id(&old_id) }));
@@ -262,6 +278,7 @@ fn new_agent(config: AgentConfig, id: String, port: u16, directory: &Path) -> Ag
         runtime_dir: directory.join("runtime"),
         started_at: now(),
         phase: Phase::Up,
+        has_power: true,
         fatal_requests: Vec::new(),
         aborts: 0,
         runs: Vec::new(),

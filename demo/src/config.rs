@@ -1,5 +1,6 @@
 //! What a cluster is made of.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// The cluster to start. The default has one agent.
@@ -59,6 +60,9 @@ pub struct AgentConfig {
     pub old: bool,
     /// The agent is Clusterd's, with the Docker containerizer.
     pub clusterd: Option<Clusterd>,
+    /// Runs the cgroups v1 isolators on this hierarchy. Its `cpu`, `cpuacct`, `freezer` and `memory` must be
+    /// real cgroups that this user can write to.
+    pub cgroups_hierarchy: Option<PathBuf>,
 }
 
 /// The versions of Clusterd that a request can abort while a Docker container runs. All call
@@ -86,6 +90,7 @@ impl AgentConfig {
             credentials: None,
             old: false,
             clusterd: None,
+            cgroups_hierarchy: None,
         }
     }
 }

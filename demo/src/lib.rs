@@ -5,7 +5,8 @@
 //! and `sh`, and no privilege. It uses no other Sidelight crate, so it cannot share their mistakes.
 //!
 //! Where it differs from Mesos:
-//! - It speaks only JSON, and has no cgroups, reservations, images or `/files` endpoints.
+//! - It speaks only JSON, and has no reservations, images or `/files` endpoints.
+//! - With cgroups it sets no limits, and its statistics are still those of processes.
 //! - A command that exits with 129 to 159 is taken to have died of a signal, as shells cannot tell.
 //! - As [`Clusterd`] it counts every container as Docker's, and is back at once after an abort.
 //! - A container is a process group. A process that leaves both it and the process tree outlives it.

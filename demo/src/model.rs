@@ -191,6 +191,7 @@ pub(crate) struct AgentState {
     pub(crate) runtime_dir: PathBuf,
     pub(crate) started_at: f64,
     pub(crate) phase: Phase,
+    pub(crate) has_power: bool,
     /// The routes and calls that abort it, besides those that its version is known for.
     pub(crate) fatal_requests: Vec<String>,
     pub(crate) aborts: usize,

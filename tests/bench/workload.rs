@@ -196,7 +196,13 @@ impl Container {
         for task in &mut self.record.tasks {
             (task.state, task.ended_at_ms) = ("TASK_FINISHED".into(), at_ms);
         }
-        let end = RunEnd { at_ms, cpu_nanos: self.counters.cpu_nanos, cpu_exact: true, exit_code: Some(0) };
+        let end = RunEnd {
+            at_ms,
+            cpu_nanos: self.counters.cpu_nanos,
+            cpu_exact: true,
+            exit_code: Some(0),
+            ..RunEnd::default()
+        };
         RunRecord { end: Some(end), ..self.record }
     }
 }

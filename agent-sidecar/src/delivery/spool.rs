@@ -3,6 +3,7 @@
 //! Appends are not synced, so they survive the sidecar's death but not always the machine's.
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -173,6 +174,19 @@ impl Spool {
     pub(crate) fn last_sequence(&self) -> u64 {
         let stored = self.segments.last().map_or(0, |segment| segment.last);
         self.newest.as_ref().map_or(stored, |(_, newest)| newest.sequence).max(self.used_elsewhere)
+    }
+
+    /// Takes the numbers of batches that an earlier start made, and counts those whose file has gone or is short.
+    pub(crate) fn expect(&mut self, sequences: impl Iterator<Item = u64>) {
+        let oldest = self.first_sequence().unwrap_or(u64::MAX);
+        let is_held = |sequence: &u64| {
+            self.segments
+                .iter()
+                .any(|segment| segment.bytes > 0 && (segment.first..=segment.last).contains(sequence))
+        };
+        let missing: HashSet<_> =
+            sequences.filter(|sequence| *sequence >= oldest && !is_held(sequence)).collect();
+        self.damaged_batches.set(self.damaged_batches().max(missing.len() as u64));
     }
 
     /// How many batches have been found damaged or missing since the spool was opened, at least.

@@ -135,3 +135,21 @@ fn while_the_disk_cannot_be_written_batches_wait_in_memory() {
     spool.append(batch(4, &["a"]));
     assert_eq!((sequences(&open(&path), 0), spool.write_error), (vec![4], None));
 }
+
+#[test]
+fn a_file_that_has_gone_or_is_empty_counts_as_damage() {
+    let dir = tempfile::tempdir().unwrap();
+    for sequence in 2..=5 {
+        open(dir.path()).append(UsageBatch { sequence, ..UsageBatch::default() });
+    }
+    let damaged = || {
+        let mut spool = open(dir.path());
+        // The first was delivered and deleted.
+        spool.expect(1..=5);
+        spool.damaged_batches()
+    };
+    assert_eq!(damaged(), 0);
+    fs::write(dir.path().join("3"), "").unwrap();
+    fs::remove_file(dir.path().join("5")).unwrap();
+    assert_eq!(damaged(), 2);
+}

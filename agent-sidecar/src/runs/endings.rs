@@ -238,7 +238,7 @@ impl Tracker {
             self.limits.merge(&run.limits);
             if !run.is_history {
                 self.finished.insert(key, now);
-                // A run that the store asked about is ended a second time, without its figures.
+                // A run that is found a second time is ended again, without its figures.
                 if !self.ended.iter().any(|known| known.key == key) {
                     self.ended.push_back(EndedRun::from(&run));
                 }

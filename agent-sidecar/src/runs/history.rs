@@ -189,7 +189,11 @@ impl Tracker {
             if self.runs.contains_key(&key) {
                 continue;
             }
-            // If its end is waiting in the spool, the store keeps that one, which comes first.
+            // Its end is waiting in the spool, or was lost there.
+            if self.ended.iter().any(|run| run.key == key) {
+                self.ends_to_repeat.insert(key);
+                continue;
+            }
             self.finished.remove(&key);
             self.track_record(Vec::new(), RunRecord { container_id, ..RunRecord::default() }, None);
             self.note_completed(key);

@@ -120,6 +120,11 @@ impl Ledger {
         replace(path, &bytes, false)
     }
 
+    /// The batches that reported ends, unless a full spool may have dropped some.
+    pub(super) fn end_sequences(&self) -> impl Iterator<Item = u64> {
+        self.ended.iter().filter(|_| self.dropped_runs == 0).map(|run| run.sequence)
+    }
+
     pub(super) fn losses(&self) -> Losses {
         Losses { thinned_samples: self.thinned_samples, dropped_runs: self.dropped_runs }
     }

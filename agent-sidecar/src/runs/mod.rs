@@ -77,8 +77,8 @@ struct Tracker {
     has_looked: bool,
     /// Something happened that the agent can explain.
     wants_state: bool,
-    /// The next batches must describe the runs in `ended` again.
-    repeats_ended: bool,
+    /// The runs in `ended` that the next batches must describe again.
+    ends_to_repeat: HashSet<u64>,
     /// The last hello had no room for some runs.
     hello_was_cut: bool,
     /// The spool's oldest batch at the last hello.
@@ -123,7 +123,7 @@ impl Tracker {
             exits: exits.map(Arc::new),
             has_looked: false,
             wants_state: false,
-            repeats_ended: false,
+            ends_to_repeat: HashSet::new(),
             hello_was_cut: false,
             spooled_from: 0,
             must_save: false,

@@ -30,7 +30,7 @@ impl Tracker {
     /// Describes every known run again in the next batches, in place of some that were lost.
     pub(super) fn repeat_records(&mut self) {
         self.runs.values_mut().for_each(Run::repeat);
-        self.repeats_ended = true;
+        self.ends_to_repeat.extend(self.ended.iter().map(|run| run.key));
         self.note_unsaved_tasks(0..u64::MAX);
     }
 
@@ -52,8 +52,10 @@ impl Tracker {
                 *bytes = 0;
             }
         };
-        let repeats_ended = std::mem::take(&mut self.repeats_ended);
-        for record in self.ended.iter().filter(|_| repeats_ended).filter_map(|run| run.record()) {
+        let repeated = std::mem::take(&mut self.ends_to_repeat);
+        for record in
+            self.ended.iter().filter(|run| repeated.contains(&run.key)).filter_map(|run| run.record())
+        {
             make_room(&mut batch, &mut bytes);
             bytes += record.encoded_len();
             batch.runs.push(record);

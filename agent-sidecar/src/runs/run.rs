@@ -335,11 +335,13 @@ impl Run {
             }
         }
         if index.is_none() && tasks.len() >= MAX_ENDED_TASKS {
-            let mut ended = (0..tasks.len()).filter(|index| tasks[*index].ended_at_ms != 0);
+            let is_reported =
+                |task: &TaskRecord| task.ended_at_ms != 0 && !self.changed_tasks.contains(&task.task_id);
+            let mut ended = (0..tasks.len()).filter(|index| is_reported(&tasks[*index]));
             let (oldest, others) = (ended.next(), ended.count());
             if let Some(oldest) = oldest.filter(|_| others + 1 >= MAX_ENDED_TASKS || tasks.len() >= MAX_TASKS)
             {
-                self.changed_tasks.remove(&tasks.remove(oldest).task_id);
+                tasks.remove(oldest);
                 self.task_places.clear();
             }
         }
@@ -432,14 +434,15 @@ impl Run {
         let ending = *self.end(None, None);
         let last_task_ms = self.record.tasks.iter().map(|task| task.ended_at_ms).max().filter(|ms| *ms != 0);
         let last_task_ms = last_task_ms.filter(|_| self.has_outcome());
-        let at_ms =
-            ending.at_ms.or(last_task_ms).or(last_change_ms.max(self.last_sample_ms)).unwrap_or_else(now_ms);
+        let known_ms = ending.at_ms.or(last_task_ms).or(last_change_ms.max(self.last_sample_ms));
+        let at_ms = known_ms.unwrap_or_else(now_ms);
         self.existed_at(at_ms);
         self.record.end = Some(RunEnd {
             at_ms: at_ms.max(self.last_sample_ms.unwrap_or(0)),
             cpu_nanos: self.counter.total(),
             cpu_exact: ending.exact,
             exit_code: ending.exit_code,
+            time_is_unknown: known_ms.is_none(),
         });
         (self.probe, self.kept_files, self.watched) = Default::default();
         self.touch();

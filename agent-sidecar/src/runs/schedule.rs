@@ -61,7 +61,9 @@ impl Tracker {
             let is_limited = self.host.listing == Some(Listing::Statistics);
             Some(if is_limited { interval.max(MIN_STATISTICS_PAUSE) } else { interval })
         } else {
-            self.host.flags.as_ref().is_none_or(|flags| flags.measures_disk_or_network()).then_some(idle)
+            let has_figures = self.host.flags.as_ref().is_none_or(|flags| flags.measures_disk_or_network());
+            // Only another request can show that an error has passed.
+            (has_figures || self.host.containers_error.is_some()).then_some(idle)
         };
         let has_custom = live().any(|run| run.record.kind() == RunKind::Custom);
         let questions = self.runs.values().filter_map(|run| match run.ending {

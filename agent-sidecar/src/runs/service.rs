@@ -90,7 +90,8 @@ impl Service {
     pub(crate) fn open(config: Config, state: StateDir) -> io::Result<Self> {
         let ledger = Ledger::load(&ledger_path(&state.path));
         let losses = ledger.as_ref().map(Ledger::losses).unwrap_or_default();
-        let spool = Spool::open(&state.path.join("spool"), config.spool_bytes, losses)?;
+        let mut spool = Spool::open(&state.path.join("spool"), config.spool_bytes, losses)?;
+        spool.expect(ledger.iter().flat_map(Ledger::end_sequences));
         let first_sequence = state.first_sequence.max(spool.last_sequence() + 1);
         Ok(Self { config, state, ledger, spool: Arc::new(Mutex::new(spool)), first_sequence })
     }

@@ -11,6 +11,7 @@ use super::{Cluster, State};
 use crate::live::Live;
 use crate::run::Run;
 use crate::selection::Selection;
+use crate::usage::take_off;
 
 /// The id that each replaced agent's host has now, by the old id.
 pub(super) type Successors<'a> = HashMap<&'a str, &'a str>;
@@ -34,11 +35,8 @@ impl State {
     /// The agents that need a sidecar and have none.
     pub(super) fn without_sidecar<'a>(&'a self, live: &'a Live) -> impl Iterator<Item = &'a master::Agent> {
         let successors = self.successors(live);
-        self.unreported(live).filter(move |agent| !successors.contains_key(&*agent.id))
-    }
-
-    fn unreported<'a>(&'a self, live: &'a Live) -> impl Iterator<Item = &'a master::Agent> {
-        self.view.agents().values().filter(|agent| live.by_id(&agent.id).is_none())
+        let lacks_one = move |id: &str| live.by_id(id).is_none() && !successors.contains_key(id);
+        self.view.agents().values().filter(move |agent| lacks_one(&agent.id))
     }
 }
 
@@ -63,16 +61,27 @@ impl Cluster {
         self.replaced_agents(live).into_iter().filter(is_selected).count() as u32
     }
 
-    /// A stand-in run for all that is allocated on each selected agent that no sidecar reports for.
+    /// A stand-in run for what is allocated on each selected agent and no sidecar has reported: all of it
+    /// if there is no sidecar, and what has come since if the sidecar is silent.
     pub(crate) fn unreported_agents(&self, live: &Live, selection: &Selection) -> Vec<Run> {
-        let stand_in = |agent: &master::Agent| Run {
-            record: RunRecord { agent_id: agent.id.clone(), ..holding(agent.allocated) },
-            hostname: agent.hostname.clone(),
-            ..Run::default()
+        let now = now_ms();
+        let stand_in = |agent: &master::Agent| {
+            let mut record = RunRecord { agent_id: agent.id.clone(), ..holding(agent.allocated) };
+            if let Some(known) = live.by_id(&agent.id) {
+                let known = Some(known.lock()).filter(|known| known.is_silent(now))?;
+                let runs = known.runs.values().map(|live| &live.run);
+                for run in runs.filter(|run| run.is_live() && known.is_top_level(run)) {
+                    take_off(
+                        record.allocation.get_or_insert_default(),
+                        run.record.allocation.unwrap_or_default(),
+                    );
+                }
+            }
+            Some(Run { record, hostname: agent.hostname.clone(), ..Run::default() })
         };
         let state = self.state.read();
         let selected = |agent: &&master::Agent| selection.matches_agent(&agent.id, &agent.hostname);
-        state.unreported(live).filter(selected).map(stand_in).collect()
+        state.view.agents().values().filter(selected).filter_map(stand_in).collect()
     }
 
     /// A stand-in run for all that is allocated to each framework that is selected as a whole.

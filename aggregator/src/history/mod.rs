@@ -46,7 +46,7 @@ pub use self::config::HistoryConfig;
 pub(crate) use self::period::usage_between;
 pub(crate) use self::planning::{App, AppUsage, app_traces, apps, of_apps, trace};
 pub(crate) use self::upkeep::{cut_to_budget, keep_up, take_sums_between_rounds};
-use crate::diagnosis::finding;
+use crate::diagnosis::{finding, limit_reached};
 
 /// Queries that run at once. Further ones wait, which leaves ingest some of the store's readers.
 const QUERIES: usize = 4;
@@ -88,7 +88,11 @@ impl History {
         let remedy = "Check the data directory's disk, and restore what is damaged from a backup if you \
                       have one. The rest of history is intact.";
         let damaged = |problem: &String| finding(Severity::Error, "history-damaged", problem.clone(), remedy);
-        self.damage.lock().values().map(damaged).collect()
+        let damage = self.damage.lock();
+        let more = (damage.len() >= MAX_DAMAGE).then(|| {
+            limit_reached(format!("Only {MAX_DAMAGE} damaged parts of history are listed."), remedy)
+        });
+        damage.values().map(damaged).chain(more).collect()
     }
 
     pub(crate) fn upkeep_findings(&self) -> Vec<Finding> {

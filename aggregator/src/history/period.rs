@@ -12,7 +12,7 @@ use super::point::coverage;
 use super::query::{Answer, Group, Known, Query, Reader, Refusal, kind_of};
 use super::time::{SLOT_MS, Span, Steps, Tier, round_down, round_up, show};
 use crate::Shared;
-use crate::grouping::Grouping;
+use crate::grouping::{Dimension, Grouping};
 use crate::live::MAX_WINDOW_MS;
 use crate::run::percent;
 use crate::selection::Selection;
@@ -61,11 +61,15 @@ pub(crate) async fn usage_between(
             .push(format!("The period was widened to the nearest times that are kept: {since} to {until}."));
     }
     let known = answer.presence.by_step(steps, 1, None)[0];
-    let row = |group: &Group| row(group, &known, steps.step_ms as u64);
-    let rows: Vec<_> = answer.groups.iter().map(|(id, group)| (id.clone(), row(group))).collect();
+    let row = |group: &Group, known: &Known| row(group, known, steps.step_ms as u64);
+    let is_by_agent = grouping.dimensions.contains(&Dimension::Agent);
+    let known_of =
+        |group| if is_by_agent { answer.presence.by_step(steps, 1, Some(group))[0] } else { known };
+    let rows: Vec<_> =
+        answer.groups.iter().map(|(id, group)| (id.clone(), row(group, &known_of(group)))).collect();
     let whole = total.as_ref().map_or(&answer.groups, |total| &total.groups).first();
     warnings.extend(whole.and_then(|(_, group)| partly_measured(&group.cells[0].sums.amounts)));
-    let total = whole.map_or_else(|| row(&Group::empty(1)), |(_, group)| row(group));
+    let total = whole.map_or_else(|| row(&Group::empty(1), &known), |(_, group)| row(group, &known));
     let mut coverage = coverage(&Default::default(), &known, steps.step_ms as u64);
     (coverage.containers_running, coverage.containers_measured) =
         (total.containers, total.containers_measured);
@@ -178,11 +182,11 @@ fn row(group: &Group, known: &Known, length_ms: u64) -> UsageRow {
     let mean = |total: Option<f64>, known_ms: u64| {
         total.map(|total| total * 1e3 / if known_ms > 0 { known_ms } else { length_ms } as f64)
     };
-    let resource = |(used, allocated): (Option<f64>, Option<f64>), measured: f64| {
+    let resource = |(used, allocated): (Option<f64>, Option<f64>), measured: f64, measured_ms: u64| {
         Some(ResourceUsage {
-            used: mean(used, known.measured_ms),
+            used: mean(used, measured_ms),
             allocated: mean(allocated, known.listed_ms),
-            waste: mean(allocated.and(used).map(|used| measured - used), known.measured_ms),
+            waste: mean(allocated.and(used).map(|used| measured - used), measured_ms),
             unmeasured_allocated: mean(allocated.map(|all| (all - measured).max(0.0)), known.listed_ms),
             percent_of_allocated: percent(used, Some(measured)),
             ..Default::default()
@@ -199,8 +203,12 @@ fn row(group: &Group, known: &Known, length_ms: u64) -> UsageRow {
         shared: group.shared,
         containers,
         containers_measured,
-        cpu: resource(cpu, amounts.measured_core_seconds),
-        memory: resource(memory, amounts.measured_byte_seconds),
+        cpu: resource(cpu, amounts.measured_core_seconds, known.measured_ms),
+        memory: resource(
+            memory,
+            amounts.measured_byte_seconds,
+            known.measured_ms.saturating_sub(group.cells[0].sums.rss_hole_ms),
+        ),
         disk: Some(ResourceUsage::default()),
         cpu_throttled_percent: amounts.throttled_percent(),
         consumption: Some(Consumption {

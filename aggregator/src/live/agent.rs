@@ -298,11 +298,17 @@ impl Agent {
         if live.run.is_live() {
             let until_ms = live.run.tally.until_ms;
             // A sidecar that outlives its host's crash has only the sandbox's times to go by.
-            end.at_ms = end.at_ms.max(live.run.tally.sampled_until_ms());
+            let is_last_sign = end.time_is_unknown && until_ms > 0;
+            end.at_ms =
+                if is_last_sign { until_ms } else { end.at_ms.max(live.run.tally.sampled_until_ms()) };
             record.end = Some(end);
             // An old sandbox that a sidecar finds at its first start is no news.
             if self.progress.time_ms - end.at_ms < RECENT_END_MS {
                 pending.growth.push((live.run.key(), Growth::of_end(&live.run.record)));
+            }
+            // A run with no samples at all was there, and its use at any one time is unknown.
+            if until_ms == 0 {
+                pending.intervals.add(live.unmeasured_until(end.at_ms, live.run.record.started_at_ms, pace));
             }
             // The sample that held the final counter may have been thinned out of the spool.
             if end.cpu_nanos > live.run.tally.cpu_nanos {
@@ -310,7 +316,7 @@ impl Agent {
                 pending.intervals.add(live.sample(&last, end.at_ms.max(until_ms), pace));
             }
             // After the last sample, a moment is not worth calling unmeasured.
-            if until_ms == 0 || end.at_ms - live.run.tally.until_ms > pace.patience_ms() {
+            if end.at_ms - live.run.tally.until_ms > pace.patience_ms() {
                 pending.intervals.add(live.unmeasured_until(end.at_ms, live.run.record.started_at_ms, pace));
             }
         }

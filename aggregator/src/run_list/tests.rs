@@ -15,8 +15,13 @@ fn column<'a>(answer: &'a Value, field: &str) -> Vec<&'a Value> {
 /// An attempt of executor `looper` that lived half a second and used 0.25 CPU seconds.
 fn crash(n: i64, start_ms: i64) -> RunRecord {
     let run = command_run("s0", "batch", &format!("crash-{n}"), &format!("c{n}"), start_ms);
-    let end =
-        RunEnd { at_ms: start_ms + 500, cpu_nanos: Some(250_000_000), cpu_exact: true, exit_code: Some(1) };
+    let end = RunEnd {
+        at_ms: start_ms + 500,
+        cpu_nanos: Some(250_000_000),
+        cpu_exact: true,
+        exit_code: Some(1),
+        ..RunEnd::default()
+    };
     RunRecord {
         executor_id: "looper".into(),
         kind: RunKind::Custom.into(),

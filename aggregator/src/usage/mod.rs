@@ -21,6 +21,7 @@ pub(crate) use self::current::current;
 use self::current::current_page;
 use self::page::{Order, Page};
 pub(crate) use self::sums::thousandths;
+pub(crate) use self::unreported::take_off;
 use crate::access::Caller;
 use crate::grouping::{GroupId, Grouping};
 use crate::live::MAX_WINDOW_MS;

@@ -1,4 +1,4 @@
-use sidelight_proto::ingest::v1::{Allocation, Label, RunKind, RunRecord, Sample, UsageBatch};
+use sidelight_proto::ingest::v1::{Allocation, Label, RunEnd, RunKind, RunRecord, Sample, UsageBatch};
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{GetUsageRequest, GetUsageResponse, Selector, UsageRow, WatchUsageRequest};
 use tonic::Code;
@@ -465,5 +465,59 @@ async fn small_pages_give_the_rows_of_one_large_page_in_every_order() {
             }
             assert_eq!(rows, whole.rows, "{by} by {order}");
         }
+    }
+}
+
+#[tokio::test]
+async fn when_statistics_hang_the_findings_and_the_coverage_agree() {
+    for (silent_ms, code, measured) in [(30_000, "stale-readings", 1), (90_000, "containers-unmeasured", 0)] {
+        let (server, now) = (TestServer::start().await, now_ms());
+        let (mut sidecar, last) = (server.sidecar("s0").await, now - silent_ms);
+        let samples = vec![sample("c", last - 1000, 1.0, 64), sample("c", last, 2.0, 64)];
+        sidecar.send(last, vec![command_run("s0", "web", "t", "c", long_ago())], samples).await;
+        sidecar.send(now, vec![], vec![]).await;
+        let diagnosis = server.json("/v1/diagnosis").await;
+        assert_eq!(diagnosis["findings"][0]["code"], code, "{diagnosis}");
+        assert_eq!(diagnosis["coverage"]["containers_measured"], measured, "{diagnosis}");
+    }
+}
+
+#[tokio::test]
+async fn a_run_that_vanished_ends_at_its_last_sample_and_one_without_samples_is_a_hole() {
+    let (server, now) = (TestServer::start().await, now_ms());
+    let (mut sidecar, start) = (server.sidecar("s0").await, now - 600_000);
+    let run = |id| command_run("s0", "web", id, id, start);
+    let samples = vec![start_sample("gone", start), sample("gone", start + 5000, 2.5, 64)];
+    sidecar.send(start + 5000, vec![run("gone")], samples).await;
+    let vanished = RunEnd { at_ms: now, time_is_unknown: true, ..RunEnd::default() };
+    let unsampled = RunEnd { at_ms: start + 36_000, cpu_nanos: Some(3_000_000_000), ..RunEnd::default() };
+    let ends =
+        [("gone", vanished), ("brief", unsampled)].map(|(id, end)| RunRecord { end: Some(end), ..run(id) });
+    sidecar.send(now, ends.into(), vec![]).await;
+
+    let gone = &server.json("/v1/runs?run=gone").await["runs"][0];
+    assert_near(gone["cpu_percent_of_allocated"].as_f64(), 50.0);
+    assert_near(gone["cpu_seconds_outside_history"].as_f64(), 0.0);
+    assert_near(
+        server.json("/v1/runs?run=brief").await["runs"][0]["cpu_seconds_outside_history"].as_f64(),
+        3.0,
+    );
+    let hours = &server.json("/v1/usage?run=brief&since=1h").await["total"]["consumption"];
+    assert_near(hours["core_hours_allocated"].as_f64(), 0.01);
+    assert!(hours["core_hours_used"].is_null(), "{hours}");
+}
+
+#[tokio::test]
+async fn a_periods_mean_memory_leaves_out_the_time_that_only_cpu_is_known_for() {
+    let (server, now) = (TestServer::start().await, now_ms());
+    let (mut sidecar, start) = (server.sidecar("s0").await, now - 120_000);
+    let at = |seconds: i64| sample("c", start + seconds * 1000, seconds as f64, 64);
+    sidecar
+        .send(start + 60_000, vec![command_run("s0", "web", "t", "c", start)], (0..=60).map(at).collect())
+        .await;
+    sidecar.send(now, vec![], vec![at(120)]).await;
+    let memory = &server.json("/v1/usage?since=1h").await["total"]["memory"];
+    for figure in ["used", "waste"] {
+        assert!((memory[figure].as_f64().unwrap() / MIB as f64 - 64.0).abs() < 4.0, "{memory}");
     }
 }

@@ -51,14 +51,7 @@ impl Unreported {
             self.of_frameworks.remove(framework_id);
             return;
         }
-        let left = run.record.allocation.get_or_insert_default();
-        for (left, reported) in [
-            (&mut left.cpus, reported.cpus),
-            (&mut left.memory_bytes, reported.memory_bytes),
-            (&mut left.disk_bytes, reported.disk_bytes),
-        ] {
-            *left = left.map(|left| thousandths(left - reported.unwrap_or(0.0)).max(0.0));
-        }
+        take_off(run.record.allocation.get_or_insert_default(), reported);
     }
 
     pub(super) fn stand_ins(&self) -> impl Iterator<Item = &Run> {
@@ -68,4 +61,15 @@ impl Unreported {
 
 pub(super) fn holds_nothing(stand_in: &Run) -> bool {
     stand_in.record.allocation.is_some_and(|held| held.cpus == Some(0.0) && held.memory_bytes == Some(0.0))
+}
+
+/// Leaves no less than nothing.
+pub(crate) fn take_off(left: &mut Allocation, reported: Allocation) {
+    for (left, reported) in [
+        (&mut left.cpus, reported.cpus),
+        (&mut left.memory_bytes, reported.memory_bytes),
+        (&mut left.disk_bytes, reported.disk_bytes),
+    ] {
+        *left = left.map(|left| thousandths(left - reported.unwrap_or(0.0)).max(0.0));
+    }
 }

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
+use super::cgroup::Cgroup;
 use super::layout::{RunPaths, write_whole};
 use super::processes::{self, Process, ProcessTable};
 use super::{logger, records};
@@ -42,6 +43,8 @@ pub(super) struct Container {
     pub(super) stderr: File,
     runtime: PathBuf,
     helper: Child,
+    /// Absent for a nested container, and under posix isolation.
+    cgroup: Option<Cgroup>,
     executor_id: String,
     shared: Arc<Shared>,
 }
@@ -63,6 +66,8 @@ impl Container {
             false => write_whole(&paths.runtime.join(name), content),
         };
         runtime_file("config", config)?;
+        let cgroup =
+            agent.cgroups_hierarchy.as_deref().map(|root| Cgroup::of(root, &run.container_id)).transpose()?;
         runtime_file("launch_info", &records::launch_info(&environment, script, &paths.sandbox))?;
         let logs = ["stdout", "stderr"].map(|name| paths.sandbox.join(name));
         let (stdout, stderr) =
@@ -86,10 +91,13 @@ impl Container {
             stderr,
             runtime: paths.runtime.clone(),
             helper,
+            cgroup: None,
             executor_id: run.executor.id.clone(),
             shared: shared.clone(),
         };
         shared.janitor.watch(container.pid())?;
+        cgroup.iter().try_for_each(|cgroup| cgroup.assign(container.pid()))?;
+        container.cgroup = cgroup.filter(|_| id == run.container_id);
         paths.checkpoint_pid(run.executor.kind, container.pid())?;
         runtime_file("pid", container.pid().to_string().as_bytes())?;
         // The fetcher truncates both files, even with nothing to fetch.
@@ -135,7 +143,7 @@ impl Drop for Container {
         let _ = rustix::process::kill_process_group(Pid::from_child(&self.helper), Signal::KILL);
         self.shared.janitor.forget(self.pid());
         let _ = self.helper.wait();
-        if let Some(cpu_seconds) = account {
+        if let Some(cpu_seconds) = self.cgroup.as_ref().map_or(account, Cgroup::destroy) {
             self.shared.state.lock().record_cpu(EndedRun {
                 container_id: self.id.clone(),
                 executor_id: self.executor_id.clone(),

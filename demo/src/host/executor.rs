@@ -61,7 +61,9 @@ fn live(shared: &Arc<Shared>, run: &Arc<RunInfo>) {
             let _ = run.paths.checkpoint_update(&run.framework.id, &status);
         }
     }
-    let _ = run.paths.mark_ended();
+    if state.agents[run.agent].has_power {
+        let _ = run.paths.mark_ended();
+    }
     state.end_run(run);
 }
 

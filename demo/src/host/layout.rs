@@ -6,7 +6,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::{logger, records};
+use super::{cgroup, logger, records};
 use crate::model::{AgentState, Identity, Kind, RunInfo, TaskState};
 use crate::task::Status;
 
@@ -86,6 +86,7 @@ impl RunPaths {
 
 pub(crate) fn register_agent(agent: &AgentState) -> io::Result<()> {
     fs::create_dir_all(&agent.runtime_dir)?;
+    agent.config.cgroups_hierarchy.as_deref().map(cgroup::create_root).transpose()?;
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     write_whole(&agent.work_dir.join("meta/boot_id"), boot_id.trim())?;
     let meta = agent.work_dir.join("meta/slaves").join(&agent.id);

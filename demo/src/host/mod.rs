@@ -1,5 +1,6 @@
 //! What an agent does on its machine: processes and files.
 
+mod cgroup;
 mod container;
 pub(crate) mod executor;
 pub(crate) mod janitor;

@@ -12,20 +12,21 @@ use crate::task::{Resources, now};
 
 pub(super) fn flags(agent: &AgentState) -> Value {
     let config = &agent.config;
-    let authenticate = config.credentials.is_some().to_string();
+    let (authenticate, cgroups) =
+        (config.credentials.is_some().to_string(), config.cgroups_hierarchy.as_ref());
     present(json!({
         "authenticate_http_readonly": authenticate,
         "authenticate_http_readwrite": authenticate,
         "cgroups_enable_cfs": "false",
-        "cgroups_hierarchy": "/sys/fs/cgroup",
+        "cgroups_hierarchy": cgroups.map_or("/sys/fs/cgroup".into(), |path| path.to_string_lossy()),
         "cgroups_root": "mesos",
         "container_logger": config.rotation.map(|_| "org_apache_mesos_LogrotateContainerLogger"),
         "containerizers": if config.clusterd.is_some() { "docker,mesos" } else { "mesos" },
         "gc_delay": format!("{}secs", config.gc_delay.as_secs_f64()),
         "hostname": config.hostname,
         "ip": "127.0.0.1",
-        "isolation": "posix/cpu,posix/mem",
-        "launcher": "posix",
+        "isolation": if cgroups.is_some() { "cgroups/cpu,cgroups/mem" } else { "posix/cpu,posix/mem" },
+        "launcher": if cgroups.is_some() { "linux" } else { "posix" },
         "launcher_dir": LAUNCHER_DIR,
         "max_completed_executors_per_framework": config.max_completed_executors.to_string(),
         "port": agent.port.to_string(),

@@ -136,8 +136,13 @@ impl SeedRun {
             ended_at_ms: ended_ms.unwrap_or(0),
             ..Default::default()
         };
-        let end =
-            |at_ms| RunEnd { at_ms, cpu_nanos: Some(self.cpu_nanos), cpu_exact: true, exit_code: Some(0) };
+        let end = |at_ms| RunEnd {
+            at_ms,
+            cpu_nanos: Some(self.cpu_nanos),
+            cpu_exact: true,
+            exit_code: Some(0),
+            ..RunEnd::default()
+        };
         RunRecord {
             container_id: self.container_id(days_back),
             agent_id: agent_id(self.agent),

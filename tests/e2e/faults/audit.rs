@@ -1,10 +1,12 @@
 //! Compares the store with what the workload and the kernel say.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use sidelight_proto::v1::{CpuAccuracy, GapReason, ListRunsRequest, Run};
 use sidelight_tests::{Output, assert_near, until};
 
+use crate::blind_spots::BlindSpots;
 use crate::client::Client;
 use crate::rig::ROTATING;
 use crate::witness::Witness;
@@ -14,17 +16,27 @@ use crate::workload::{Truth, Workload};
 pub(crate) const ROUNDING: f64 = 1e-6;
 /// A killed container's processes run on for a moment after the stand-in has taken their account.
 const KILLING_SECONDS: f64 = 0.03;
+/// The shell and `/proc` round a process's four figures differently.
+const TICKS_SECONDS: f64 = 0.04;
 
 #[derive(Debug, Default)]
 pub(crate) struct Totals {
     pub(crate) runs: usize,
+    pub(crate) nested_runs: usize,
+    pub(crate) exact_runs: usize,
     pub(crate) unmeasured_runs: usize,
+    /// Those that no fault can have cost anything, and so were held to their own accounts.
+    pub(crate) watched_runs: usize,
+    /// Those whose history or output is said to be damaged.
+    pub(crate) damaged_runs: usize,
     pub(crate) printed_bytes: usize,
     pub(crate) stored_bytes: usize,
     pub(crate) gaps: usize,
     pub(crate) kernel_cpu_seconds: f64,
     pub(crate) stored_cpu_seconds: f64,
     pub(crate) history_cpu_seconds: f64,
+    /// What runs say that history lacks.
+    pub(crate) outside_cpu_seconds: f64,
 }
 
 /// A workload, and the aggregators that its sidecars report to.
@@ -33,6 +45,9 @@ pub(crate) trait Audited {
     /// One for each aggregator.
     fn clients(&self) -> &[Client];
     fn cut_off_sidecars(&self);
+    fn blind_spots(&self) -> Option<&BlindSpots> {
+        None
+    }
 }
 
 /// Waits until the workload has ended and the store has caught up, and then checks every run as each
@@ -58,7 +73,7 @@ pub(crate) async fn audit(rig: &impl Audited, witnesses: impl IntoIterator<Item 
     let mut all = Vec::new();
     for client in rig.clients() {
         client.until_reporting(0).await;
-        all.push(check_runs(client, &truth, &witnesses).await);
+        all.push(check_runs(client, &truth, &witnesses, rig.blind_spots()).await);
     }
     for other in &all[1..] {
         assert_near(Some(other.stored_cpu_seconds), all[0].stored_cpu_seconds, ROUNDING);
@@ -67,30 +82,57 @@ pub(crate) async fn audit(rig: &impl Audited, witnesses: impl IntoIterator<Item 
     all.swap_remove(0)
 }
 
-async fn check_runs(client: &Client, truth: &BTreeMap<String, Truth>, witnesses: &[&mut Witness]) -> Totals {
+async fn check_runs(
+    client: &Client,
+    truth: &BTreeMap<String, Truth>,
+    witnesses: &[&mut Witness],
+    blind_spots: Option<&BlindSpots>,
+) -> Totals {
     let runs = client.runs().await;
     assert!(runs.keys().eq(truth.keys()), "the store has runs that never were: {runs:#?}");
     let mut totals = Totals { runs: runs.len(), ..Totals::default() };
     for (run, truth) in runs.values().zip(truth.values()) {
         let id = &run.container_id;
-        let (output, history) = (client.output(id).await, client.history(&[("run", id)]).await);
-        check_cpu(run, history, truth);
+        let output = client.output(id).await;
+        let (history, is_history_damaged) = client.history_with_damage(&[("run", id)]).await.unwrap();
+        check_total(run, truth);
+        check_history(run, history, is_history_damaged);
         check_output(id, &output, truth);
         for witness in witnesses {
             let heard = &witness.heard.lock().unwrap().outputs[id];
+            check_output(id, heard, truth);
             let is_same = (&heard.bytes, &heard.gaps) == (&output.bytes, &output.gaps);
-            assert!(is_same, "{id} reads otherwise than it did");
+            assert!(is_same || is_damaged(&output), "{id} reads otherwise than it did");
+        }
+        if let Some(blind_spots) = blind_spots {
+            let is_watched =
+                |time: &SystemTime| !blind_spots.cover(truth.agent, *time..witnesses[0].ends_seen[id]);
+            totals.watched_runs += usize::from(check_watched(run, truth, is_watched));
         }
 
-        totals.unmeasured_runs += usize::from(run.cpu_seconds.is_none());
+        totals.damaged_runs += usize::from(is_history_damaged || is_damaged(&output));
         totals.printed_bytes += truth.printed.len();
         totals.stored_bytes += output.bytes.len();
         totals.gaps += output.gaps.len();
+        if truth.parent.is_some() {
+            totals.nested_runs += 1;
+            continue;
+        }
+        totals.exact_runs += usize::from(run.cpu_accuracy() == CpuAccuracy::Exact);
+        totals.unmeasured_runs += usize::from(run.cpu_seconds.is_none());
         totals.kernel_cpu_seconds += truth.cpu_seconds.unwrap_or(0.0);
         totals.stored_cpu_seconds += run.cpu_seconds.unwrap_or(0.0);
-        totals.history_cpu_seconds += history;
+        totals.outside_cpu_seconds += run.cpu_seconds_outside_history.unwrap_or(0.0);
     }
-    assert_near(Some(client.history(&[]).await), totals.history_cpu_seconds, ROUNDING);
+    let was_damaged = blind_spots.is_some_and(|blind_spots| blind_spots.damaged_blocks > 0);
+    assert!(totals.damaged_runs == 0 || was_damaged && client.reports_damage().await);
+    // The cluster's sums are in the database, so no damaged block costs them anything.
+    totals.history_cpu_seconds = client.history(&[]).await;
+    assert_near(
+        Some(totals.history_cpu_seconds + totals.outside_cpu_seconds),
+        totals.stored_cpu_seconds,
+        ROUNDING,
+    );
     let summed =
         client.usage().list_runs(ListRunsRequest::default()).await.unwrap().into_inner().totals.unwrap();
     assert_eq!(summed.runs as usize, totals.runs);
@@ -98,20 +140,51 @@ async fn check_runs(client: &Client, truth: &BTreeMap<String, Truth>, witnesses:
     totals
 }
 
-fn check_cpu(run: &Run, history: f64, truth: &Truth) {
-    // The stand-in has no cgroups, so nothing may claim to be exact.
+/// A total is the kernel's, or says that it is not and is no more than that.
+fn check_total(run: &Run, truth: &Truth) {
+    let (stored, kernel) = (run.cpu_seconds.unwrap_or(0.0), truth.cpu_seconds.unwrap_or(0.0));
+    assert_eq!(run.parent_container_id, truth.parent.clone().unwrap_or_default(), "{run:?}");
+    if truth.has_cgroups && run.cpu_accuracy() == CpuAccuracy::Exact {
+        return assert!((stored - kernel).abs() <= ROUNDING, "the kernel counted {kernel} s for {run:?}");
+    }
     let accuracy = run.cpu_seconds.map_or(CpuAccuracy::Unmeasured, |_| CpuAccuracy::LowerBound);
     assert_eq!(run.cpu_accuracy(), accuracy, "{run:?}");
-    let (stored, kernel) = (run.cpu_seconds.unwrap_or(0.0), truth.cpu_seconds.unwrap_or(0.0));
     let ended_by_itself = truth.finished && matches!(run.executor_exit_code, Some(0 | 1));
     let slack = if ended_by_itself { ROUNDING } else { KILLING_SECONDS };
     assert!(stored <= kernel + slack, "the kernel counted only {kernel} s for {run:?}");
-    assert!(history <= stored + ROUNDING, "history has {history} s for {run:?}");
+}
+
+/// History has all of a run's total but for what the run says that it lacks, unless it warns of damage.
+fn check_history(run: &Run, history: f64, is_damaged: bool) {
+    let due = run.cpu_seconds.map_or(0.0, |seconds| seconds - run.cpu_seconds_outside_history.unwrap());
+    let is_right = history <= due + ROUNDING && (is_damaged || history >= due - ROUNDING);
+    assert!(is_right, "history has {history} s for {run:?}");
+}
+
+/// With no fault to explain it, nothing of a command task may be lacking. Says whether its total was checked.
+fn check_watched(run: &Run, truth: &Truth, is_watched: impl Fn(&SystemTime) -> bool) -> bool {
+    if !run.executor_id.starts_with("job-") {
+        return false;
+    }
+    if truth.began.as_ref().is_some_and(&is_watched) {
+        assert_eq!(run.cpu_seconds_outside_history, Some(0.0), "{run:?}");
+    }
+    let Some((_, seconds)) = truth.own_account.filter(|(time, _)| is_watched(time)) else { return false };
+    assert!(
+        run.cpu_seconds >= Some(seconds - TICKS_SECONDS),
+        "its own shell counted {seconds} s for {run:?}"
+    );
+    true
+}
+
+fn is_damaged(output: &Output) -> bool {
+    output.gaps.iter().any(|(_, gap)| gap.reason() == GapReason::Damaged)
 }
 
 /// Every byte that was printed must be there once and in order, or lie in a gap.
 fn check_output(id: &str, output: &Output, truth: &Truth) {
-    let is_explained = |reason| truth.agent == ROTATING && reason == GapReason::Rotated;
+    let is_explained =
+        |reason| reason == GapReason::Damaged || truth.agent == ROTATING && reason == GapReason::Rotated;
     assert!(output.gaps.iter().all(|(_, gap)| is_explained(gap.reason())), "{id}: {:?}", output.gaps);
     assert_eq!(output.end.as_ref().unwrap().complete, output.gaps.is_empty(), "{id}");
     let last_line = truth.printed.split_inclusive(|byte| *byte == b'\n').next_back().unwrap_or_default();
@@ -138,8 +211,7 @@ fn is_account_of(printed: &[u8], output: &Output, from: usize, gap: usize) -> bo
 pub(crate) async fn settle_service(rig: &impl Audited, container_id: &str) -> f64 {
     let used = rig.workload().rest_service(container_id).await;
     let stored = async || rig.clients()[0].runs().await.remove(container_id).and_then(|run| run.cpu_seconds);
-    // The shell and `/proc` round its four figures differently.
-    until(stored, |stored| stored.is_some_and(|stored| stored >= used - 0.04)).await;
+    until(stored, |stored| stored.is_some_and(|stored| stored >= used - TICKS_SECONDS)).await;
     rig.workload().end_service();
     used
 }
@@ -153,6 +225,13 @@ pub(crate) async fn measured_service(rig: &impl Audited, agent: usize) -> String
 
 /// Checks that history lacks none of an ended run's CPU time.
 pub(crate) async fn assert_all_in_history(rig: &impl Audited, container_id: &str) {
-    let history = rig.clients()[0].history(&[("run", container_id)]).await;
-    assert_near(rig.clients()[0].runs().await[container_id].cpu_seconds, history, ROUNDING);
+    let client = &rig.clients()[0];
+    let seconds = client.runs().await[container_id].cpu_seconds;
+    let (history, is_damaged) = client.history_with_damage(&[("run", container_id)]).await.unwrap();
+    // Its app's sums are not in blocks.
+    assert_near(
+        seconds,
+        if is_damaged { client.history(&[("app", "service")]).await } else { history },
+        ROUNDING,
+    );
 }

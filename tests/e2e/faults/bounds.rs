@@ -1,10 +1,9 @@
 //! An aggregator keeps within its disk, its budget and its memory, and finds its way back from a full disk.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::fs;
+use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::path::Path;
 use std::time::Duration;
 
 use sidelight_proto::ingest::v1::ingest_service_client::IngestServiceClient;
@@ -18,49 +17,9 @@ use tonic::Status;
 
 use crate::client::{Client, channel};
 use crate::daemon::Daemon;
-use crate::disk::works;
 
 const MIB: u64 = 1 << 20;
 const CHUNK_BYTES: u32 = 256 << 10;
-
-/// A tmpfs of 64 MiB in a namespace that outlasts the aggregator's restarts. It ends when its stdin closes.
-struct SmallDisk {
-    holder: Child,
-    /// Where this process sees it.
-    path: PathBuf,
-}
-
-impl SmallDisk {
-    async fn under(aggregator: &mut Daemon) -> Option<Self> {
-        let dir = aggregator.dir.to_str().unwrap().to_owned();
-        let mount =
-            r#"mkdir -p "$0" && mount -t tmpfs -o size=64m none "$0" && touch "$0/mounted" && exec cat"#;
-        let words = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, &dir];
-        if !works(&words) {
-            println!("skipped: a tmpfs cannot be mounted in a user namespace");
-            return None;
-        }
-        let holder = Command::new(words[0]).args(&words[1..]).stdin(Stdio::piped()).spawn().unwrap();
-        let pid = holder.id().to_string();
-        let disk = Self { holder, path: format!("/proc/{pid}/root{dir}").into() };
-        until(async || disk.path.join("mounted").exists(), |is_mounted| *is_mounted).await;
-        aggregator.wrap(&["nsenter", "--target", &pid, "--user", "--mount", "--preserve-credentials"]);
-        Some(disk)
-    }
-
-    /// Has another file take all that is free.
-    fn fill(&self) {
-        let mut filler = File::options().create(true).append(true).open(self.path.join("filler")).unwrap();
-        io::copy(&mut io::repeat(1).take(65 * MIB), &mut filler).unwrap_err();
-    }
-}
-
-impl Drop for SmallDisk {
-    fn drop(&mut self) {
-        // This closes its stdin first.
-        let _ = self.holder.wait();
-    }
-}
 
 async fn serve(aggregator: &mut Daemon) -> Client {
     Client::new(&format!("http://{}", aggregator.serve().await))
@@ -137,7 +96,9 @@ async fn the_budget_covers_the_whole_directory() {
 #[tokio::test]
 async fn a_disk_below_the_budget_is_reported_and_output_makes_room_on_it() {
     let mut aggregator = Daemon::aggregator();
-    let Some(_disk) = SmallDisk::under(&mut aggregator).await else { return };
+    if !aggregator.use_small_disk(64).await {
+        return;
+    }
     let client = serve(&mut aggregator).await;
     let last_chunk = archive(&client, "flood", 128 * MIB).await.unwrap();
     until_finding(&client, "disk-below-budget").await;
@@ -150,10 +111,12 @@ async fn a_disk_below_the_budget_is_reported_and_output_makes_room_on_it() {
 #[tokio::test]
 async fn a_disk_that_is_mostly_output_is_made_room_on_after_a_crash() {
     let mut aggregator = Daemon::aggregator();
-    let Some(disk) = SmallDisk::under(&mut aggregator).await else { return };
+    if !aggregator.use_small_disk(64).await {
+        return;
+    }
     archive(&serve(&mut aggregator).await, "flood", 40 * MIB).await.unwrap();
     aggregator.kill();
-    disk.fill();
+    aggregator.fill_disk();
     let client = serve(&mut aggregator).await;
     assert_takes_output(&client).await;
     assert!(client.output("flood").await.bytes.len() as u64 > 16 * MIB);
@@ -163,21 +126,23 @@ async fn a_disk_that_is_mostly_output_is_made_room_on_after_a_crash() {
 async fn on_a_disk_that_others_filled_it_starts_answers_and_loses_nothing_however_it_was_stopped() {
     for is_killed in [true, false] {
         let mut aggregator = Daemon::aggregator();
-        let Some(disk) = SmallDisk::under(&mut aggregator).await else { return };
+        if !aggregator.use_small_disk(64).await {
+            return;
+        }
         archive(&serve(&mut aggregator).await, "kept", 4 * MIB).await.unwrap();
         match is_killed {
             true => aggregator.kill(),
             false => aggregator.terminate().await,
         }
-        disk.fill();
+        aggregator.fill_disk();
         let client = serve(&mut aggregator).await;
         let is_full = async || {
-            disk.fill();
+            aggregator.fill_disk();
             http_get(&format!("{}/v1/diagnosis", client.url)).await.unwrap().1
         };
         until(is_full, |diagnosis| diagnosis.contains("disk-full")).await;
         assert_eq!(client.output("kept").await.bytes.len() as u64, 4 * MIB);
-        fs::remove_file(disk.path.join("filler")).unwrap();
+        aggregator.free_disk();
         assert_takes_output(&client).await;
     }
 }

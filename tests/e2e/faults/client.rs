@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use sidelight_proto::time::{from_ms, now_ms};
 use sidelight_proto::v1::output_service_client::OutputServiceClient;
 use sidelight_proto::v1::usage_service_client::UsageServiceClient;
-use sidelight_proto::v1::{GetHistoryRequest, GetUsageRequest, ListRunsRequest, ReadOutputRequest, Run};
+use sidelight_proto::v1::{
+    DiagnoseRequest, GetHistoryRequest, GetUsageRequest, ListRunsRequest, ReadOutputRequest, Run,
+};
 use sidelight_tests::{Output, Reader, select, soon, until};
 use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
@@ -51,6 +53,11 @@ impl Client {
     }
 
     pub(crate) async fn try_history(&self, pairs: &[(&str, &str)]) -> Result<f64, Status> {
+        Ok(self.history_with_damage(pairs).await?.0)
+    }
+
+    /// The same, and whether the answer warns of damage.
+    pub(crate) async fn history_with_damage(&self, pairs: &[(&str, &str)]) -> Result<(f64, bool), Status> {
         let request = GetHistoryRequest {
             selector: select(pairs),
             since: Some(from_ms(now_ms() - HISTORY_REACH_MS)),
@@ -58,8 +65,17 @@ impl Client {
             step_seconds: Some(3600.0),
             ..Default::default()
         };
-        let series = soon(self.usage().get_history(request)).await?.into_inner().series;
-        Ok(series.iter().flat_map(|series| &series.points).filter_map(|point| point.cpu_seconds).sum())
+        let answer = soon(self.usage().get_history(request)).await?.into_inner();
+        let points = answer.series.iter().flat_map(|series| &series.points);
+        let is_damaged = answer.warnings.iter().any(|warning| warning.contains("damaged"));
+        Ok((points.filter_map(|point| point.cpu_seconds).sum(), is_damaged))
+    }
+
+    /// Whether `doctor` would tell of a damaged block.
+    pub(crate) async fn reports_damage(&self) -> bool {
+        let findings =
+            soon(self.usage().diagnose(DiagnoseRequest::default())).await.unwrap().into_inner().findings;
+        findings.iter().any(|finding| finding.hostname.is_empty() && finding.code.contains("damaged"))
     }
 
     /// Follows a run's `stdout` to its end.

@@ -10,6 +10,8 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, kill_process_
 use sidelight_tests::until;
 use tempfile::TempDir;
 
+use crate::small_disk::SmallDisk;
+
 pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_sidelight");
 
 /// A write beyond the limit on file sizes must fail as on a full disk, and not end the process.
@@ -27,6 +29,7 @@ pub(crate) struct Daemon {
     pub(crate) environment: &'static [(&'static str, &'static str)],
     /// Its data or state directory.
     pub(crate) dir: PathBuf,
+    disk: Option<SmallDisk>,
     home: TempDir,
     child: Option<Child>,
     clock_ahead_seconds: Option<i64>,
@@ -56,7 +59,7 @@ impl Daemon {
         let dir = home.path().join("dir");
         let words = arguments.split(' ').chain([dir.to_str().unwrap(), "--log-format", "json"]);
         let command = [BINARY].into_iter().chain(words).map(str::to_owned).collect();
-        Self { command, environment: &[], dir, home, child: None, clock_ahead_seconds: None }
+        Self { command, environment: &[], dir, disk: None, home, child: None, clock_ahead_seconds: None }
     }
 
     /// Another process with the same arguments, and so the same directory.
@@ -69,6 +72,29 @@ impl Daemon {
     /// Runs it under another program from now on.
     pub(crate) fn wrap(&mut self, words: &[&str]) {
         self.command.splice(..0, words.iter().map(ToString::to_string));
+    }
+
+    /// Gives its directory a file system of its own from its next start on, and says whether that worked.
+    pub(crate) async fn use_small_disk(&mut self, mib: u64) -> bool {
+        let Some(disk) = SmallDisk::mount(&self.dir, mib).await else { return false };
+        self.wrap(&disk.entrance().split(' ').collect::<Vec<_>>());
+        self.disk = Some(disk);
+        true
+    }
+
+    pub(crate) fn fill_disk(&self) {
+        self.disk.as_ref().unwrap().fill();
+    }
+
+    /// Undoes both kinds of full disk.
+    pub(crate) fn free_disk(&self) {
+        self.disk.iter().for_each(SmallDisk::free);
+        self.limit_files(None);
+    }
+
+    /// Its directory as this process sees it.
+    pub(crate) fn files(&self) -> &Path {
+        self.disk.as_ref().map_or(&self.dir, |disk| &disk.path)
     }
 
     pub(crate) fn is_running(&self) -> bool {
@@ -162,9 +188,9 @@ impl Daemon {
     /// Kills it and deletes its directory.
     pub(crate) fn lose_directory(&mut self) {
         self.kill();
-        if self.dir.exists() {
-            fs::remove_dir_all(&self.dir).unwrap();
-        }
+        // A mount point stays, and is emptied.
+        let _ = fs::remove_dir_all(self.files());
+        assert_eq!(fs::read_dir(self.files()).map_or(0, Iterator::count), 0);
     }
 
     pub(crate) fn pid(&self) -> Pid {

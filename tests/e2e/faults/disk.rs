@@ -1,7 +1,6 @@
 //! What only the kernel can show: syncs, and a file system that is really full.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs;
 use std::process::Command;
 
 use sidelight_proto::ingest::v1::ingest_service_client::IngestServiceClient;
@@ -95,25 +94,20 @@ async fn an_acknowledgement_follows_the_sync_of_its_data() {
 #[tokio::test]
 async fn a_full_file_system_is_named_and_costs_nothing() {
     let mut aggregator = Daemon::aggregator();
-    let dir = aggregator.dir.to_str().unwrap().to_owned();
-    let mount = r#"mkdir -p "$0" && mount -t tmpfs -o size=16m none "$0" && exec "$@""#;
-    let small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, &dir];
-    if !works(&[&small_disk[..], &["true"]].concat()) {
-        return println!("skipped: a tmpfs cannot be mounted in a user namespace");
+    if !aggregator.use_small_disk(16).await {
+        return;
     }
-    aggregator.wrap(&small_disk);
     let mut rig = Rig::start_with(1, aggregator).await;
     let (mut witness, service) = (Witness::start(&rig), measured_service(&rig, PLAIN).await);
 
-    let filler = format!("/proc/{}/root{dir}/filler", rig.aggregator.pid());
-    io::copy(&mut io::repeat(1).take(17 << 20), &mut File::create(&filler).unwrap()).unwrap_err();
+    rig.aggregator.fill_disk();
     rig.workload.finish_job(PLAIN, 3).await;
     for daemon in rig.daemons() {
         until(async || daemon.log(), |log| log.contains("is full")).await;
     }
     witness.look(&rig.client).await;
 
-    fs::remove_file(filler).unwrap();
+    rig.aggregator.free_disk();
     settle_service(&rig, &service).await;
     audit(&rig, [&mut witness]).await;
     assert_all_in_history(&rig, &service).await;

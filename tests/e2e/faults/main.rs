@@ -1,9 +1,12 @@
 //! Faults, suffered by the real binary as real processes. `docs/guarantees.md` says what must hold.
 
 mod audit;
+mod blind_spots;
 mod bounds;
+mod cgroups;
 mod client;
 mod daemon;
+mod damage;
 mod disk;
 mod loss;
 mod nginx;
@@ -13,6 +16,7 @@ mod relay;
 mod rig;
 mod seeded;
 mod several;
+mod small_disk;
 mod stopping;
 mod witness;
 mod workload;

@@ -7,6 +7,7 @@ use sidelight_demo::{AgentConfig, Cluster, Config, Rotation};
 use tokio::sync::watch;
 
 use crate::audit::Audited;
+use crate::blind_spots::BlindSpots;
 use crate::client::Client;
 use crate::daemon::{Daemon, faketime};
 use crate::relay::{Network, Relay};
@@ -31,6 +32,8 @@ pub(crate) struct Rig {
     pub(crate) client: Client,
     pub(crate) workload: Workload,
     pub(crate) cluster: Arc<Cluster>,
+    /// Present if every fault that may cost CPU time is noted in it.
+    pub(crate) blind_spots: Option<BlindSpots>,
 }
 
 impl Rig {
@@ -40,7 +43,11 @@ impl Rig {
     }
 
     pub(crate) async fn start_with(agents: usize, aggregator: Daemon) -> Self {
-        let cluster = start_cluster(agents).await;
+        Self::beside(start_cluster(agents).await, aggregator).await.connect().await
+    }
+
+    /// No daemon runs yet.
+    pub(crate) async fn beside(cluster: Arc<Cluster>, aggregator: Daemon) -> Self {
         let (target, mut hosts) = (watch::Sender::new(None), Vec::new());
         for agent in cluster.agents() {
             let relay = Relay::start(target.subscribe()).await;
@@ -48,13 +55,16 @@ impl Rig {
         }
         let (front, workload) = (Relay::start(target.subscribe()).await, Workload::new(&cluster));
         let client = Client::new(&front.url);
-        let mut rig = Self { hosts, aggregator, target, front, client, workload, cluster };
+        Self { hosts, aggregator, target, front, client, workload, cluster, blind_spots: None }
+    }
+
+    pub(crate) async fn connect(mut self) -> Self {
         if faketime().is_some() {
-            rig.daemons().for_each(|daemon| daemon.set_clock(|_| 0));
+            self.daemons().for_each(|daemon| daemon.set_clock(|_| 0));
         }
-        rig.mend().await;
-        rig.client.until_reporting(agents).await;
-        rig
+        self.mend().await;
+        self.client.until_reporting(self.hosts.len()).await;
+        self
     }
 
     pub(crate) fn daemons(&mut self) -> impl Iterator<Item = &mut Daemon> {
@@ -78,7 +88,7 @@ impl Rig {
     pub(crate) async fn mend(&mut self) {
         for daemon in self.daemons() {
             daemon.assert_alive();
-            daemon.limit_files(None);
+            daemon.free_disk();
         }
         if !self.aggregator.is_running() {
             self.start_aggregator().await;
@@ -100,13 +110,21 @@ impl Audited for Rig {
     fn cut_off_sidecars(&self) {
         self.set_network(Network::Cut);
     }
+
+    fn blind_spots(&self) -> Option<&BlindSpots> {
+        self.blind_spots.as_ref()
+    }
 }
 
 /// A stand-in cluster with [`PLAIN`] and, if there are two agents, [`ROTATING`].
 pub(crate) async fn start_cluster(agents: usize) -> Arc<Cluster> {
+    Arc::new(Cluster::start(cluster_config(agents)).await.unwrap())
+}
+
+pub(crate) fn cluster_config(agents: usize) -> Config {
     let mut config = Config::default();
     config.agents = (0..agents).map(agent_config).collect();
-    Arc::new(Cluster::start(config).await.unwrap())
+    config
 }
 
 fn agent_config(index: usize) -> AgentConfig {

@@ -1,17 +1,19 @@
 //! The fault run: faults in a seeded order, alone and in pairs, while tasks come and go.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
-use sidelight_demo::Restart;
+use sidelight_demo::{Cluster, Restart};
 use sidelight_tests::until;
 use tokio::time::{Instant, sleep};
 
 use crate::audit::{assert_all_in_history, audit, measured_service, settle_service};
+use crate::cgroups::Hierarchy;
 use crate::daemon::{Daemon, faketime};
+use crate::damage::{damage_a_file, lose_unsynced_end};
 use crate::plan;
 use crate::relay::{Network, Relay};
-use crate::rig::{PLAIN, ROTATING, Rig};
+use crate::rig::{PLAIN, ROTATING, Rig, cluster_config};
 use crate::witness::Witness;
 
 /// A fault is worth more on an open connection, so a round waits this long for the sidecars' streams.
@@ -27,8 +29,13 @@ enum Fault {
     Cut,
     Stall,
     LoseAcknowledgements,
+    LimitSidecarFiles,
+    LimitAggregatorFiles,
     FillSidecarDisk,
     FillAggregatorDisk,
+    DamageStateDirectory,
+    DamageBlock,
+    HostDies,
     RestartAgent,
     NewAgentId,
     LoseStateDirectory,
@@ -38,23 +45,50 @@ enum Fault {
     CorrectClocks,
 }
 
-const FAULTS: [Fault; 11] = [
+const FAULTS: [Fault; 14] = [
     Fault::KillSidecar,
     Fault::KillAggregator,
     Fault::Cut,
     Fault::Stall,
     Fault::LoseAcknowledgements,
-    Fault::FillSidecarDisk,
-    Fault::FillAggregatorDisk,
+    Fault::LimitSidecarFiles,
+    Fault::LimitAggregatorFiles,
+    Fault::DamageStateDirectory,
+    Fault::DamageBlock,
+    Fault::HostDies,
     Fault::RestartAgent,
     Fault::NewAgentId,
     Fault::LoseStateDirectory,
     Fault::SecondSidecar,
 ];
 const CLOCK_FAULTS: [Fault; 3] = [Fault::HourOutage, Fault::StepClock, Fault::CorrectClocks];
+const DISK_FAULTS: [Fault; 2] = [Fault::FillSidecarDisk, Fault::FillAggregatorDisk];
 
-fn kinds() -> Vec<Fault> {
+impl Fault {
+    /// The service must outlive the run, so its agent keeps its id and its power.
+    fn agent(self, chosen: usize) -> usize {
+        if matches!(self, Self::NewAgentId | Self::HostDies) { ROTATING } else { chosen }
+    }
+
+    /// Whether a sidecar can miss CPU time through it, or lose what it has not delivered.
+    fn blinds(self) -> bool {
+        use Fault::*;
+        matches!(
+            self,
+            KillSidecar
+                | FillSidecarDisk
+                | DamageStateDirectory
+                | HostDies
+                | NewAgentId
+                | LoseStateDirectory
+                | SecondSidecar
+        )
+    }
+}
+
+fn kinds(has_small_disks: bool) -> Vec<Fault> {
     let mut kinds = FAULTS.to_vec();
+    kinds.extend(DISK_FAULTS.into_iter().filter(|_| has_small_disks));
     match faketime() {
         Some(_) => kinds.extend(CLOCK_FAULTS),
         None => println!("skipped: clock steps and the hour's outage need Debian's libfaketime"),
@@ -66,18 +100,36 @@ fn kinds() -> Vec<Fault> {
 async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
     let seed = plan::seed();
     let mut rng = Rng::with_seed(seed);
-    let (plan, mut rig) = (plan::shuffled(kinds(), &mut rng), Rig::start(2).await);
+    let (hierarchy, mut config) = (Hierarchy::create(), cluster_config(2));
+    let with_cgroups = (seed % 2) as usize;
+    config.agents[with_cgroups].cgroups_hierarchy = hierarchy.as_ref().map(|it| it.path().to_owned());
+    let mut rig = Rig::beside(Cluster::start(config).await.unwrap().into(), Daemon::aggregator()).await;
+    rig.workload.agent_with_cgroups = hierarchy.as_ref().map(|_| with_cgroups);
+    let mut has_small_disks = rig.aggregator.use_small_disk(192).await;
+    for host in &mut rig.hosts {
+        has_small_disks &= host.sidecar.use_small_disk(16).await;
+    }
+    let (plan, mut rig) = (plan::shuffled(kinds(has_small_disks), &mut rng), rig.connect().await);
     let mut witness = Witness::start(&rig);
     let service = measured_service(&rig, PLAIN).await;
 
     let (mut rest, mut while_connected) = (&plan[..], 0);
     while !rest.is_empty() {
         let (faults, agent) = (rest.split_off(..rng.usize(1..=2).min(rest.len())).unwrap(), rng.usize(..2));
-        rig.workload.job(agent, rng.usize(1..24));
+        match rng.u8(..4) {
+            0 => rig.workload.group(agent, rng.usize(1..24)),
+            _ => drop(rig.workload.job(agent, rng.usize(1..24))),
+        }
         let is_connected = connects(&rig.hosts[agent].relay).await;
         while_connected += faults.len() * usize::from(is_connected);
         println!("{faults:?} on agent {agent}");
+        let began = SystemTime::now();
         round(&mut rig, &mut witness, faults, agent, rng.fork()).await;
+        let blind_spots = rig.blind_spots.get_or_insert_default();
+        faults
+            .iter()
+            .filter(|fault| fault.blinds())
+            .for_each(|fault| blind_spots.note(fault.agent(agent), began));
     }
 
     let used = settle_service(&rig, &service).await;
@@ -85,7 +137,10 @@ async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
     assert_all_in_history(&rig, &service).await;
     rig.daemons().for_each(Daemon::assert_alive);
     assert!(used > 0.0 && totals.stored_bytes > 0, "the workload did nothing");
-    println!("seed {seed}: {} faults, {while_connected} with both streams open; {totals:.2?}", plan.len());
+    let (faults, damaged) = (plan.len(), rig.blind_spots.as_ref().unwrap().damaged_blocks);
+    println!(
+        "seed {seed}: {faults} faults, {while_connected} with both streams open, {damaged} damaged blocks; {totals:.2?}"
+    );
 }
 
 async fn connects(relay: &Relay) -> bool {
@@ -110,12 +165,16 @@ async fn round(rig: &mut Rig, witness: &mut Witness, faults: &[Fault], agent: us
     rig.workload.crash(rng.usize(..2), rng.usize(..4));
     for &fault in faults {
         rig.daemons().for_each(Daemon::assert_alive);
-        // The service must outlive the run, so its agent keeps its id.
-        let restarted = if fault == Fault::NewAgentId { ROTATING } else { agent };
+        let agent = fault.agent(agent);
         match fault {
             Fault::RestartAgent | Fault::NewAgentId => {
-                let restart = || (cluster.agents()[restarted].restart(), false);
-                undo.restarts[restarted].get_or_insert_with(restart).1 |= fault == Fault::NewAgentId;
+                let restart = || (cluster.agents()[agent].restart(), false);
+                undo.restarts[agent].get_or_insert_with(restart).1 |= fault == Fault::NewAgentId;
+            }
+            Fault::HostDies => {
+                rig.hosts[agent].sidecar.kill();
+                undo.restarts[agent] = Some((cluster.agents()[agent].lose_power(), rng.bool()));
+                lose_unsynced_end(&rig.hosts[agent].sidecar.files().join("spool"), &mut rng);
             }
             Fault::SecondSidecar => undo.rival = Some(rival(rig, agent).await),
             _ => inject(rig, fault, agent, &mut rng).await,
@@ -156,11 +215,39 @@ async fn inject(rig: &mut Rig, fault: Fault, agent: usize, rng: &mut Rng) {
         Fault::LoseAcknowledgements => host.relay.set(Network::OneWay),
         Fault::LoseStateDirectory => host.sidecar.lose_directory(),
         // One that cannot write down its id refuses to start. It logs findings only after that.
-        Fault::FillSidecarDisk => {
+        Fault::LimitSidecarFiles => {
             until(async || !host.sidecar.is_running() || !host.sidecar.log().is_empty(), |up| *up).await;
             host.sidecar.limit_files(Some(rng.u64(..2000)));
         }
-        Fault::FillAggregatorDisk => rig.aggregator.limit_files(Some(rng.u64(..20_000))),
+        Fault::LimitAggregatorFiles => rig.aggregator.limit_files(Some(rng.u64(..20_000))),
+        Fault::FillSidecarDisk => {
+            until(async || !host.sidecar.is_running() || !host.sidecar.log().is_empty(), |up| *up).await;
+            host.sidecar.fill_disk();
+            if host.sidecar.is_running() && rng.bool() {
+                host.sidecar.kill();
+                host.sidecar.start();
+            }
+        }
+        Fault::FillAggregatorDisk => {
+            rig.aggregator.fill_disk();
+            if rng.bool() {
+                rig.kill_aggregator();
+                rig.start_aggregator().await;
+            }
+        }
+        Fault::DamageStateDirectory => {
+            // So that there is something undelivered to damage.
+            host.relay.set(Network::Cut);
+            sleep(Duration::from_millis(rng.u64(..600))).await;
+            if rng.bool() {
+                host.sidecar.kill();
+            }
+            damage_a_file(host.sidecar.files(), rng);
+        }
+        Fault::DamageBlock => {
+            let is_damaged = damage_a_file(&rig.aggregator.files().join("blocks"), rng);
+            rig.blind_spots.get_or_insert_default().damaged_blocks += usize::from(is_damaged);
+        }
         Fault::HourOutage => {
             rig.set_network(Network::Cut);
             rig.daemons().for_each(|daemon| daemon.set_clock(|ahead| ahead + HOUR_SECONDS));
@@ -171,7 +258,7 @@ async fn inject(rig: &mut Rig, fault: Fault, agent: usize, rng: &mut Rng) {
             daemon.set_clock(|ahead| ahead + step);
         }
         Fault::CorrectClocks => rig.daemons().for_each(|daemon| daemon.set_clock(|_| 0)),
-        Fault::RestartAgent | Fault::NewAgentId | Fault::SecondSidecar => unreachable!(),
+        Fault::RestartAgent | Fault::NewAgentId | Fault::HostDies | Fault::SecondSidecar => unreachable!(),
     }
     if fault == Fault::HourOutage {
         sleep(CLOCK_DELAY).await;

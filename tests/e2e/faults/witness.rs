@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use sidelight_proto::time::from_ms;
 use sidelight_proto::v1::output_service_client::OutputServiceClient;
@@ -38,6 +38,8 @@ pub(crate) struct Heard {
 pub(crate) struct Witness {
     pub(crate) heard: Arc<Mutex<Heard>>,
     runs: BTreeMap<String, Run>,
+    /// When it first saw the end of each run in the store.
+    pub(crate) ends_seen: HashMap<String, SystemTime>,
     recall: Arc<Notify>,
     _listening: AbortOnDropHandle<()>,
 }
@@ -51,7 +53,13 @@ impl Witness {
     pub(crate) fn among(urls: Vec<String>) -> Self {
         let (heard, recall) = (Arc::<Mutex<Heard>>::default(), Arc::new(Notify::new()));
         let listening = tokio::spawn(keep_listening(urls, heard.clone(), recall.clone()));
-        Self { heard, runs: BTreeMap::new(), recall, _listening: AbortOnDropHandle::new(listening) }
+        Self {
+            heard,
+            runs: BTreeMap::new(),
+            ends_seen: HashMap::new(),
+            recall,
+            _listening: AbortOnDropHandle::new(listening),
+        }
     }
 
     /// Sends it back to its first aggregator, and waits until it has heard from there.
@@ -72,6 +80,9 @@ impl Witness {
             let is_same = now.ended_at == before.ended_at
                 && (before.cpu_seconds.is_none() || now.cpu_seconds == before.cpu_seconds);
             assert!(before.ended_at.is_none() || is_same, "an ended run changed from {before:?} to {now:?}");
+        }
+        for run in runs.values().filter(|run| run.ended_at.is_some()) {
+            self.ends_seen.entry(run.container_id.clone()).or_insert_with(SystemTime::now);
         }
         self.runs = runs;
         let refusal = self.heard.lock().unwrap().refusal.clone();

@@ -35,6 +35,7 @@ const RECENT_AT_ONCE: usize = 2048;
 const BACKLOG_AT_ONCE: usize = 128;
 
 const MAX_STREAMS_PER_OFFER: usize = 1000;
+const MAX_OFFERED_TASKS: usize = 100;
 const FULL_OFFER_BYTES: usize = 1 << 20;
 
 /// A sandbox is searched for archived files this often at most.
@@ -235,7 +236,10 @@ impl Tailer {
             {
                 let Some(stream) = self.streams.get(&key) else { continue };
                 let Some(Run { notice, .. }) = self.runs.get(&stream.container_id) else { continue };
-                let run = Some(RunRecord { end: None, ..notice.record.clone() });
+                let mut run = RunRecord { end: None, ..notice.record.clone() };
+                // The usage stream brings all its tasks. Here they would not fit a message.
+                run.tasks.drain(..run.tasks.len().saturating_sub(MAX_OFFERED_TASKS));
+                let run = Some(run);
                 let offer = OpenStream { run, file: stream.file.clone(), old: self.is_old(&notice.record) };
                 bytes += offer.encoded_len();
                 streams.push(offer);

@@ -384,3 +384,12 @@ fn every_task_of_a_large_executor_is_reported_and_a_finding_tells_of_any_beyond_
     }
     assert!(bench.records().all(|record| record.tasks.len() <= 1000));
 }
+
+#[test]
+fn no_ended_task_is_forgotten_before_it_has_been_reported() {
+    let mut bench = Bench::new(CGROUPS);
+    let tasks: Vec<_> =
+        (0..1500).map(|number| task(&format!("t{number}"), "big", "TASK_FINISHED", 0.0)).collect();
+    bench.poll(&[executor("big", "c", &tasks)], &[]);
+    assert_eq!(bench.records().map(|record| record.tasks.len()).sum::<usize>(), 1500);
+}

@@ -11,7 +11,7 @@ use crate::store::history::Snapshot;
 use crate::store::run_search::RunSearch;
 
 /// The silent agents whose runs are looked up. Any others only lower the count of agents reporting.
-const MAX_SILENT_AGENTS: usize = 100;
+const MAX_SILENT_AGENTS: usize = 1000;
 /// With more runs than this, it is no quicker to find their hosts first than to read all agents' batches.
 const MAX_RUNS_FOR_HOSTS: usize = 5000;
 
@@ -81,7 +81,14 @@ pub(super) fn each_silent_agent(
     work: &mut Work,
     mut take: impl FnMut(&mut Work, i64, ByRun) -> Result<(), StoreError>,
 ) -> Result<(), StoreError> {
-    let silences: Vec<(i64, Span)> = work.presence.silences().take(MAX_SILENT_AGENTS).collect();
+    let mut silences: Vec<(i64, Span)> = work.presence.silences().collect();
+    if silences.len() > MAX_SILENT_AGENTS {
+        let (count, listed) = (silences.len(), MAX_SILENT_AGENTS);
+        work.warnings.insert(format!(
+            "{count} agents are silent, and what is allocated is counted on only {listed} of them."
+        ));
+        silences.truncate(listed);
+    }
     for (agent, Span { start, end }) in silences {
         let unmeasured =
             |run_key| Interval { run_key, end_ms: end, length_ms: end - start, ..Interval::default() };
