@@ -67,11 +67,16 @@ pub(crate) async fn measure(shared: &Shared) -> Result<()> {
         _ => (Instant::now(), store.history_block_bytes().await?),
     };
     let output = store.output_state().await?;
+    let directory_bytes = space.database_bytes + history_bytes + output.sealed_bytes;
     let reading = Reading {
         budget_bytes: config.history.disk_budget_bytes,
         disk_bytes: space.disk_bytes,
         free_bytes: space.free_bytes,
-        directory_bytes: space.database_bytes + history_bytes + output.sealed_bytes,
+        directory_bytes,
+        peak_directory_bytes: before
+            .reading
+            .map_or(0, |reading| reading.peak_directory_bytes)
+            .max(directory_bytes),
         log_bytes: space.log_bytes,
         output_bytes: output.bytes(),
         peak_output_bytes: before.reading.map_or(0, |reading| reading.peak_output_bytes).max(output.bytes()),

@@ -27,6 +27,8 @@ pub(super) struct Reading {
     pub(super) disk_bytes: u64,
     pub(super) free_bytes: u64,
     pub(super) directory_bytes: u64,
+    /// The most that the directory has taken since the start.
+    pub(super) peak_directory_bytes: u64,
     pub(super) log_bytes: u64,
     pub(super) output_bytes: u64,
     /// The most that output has taken since the start.
@@ -44,9 +46,10 @@ impl Reading {
         buffer_bytes(self.budget_bytes.min(self.room_bytes())).max(MIB)
     }
 
-    /// The budget, or less if the disk holds less. Other files cannot push it below half of the disk.
+    /// The budget, or less if the disk holds less. Other files that go on filling the disk cannot push
+    /// out more than half of the directory.
     pub(super) fn usable_bytes(&self) -> u64 {
-        self.budget_bytes.min(self.room_bytes().max(self.disk_bytes / 2))
+        self.budget_bytes.min(self.room_bytes().max(self.peak_directory_bytes / 2))
     }
 
     /// The output that leaves the disk room to work. Other files that go on filling the disk cannot
@@ -107,6 +110,7 @@ mod tests {
             disk_bytes: 1600 * MIB,
             free_bytes: 0,
             directory_bytes: output_mib * MIB,
+            peak_directory_bytes: peak_mib * MIB,
             log_bytes: 0,
             output_bytes: output_mib * MIB,
             peak_output_bytes: peak_mib * MIB,
@@ -121,8 +125,16 @@ mod tests {
     }
 
     #[test]
-    fn history_gives_way_to_a_full_disk_only_while_the_directory_takes_half_of_it() {
+    fn history_gives_way_to_a_full_disk_only_down_to_half_of_the_peak() {
         assert!(full(1200, 1200).is_near_budget());
-        assert!(!full(700, 1200).is_near_budget());
+        assert!(!full(500, 1200).is_near_budget());
+    }
+
+    #[test]
+    fn history_gives_way_when_it_fills_what_other_files_have_left() {
+        let nearly_full = Reading { free_bytes: 20 * MIB, ..full(700, 700) };
+        assert_eq!(nearly_full.usable_bytes(), 720 * MIB);
+        assert!(nearly_full.is_near_budget());
+        assert!(!Reading { free_bytes: 320 * MIB, ..full(400, 400) }.is_near_budget());
     }
 }
