@@ -148,6 +148,36 @@ async fn the_budget_takes_the_finest_and_oldest_first_and_says_so() {
 }
 
 #[tokio::test]
+async fn a_disk_too_full_to_roll_up_loses_what_is_rolled_and_keeps_the_rest() {
+    let (server, start) = (TestServer::embedded(|_| {}).await, hours_ago(2));
+    report_hour(&server, "a", start - 2 * HOUR_MS).await;
+    let server = sealed(server).await;
+    let rolled = block_files(&server).remove(0);
+    keep_up(&server, HOUR_MS).await;
+    report_hour(&server, "b", start).await;
+    let server = sealed(server).await;
+    assert!(rolled.exists());
+    // SQLite reports a table that has run out of ids as it does a full disk.
+    for sql in [
+        "CREATE TABLE brim (id INTEGER PRIMARY KEY AUTOINCREMENT)",
+        "INSERT INTO brim VALUES (9223372036854775807)",
+        "CREATE TRIGGER no_room BEFORE UPDATE ON history_blocks BEGIN INSERT INTO brim VALUES (NULL); END",
+    ] {
+        server.shared().store.run_sql(sql).await;
+    }
+    let upkeep = Upkeep { shared: server.shared().clone(), now_ms: now_ms() + 7 * HOUR_MS };
+    assert!(matches!(upkeep.round(true).await, Err(crate::store::StoreError::Full)));
+    assert!(!rolled.exists());
+    let span = start..start + HOUR_MS;
+    assert_eq!(total_nanos(&points(&server, "run=b", &span, 30 * SECOND_MS).await), HOUR_NANOS);
+
+    server.shared().store.run_sql("DROP TRIGGER no_room").await;
+    keep_up(&server, 7 * HOUR_MS).await;
+    assert_eq!(count(&server, "history_blocks WHERE tier = 0").await, 0);
+    assert_eq!(total_nanos(&points(&server, "run=b", &span, MINUTE_MS).await), HOUR_NANOS);
+}
+
+#[tokio::test]
 async fn a_damaged_block_costs_only_itself_and_is_named() {
     let damages: [fn(&PathBuf); 3] = [
         |path| fs::remove_file(path).unwrap(),

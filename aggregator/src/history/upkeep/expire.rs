@@ -9,7 +9,7 @@ use crate::HistoryConfig;
 use crate::diagnosis::finding;
 use crate::history::time::{HOUR_MS, MINUTE_MS, Tier, length_ms, round_up, show};
 use crate::store::history::Snapshot;
-use crate::store::{Result, blocking};
+use crate::store::{Result, StoreError, blocking};
 
 /// The budget leaves each tier at least this long.
 const LEAST_KEPT_MS: [i64; 3] = [10 * MINUTE_MS, 2 * HOUR_MS, 24 * HOUR_MS];
@@ -21,7 +21,7 @@ impl Upkeep {
     pub(super) async fn expire(&self, sealed_bytes: i64) -> Result<Option<Finding>> {
         let config = &self.shared.config.history;
         for tier in Tier::ALL {
-            self.expire_before(tier, config.floor_ms(tier, self.now_ms)).await?;
+            unless_full(self.expire_before(tier, config.floor_ms(tier, self.now_ms)).await)?;
         }
         let budget = i64::try_from(config.disk_budget_bytes).unwrap_or(i64::MAX);
         let other_bytes = self.other_bytes().await?;
@@ -48,7 +48,8 @@ impl Upkeep {
 
     async fn expire_before(&self, tier: Tier, floor_ms: i64) -> Result<()> {
         let store = &self.shared.store;
-        self.roll(tier, floor_ms).await?;
+        unless_full(self.roll(tier, floor_ms).await)?;
+        let floor_ms = self.floor_below_unrolled(tier, floor_ms).await?;
         let mut needless = self.blocks(tier).await?;
         needless.retain(|block| block.rolled || tier == Tier::Hours);
         if tier == Tier::Hours {
@@ -64,7 +65,18 @@ impl Upkeep {
             return Ok(());
         }
         let no_queries = self.shared.history.expiry.write().await;
-        store.raise_floor(tier, floor_ms, needless.iter().map(|block| block.name.clone()).collect()).await?;
+        let names: Vec<String> = needless.iter().map(|block| block.name.clone()).collect();
+        match store.raise_floor(tier, floor_ms, names.clone()).await {
+            Err(StoreError::Full) if names.is_empty() => return Ok(()),
+            // The commit needs room itself, so the blocks go first. Until it is made, they count as missing.
+            Err(StoreError::Full) => {
+                for name in &names {
+                    store.blocks().delete(name).await?;
+                }
+                store.raise_floor(tier, floor_ms, names).await?;
+            }
+            outcome => outcome?,
+        }
         drop(no_queries);
         for block in &needless {
             store.blocks().delete(&block.name).await?;
@@ -74,6 +86,21 @@ impl Upkeep {
         let runs_floor_ms = self.now_ms - length_ms(self.shared.config.output.retention);
         while store.delete_rows_before(tier, floor_ms, runs_floor_ms).await? {}
         Ok(())
+    }
+
+    /// A full disk can leave blocks that are due and not rolled up. The floor then stays below all that
+    /// are not, in this tier and the finer ones.
+    async fn floor_below_unrolled(&self, tier: Tier, floor_ms: i64) -> Result<i64> {
+        let mut unrolled = self.blocks(Tier::Samples).await?;
+        if tier != Tier::Samples {
+            unrolled.extend(self.blocks(Tier::Minutes).await?);
+        }
+        unrolled.retain(|block| !block.rolled && !self.shared.history.is_damaged(&block.title()));
+        if unrolled.iter().all(|block| block.newest_ms() > floor_ms) {
+            return Ok(floor_ms);
+        }
+        let starts = unrolled.iter().map(|block| block.span.start.min(block.newest_ms() - 1));
+        Ok(tier.whole_floor(starts.fold(floor_ms, i64::min)))
     }
 
     /// The next floor for a tier, after `floor_ms`, if anything is left to cut.
@@ -120,6 +147,14 @@ impl Upkeep {
             let problem = format!("History has {name} only since {floor}, which is less than is asked for.");
             finding(Severity::Warning, "history-cut-short", problem, remedy)
         }))
+    }
+}
+
+/// A step that finds the disk full must not keep the later ones from making room.
+fn unless_full(outcome: Result<()>) -> Result<()> {
+    match outcome {
+        Err(StoreError::Full) => Ok(()),
+        outcome => outcome,
     }
 }
 
