@@ -9,16 +9,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sidelight_proto::v1::Finding;
+use sidelight_proto::v1::{Finding, Severity};
 use tokio::time::Instant;
 
 pub(crate) use self::reading::working_bytes;
 use self::reading::{MAX_BUFFER_BYTES, MIB, Reading};
+use crate::diagnosis::finding;
 use crate::store::Result;
 use crate::{Shared, history};
 
 /// History's blocks are many and grow slowly, so they are added up only this often.
 const COUNT_HISTORY_EVERY: Duration = Duration::from_secs(3);
+const MARK_EVERY: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -30,6 +32,8 @@ struct State {
     history_bytes: Option<(Instant, u64)>,
     /// When an attempt to make room last fell short.
     failed_at: Option<Instant>,
+    marked_at: Option<Instant>,
+    has_gone_back: bool,
 }
 
 impl Disk {
@@ -53,15 +57,30 @@ impl Disk {
     }
 
     pub(crate) fn findings(&self) -> Vec<Finding> {
-        self.reading().iter().flat_map(Reading::findings).collect()
+        let State { reading, has_gone_back, .. } = *self.0.lock();
+        reading.iter().flat_map(Reading::findings).chain(has_gone_back.then(gone_back)).collect()
     }
 }
 
-/// Takes a new reading, and fits SQLite's log to it.
+fn gone_back() -> Finding {
+    let problem = "The database had lost its newest commits when the aggregator started: sidelight.db or its -wal \
+                   file was damaged, deleted or replaced. Runs and usage from that time are missing, and so is \
+                   output that the sandboxes no longer hold. Subscribers' cursors are void.";
+    let remedy =
+        "Check the data directory's disk, and never delete sidelight.db-wal. A restart clears this finding.";
+    finding(Severity::Error, "store-rolled-back", problem.into(), remedy)
+}
+
+/// Takes a new reading, fits SQLite's log to it, and marks how far the database has come.
 pub(crate) async fn measure(shared: &Shared) -> Result<()> {
     let Shared { store, disk, config, .. } = shared;
     let Some(space) = store.space().await? else { return Ok(()) };
     let before = *disk.0.lock();
+    if before.marked_at.is_none_or(|at| at.elapsed() >= MARK_EVERY) {
+        store.leave_mark().await;
+        let mut state = disk.0.lock();
+        (state.marked_at, state.has_gone_back) = (Some(Instant::now()), store.has_gone_back());
+    }
     let (counted_at, history_bytes) = match before.history_bytes {
         Some(counted) if counted.0.elapsed() < COUNT_HISTORY_EVERY => counted,
         _ => (Instant::now(), store.history_block_bytes().await?),

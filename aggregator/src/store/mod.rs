@@ -41,6 +41,7 @@ mod writer;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -108,6 +109,7 @@ struct Inner {
     reader_turns: Arc<Semaphore>,
     blocks: Blocks,
     lock: Mutex<Option<File>>,
+    has_gone_back: AtomicBool,
 }
 
 enum Database {
@@ -118,9 +120,14 @@ enum Database {
 impl Store {
     pub(crate) async fn open(dir: PathBuf) -> Result<Self> {
         blocking(move || {
-            let open::Opened { lock, database, connection, id } = open::open(&dir)?;
+            let open::Opened { lock, database, connection, id, has_gone_back } = open::open(&dir)?;
             let blocks = Blocks(Place::Folder(Folder::new(dir.join("blocks"))?));
-            Self::new(id, Database::Sqlite(database), connection, blocks, Some(lock))
+            let store = Self::new(id, Database::Sqlite(database), connection, blocks, Some(lock))?;
+            if has_gone_back {
+                tracing::error!("the database has lost its newest commits; see `sidelight doctor`");
+                store.0.has_gone_back.store(true, Ordering::Relaxed);
+            }
+            Ok(store)
         })
         .await
     }
@@ -141,12 +148,18 @@ impl Store {
             reader_turns: Arc::new(Semaphore::new(READERS as usize)),
             blocks,
             lock: Mutex::new(lock),
+            has_gone_back: AtomicBool::new(false),
         })))
     }
 
     /// A random id, made with the database and again each time that it is restored from a backup.
     pub(crate) fn id(&self) -> &str {
         &self.0.id
+    }
+
+    /// Whether the database was found to have lost commits when it was opened.
+    pub(crate) fn has_gone_back(&self) -> bool {
+        self.0.has_gone_back.load(Ordering::Relaxed)
     }
 
     /// Whether other aggregators may be using this store too.

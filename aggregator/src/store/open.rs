@@ -1,5 +1,7 @@
 //! Opens a data directory: its lock, its format version and its schema.
 
+mod mark;
+
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -8,6 +10,7 @@ use std::time::Duration;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 
+use self::mark::Mark;
 use super::sql::{self, CACHED_STATEMENTS};
 use super::{Result, StoreError};
 
@@ -39,6 +42,8 @@ pub(super) struct Opened {
     pub(super) database: PathBuf,
     pub(super) connection: sql::Connection,
     pub(super) id: String,
+    /// The database has lost commits since it was last open.
+    pub(super) has_gone_back: bool,
 }
 
 pub(super) fn open(dir: &Path) -> Result<Opened> {
@@ -49,12 +54,50 @@ pub(super) fn open(dir: &Path) -> Result<Opened> {
             dir.display()
         )));
     }
-    let _ = fs::remove_file(dir.join(RESERVE));
     let database = dir.join(DATABASE);
-    let in_file =
-        |error: StoreError| StoreError::Failed(format!("cannot open {}: {error}", database.display()));
-    let (connection, id) = connect_and_migrate(&database).map_err(in_file)?;
-    Ok(Opened { lock, database, connection, id })
+    let in_file = |error: StoreError| {
+        let or_afresh = match error {
+            StoreError::Damaged(_) => ", or move the data directory away to start with an empty store",
+            _ => "",
+        };
+        StoreError::Failed(format!("cannot open {}: {error}{or_afresh}", database.display()))
+    };
+    // This comes first, as SQLite would make the file and delete its log.
+    if !database.metadata().is_ok_and(|file| file.len() > 0) {
+        refuse_if_blocks_remain(&database).map_err(in_file)?;
+    }
+    let _ = fs::remove_file(dir.join(RESERVE));
+    let (connection, is_new) = connect_and_migrate(&database).map_err(in_file)?;
+    let (id, has_gone_back) = identify(&connection, &database, is_new).map_err(in_file)?;
+    Ok(Opened { lock, database, connection, id, has_gone_back })
+}
+
+/// A new database lists no blocks, so all that are there would be deleted as strays.
+fn refuse_if_blocks_remain(database: &Path) -> Result<()> {
+    let blocks = database.with_file_name("blocks");
+    let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
+    if entries(&blocks).all(|kind| entries(&kind.path()).next().is_none()) {
+        return Ok(());
+    }
+    Err(StoreError::Failed(format!(
+        "it is missing or empty, but {0} holds history or output that only it can list; restore it and its -wal \
+         file, or a backup, or move {0} away to start with an empty store",
+        blocks.display()
+    )))
+}
+
+/// The store's id, and whether the database has gone back. If so it takes a new id, as a restored backup does.
+fn identify(db: &sql::Connection, database: &Path, is_new: bool) -> Result<(String, bool)> {
+    let id = store_id(db)?;
+    let Some(mark) = Mark::read(database) else { return Ok((id, false)) };
+    if !mark.is_ahead_of(db)? {
+        return Ok((id, is_new));
+    }
+    let id = new_id();
+    match db.execute("UPDATE store SET id = ?", [&id]) {
+        Ok(_) | Err(StoreError::Full) => Ok((id, true)),
+        Err(error) => Err(error),
+    }
 }
 
 /// Takes as much of the reserve as there is room for. Its bytes are random, as a disk may compress zeros.
@@ -92,12 +135,14 @@ fn lock(dir: &Path) -> Result<File> {
     }
 }
 
-fn connect_and_migrate(database: &Path) -> Result<(sql::Connection, String)> {
+/// Also says whether the database is new.
+fn connect_and_migrate(database: &Path) -> Result<(sql::Connection, bool)> {
     let mut connection = Connection::open(database)?;
     tune(&connection)?;
     let version = format_version(&connection)?;
-    // Setting this is a write, which an existing database on a full disk must open without.
     if version == 0 {
+        refuse_if_blocks_remain(database)?;
+        // Setting this is a write, which an existing database on a full disk must open without.
         connection.pragma_update(None, "auto_vacuum", "INCREMENTAL")?;
     }
     // FULL syncs the log at every commit, which is what an acknowledgement promises.
@@ -115,9 +160,7 @@ fn connect_and_migrate(database: &Path) -> Result<(sql::Connection, String)> {
         transaction.pragma_update(None, "user_version", step)?;
         transaction.commit()?;
     }
-    let connection = sql::Connection::Sqlite(connection);
-    let id = store_id(&connection)?;
-    Ok((connection, id))
+    Ok((sql::Connection::Sqlite(connection), version == 0))
 }
 
 /// A backup has no id, so whatever is restored from it gets a new one. That makes sidecars offer

@@ -157,3 +157,48 @@ async fn a_newer_format_or_a_strange_file_is_refused_untouched() {
         assert!(fs::read(&database).unwrap() == before);
     }
 }
+
+#[tokio::test]
+async fn a_lost_or_damaged_database_is_refused_with_a_remedy_and_its_blocks_stay() {
+    let damages: [(fn(&std::path::Path), &str); 5] = [
+        (|path| fs::remove_file(path).unwrap(), "missing or empty"),
+        (|path| fs::write(path, b"").unwrap(), "missing or empty"),
+        (|path| fs::write(path, b"S").unwrap(), "restore"),
+        (|path| fs::write(path, &fs::read(path).unwrap()[..8192]).unwrap(), "is damaged"),
+        (|path| fs::write(path, [7u8; 8192]).unwrap(), "is damaged"),
+    ];
+    for (damage, cause) in damages {
+        let dir = TempDir::new().unwrap();
+        let store = Store::open(dir.path().into()).await.unwrap();
+        let block = store.blocks().put("output", vec![1]).await.unwrap();
+        store.close().await;
+        damage(&dir.path().join("sidelight.db"));
+        for _ in ["once", "again"] {
+            let error = Store::open(dir.path().into()).await.err().unwrap().to_string();
+            assert!([cause, "restore", "away"].iter().all(|words| error.contains(*words)), "{error}");
+        }
+        assert!(dir.path().join("blocks").join(block).exists());
+    }
+}
+
+#[tokio::test]
+async fn a_database_that_has_lost_its_log_says_so_and_takes_a_new_id() {
+    let dir = TempDir::new().unwrap();
+    Store::open(dir.path().into()).await.unwrap().close().await;
+    let database = dir.path().join("sidelight.db");
+    let without_log = fs::read(&database).unwrap();
+    let store = Store::open(dir.path().into()).await.unwrap();
+    store.run_sql("UPDATE output_state SET last_sequence = 5").await;
+    store.leave_mark().await;
+    store.close().await;
+    let whole = Store::open(dir.path().into()).await.unwrap();
+    assert_eq!((whole.has_gone_back(), whole.id()), (false, store.id()));
+    whole.close().await;
+
+    fs::write(&database, without_log).unwrap();
+    let behind = Store::open(dir.path().into()).await.unwrap();
+    assert!(behind.has_gone_back() && behind.id() != store.id());
+    behind.close().await;
+    let later = Store::open(dir.path().into()).await.unwrap();
+    assert_eq!((later.has_gone_back(), later.id()), (false, behind.id()));
+}
