@@ -18,7 +18,7 @@ use crate::store::{Result, StoreError, blocking};
 pub(super) async fn page(shared: &Shared, stream: i64, offset: u64) -> Result<Option<(Stream, Vec<Entry>)>> {
     let Some((stream, stretch)) = shared.store.output_stretch(stream, offset).await? else { return Ok(None) };
     let mut entries = match stretch {
-        Stretch::Expired { until } => vec![Entry::gap(0, GapReason::Expired, Some(until))],
+        Stretch::Expired { until, reason } => vec![Entry::gap(0, reason, Some(until))],
         Stretch::Sealed(segment) => {
             load(shared, &segment).await?.unwrap_or_else(|reason| vec![segment.as_gap(reason)])
         }
@@ -34,23 +34,31 @@ pub(super) async fn page(shared: &Shared, stream: i64, offset: u64) -> Result<Op
 
 /// A segment's entries, or why they are lost.
 pub(super) async fn load(shared: &Shared, segment: &Segment) -> Result<Result<Vec<Entry>, GapReason>> {
-    let read = shared.store.blocks().read(&segment.block, segment.position.into(), segment.length as usize);
-    let entries = match read.await {
-        Ok(bytes) => {
-            let segment = segment.clone();
-            blocking(move || Ok(segment.decode(&bytes))).await?
+    let mut segment = segment.clone();
+    loop {
+        if let Some(entries) = read(shared, segment.clone()).await? {
+            return Ok(Ok(entries));
         }
-        Err(StoreError::Damaged(_)) => None,
-        Err(error) => return Err(error),
-    };
-    Ok(match entries {
-        Some(entries) => Ok(entries),
-        None if shared.store.has_expired(segment).await? => Err(GapReason::Expired),
-        None => {
-            shared.output.damage.note(&segment.block);
-            Err(GapReason::Damaged)
+        match shared.store.output_segment(segment.last_sequence).await? {
+            // It was spared when its block gave way.
+            Ok(moved) if moved.block != segment.block => segment = moved,
+            Ok(_) => {
+                shared.output.damage.note(&segment.block);
+                return Ok(Err(GapReason::Damaged));
+            }
+            Err(reason) => return Ok(Err(reason)),
         }
-    })
+    }
+}
+
+async fn read(shared: &Shared, segment: Segment) -> Result<Option<Vec<Entry>>> {
+    let bytes =
+        shared.store.blocks().read(&segment.block, segment.position.into(), segment.length as usize).await;
+    match bytes {
+        Ok(bytes) => blocking(move || Ok(segment.decode(&bytes))).await,
+        Err(StoreError::Damaged(_)) => Ok(None),
+        Err(error) => Err(error),
+    }
 }
 
 /// The blocks that were found damaged or missing since the start, until they expire.

@@ -11,7 +11,7 @@ use sidelight_proto::v1::GapReason;
 
 use super::entry::{Entry, MAX_DATA_BYTES, PAGE_BYTES};
 
-const HEADER: &[u8] = b"SLOB\x01";
+pub(super) const HEADER: &[u8] = b"SLOB\x01";
 const STORED: u8 = 0;
 const ZSTD: u8 = 1;
 const ZSTD_LEVEL: i32 = 1;

@@ -16,6 +16,7 @@ use super::entry::{self, Entry, MAX_DATA_BYTES};
 use super::feed::Watcher;
 use super::news::Lookahead;
 use super::presence::Presence;
+use super::refill::Refill;
 use super::{OutputPolicy, STANDARD_FILES, archive, run_deleted};
 use crate::Shared;
 use crate::selection::Selection;
@@ -39,6 +40,7 @@ pub(super) struct RunFile {
     follow: bool,
     watcher: Watcher,
     lookahead: Lookahead,
+    refill: Refill,
     pub(super) presence: Presence,
     origin: Origin,
 }
@@ -87,6 +89,7 @@ impl RunFile {
             follow,
             watcher,
             lookahead: Lookahead::default(),
+            refill: Refill::default(),
             presence,
             origin: Origin::Awaited,
         };
@@ -142,6 +145,11 @@ impl RunFile {
         }
     }
 
+    /// Whether a gap is known from `offset` on that the sandbox cannot fill.
+    pub(super) async fn has_gap_from(&mut self, offset: u64, extent: &Page) -> Result<bool, Status> {
+        Ok(offset < extent.whole_from && offset < self.page(offset).await?.whole_from)
+    }
+
     pub(super) async fn page(&mut self, offset: u64) -> Result<Page, Status> {
         match &self.origin {
             Origin::Archive { stream } => {
@@ -151,7 +159,15 @@ impl RunFile {
                 }
                 let (stream, entries) =
                     archive::page(&self.shared, *stream, offset).await?.ok_or_else(run_deleted)?;
-                Ok(Page { entries, size: stream.size, ended: stream.ended, whole_from: stream.whole_from() })
+                let page =
+                    Page { entries, size: stream.size, ended: stream.ended, whole_from: stream.whole_from() };
+                let evicted = page.entries.first().filter(|entry| entry.reason() == GapReason::Evicted);
+                let Some(until) = evicted.map(Entry::end) else { return Ok(page) };
+                let run = &self.attempt.run.record;
+                Ok(match self.refill.page(&mut self.presence, run, &self.name, stream, offset, until).await {
+                    Some(entries) => Page { entries, whole_from: stream.gap_until, ..page },
+                    None => page,
+                })
             }
             Origin::Sandbox { checkpoint, offset: place } => {
                 let checkpoint = if *place == offset { checkpoint.clone() } else { Bytes::new() };

@@ -6,14 +6,15 @@ use sidelight_proto::v1::GapReason;
 
 use super::entry::Entry;
 
-/// The reasons that a sidecar gives.
-const REASONS: [GapReason; 6] = [
+/// The reasons that a sidecar gives, and the loss of archived output for space.
+const REASONS: [GapReason; 7] = [
     GapReason::Rotated,
     GapReason::Truncated,
     GapReason::Deleted,
     GapReason::Capped,
     GapReason::Unreadable,
     GapReason::ContainerLogger,
+    GapReason::Evicted,
 ];
 
 #[derive(Clone, Copy, Default)]
@@ -26,8 +27,14 @@ impl Intake {
     pub(crate) fn count(&mut self, entry: &Entry) {
         if entry.is_data() {
             self.bytes += entry.span;
-        } else if let Some(index) = REASONS.iter().position(|reason| *reason == entry.reason()) {
-            self.gaps[index] += 1;
+        } else {
+            self.count_gaps(entry.reason(), 1);
+        }
+    }
+
+    pub(super) fn count_gaps(&mut self, reason: GapReason, count: u64) {
+        if let Some(index) = REASONS.iter().position(|known| *known == reason) {
+            self.gaps[index] += count;
         }
     }
 

@@ -136,11 +136,12 @@ impl Read {
             Some(From::TailBytes(bytes)) => size.saturating_sub(bytes),
             Some(From::TailLines(lines)) => tail::start_of_last_lines(&mut reader.file, size, lines).await?,
         };
+        let has_known_gap = reader.file.has_gap_from(reader.offset, &extent).await?;
         let source = Some(reader.file.attempt.source(&reader.file.name));
         Ok(Opened::Found(Reading {
             start: Start { source, offset: reader.offset, size },
             is_final: reader.stop.is_some_and(|(_, reason)| reason != EndReason::MoreMayFollow),
-            has_known_gap: reader.offset < extent.whole_from,
+            has_known_gap,
             events: super::until_stopping(&shared, place, reader.events()),
         }))
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sidelight_proto::v1::{GapReason, Source};
+use sidelight_proto::v1::Source;
 
 use super::cursor::Cursor;
 use super::entry::{Entry, PAGE_BYTES};
@@ -83,8 +83,8 @@ pub(super) async fn scan(
             ItemKind::Naming(naming) => {
                 drop(scan.happenings.insert(sequence, Happening::Naming(origin, naming)))
             }
-            ItemKind::Expired { first_sequence, until } => {
-                let gap = Entry { sequence, ..Entry::gap(0, GapReason::Expired, Some(until)) };
+            ItemKind::Expired { first_sequence, until, reason } => {
+                let gap = Entry { sequence, ..Entry::gap(0, reason, Some(until)) };
                 scan.add(&origin, loss(gap, first_sequence, cursor));
             }
             ItemKind::Sealed(segment) => {

@@ -1,17 +1,17 @@
 //! Seals recent output into blocks, expires old blocks and deletes stray ones.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use sidelight_proto::time::now_ms;
 use tokio::time::Instant;
 
-use super::block;
+use super::{block, evict};
 use crate::store::{Result, StoreError, blocking};
 use crate::{Shared, disk};
 
-const BLOCK_KIND: &str = "output";
+pub(super) const BLOCK_KIND: &str = "output";
 const TIDY_EVERY: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 const SWEEP_EVERY: Duration = Duration::from_secs(3600);
@@ -53,21 +53,35 @@ pub(super) async fn tidy(shared: &Arc<Shared>, now_ms: i64) -> Result<()> {
         let max_bytes = shared.config.output_bytes_allowed().min(shared.disk.output_limit());
         let state = shared.store.output_state().await?;
         let excess_bytes = state.bytes().saturating_sub(max_bytes);
-        let is_over_limit = excess_bytes > 0 && state.oldest_block_ms.is_some();
-        let went_on = if is_over_limit || is_older(state.oldest_block_ms, config.retention) {
-            match expire_oldest(shared).await {
-                Err(StoreError::Full) => {
-                    expire_on_full_disk(shared, excess_bytes, |ms| is_older(Some(ms), config.retention))
-                        .await?
+        let block_bytes = (config.block_bytes.min(max_bytes / u64::from(BLOCKS_PER_LIMIT)))
+            .clamp(1, shared.disk.unsealed_limit() / 2);
+        let dropped = if is_older(state.oldest_block_ms, config.retention) {
+            expire_oldest(shared).await
+        } else if excess_bytes > 0 && state.oldest_block_ms.is_some() {
+            match evict::larger_runs(shared, excess_bytes, max_bytes).await {
+                // Where the excess is only in what waits to be sealed, it can give way once that is done.
+                Ok(false) if state.sealed_bytes + block_bytes > max_bytes => {
+                    evict::oldest_block(shared).await
                 }
-                outcome => outcome?,
+                outcome => outcome,
             }
         } else {
-            disk::make_room(shared).await;
-            let block_bytes = (config.block_bytes.min(max_bytes / u64::from(BLOCKS_PER_LIMIT)))
-                .clamp(1, shared.disk.unsealed_limit() / 2);
-            let is_due = state.recent_bytes >= block_bytes || is_older(state.oldest_recent_ms, seal_after);
-            is_due && seal(shared, block_bytes).await?
+            Ok(false)
+        };
+        let went_on = match dropped {
+            Ok(false) => {
+                disk::make_room(shared).await;
+                let is_due =
+                    state.recent_bytes >= block_bytes || is_older(state.oldest_recent_ms, seal_after);
+                if is_due { seal(shared, block_bytes).await } else { Ok(false) }
+            }
+            outcome => outcome,
+        };
+        let went_on = match went_on {
+            Err(StoreError::Full) => {
+                expire_on_full_disk(shared, excess_bytes, |ms| is_older(Some(ms), config.retention)).await?
+            }
+            outcome => outcome?,
         };
         if !went_on {
             break;
@@ -83,22 +97,25 @@ async fn expire_on_full_disk(
     mut excess_bytes: u64,
     is_old: impl Fn(i64) -> bool,
 ) -> Result<bool> {
-    let mut still_listed = 0;
+    // For each block that is deleted and still listed, whether it had passed retention.
+    let mut still_listed = VecDeque::new();
     for (name, bytes, newest_ms) in shared.store.output_blocks_by_age().await? {
         if excess_bytes == 0 && !is_old(newest_ms) {
             break;
         }
         shared.store.blocks().delete(&name).await?;
         excess_bytes = excess_bytes.saturating_sub(bytes as u64);
-        still_listed += 1;
-        while still_listed > 0 {
-            match expire_oldest(shared).await {
+        still_listed.push_back(is_old(newest_ms));
+        while let Some(was_old) = still_listed.front().copied() {
+            let outcome =
+                if was_old { expire_oldest(shared).await } else { evict::oldest_block(shared).await };
+            match outcome {
                 Err(StoreError::Full) => break,
                 outcome => _ = outcome?,
             }
-            still_listed -= 1;
+            still_listed.pop_front();
         }
-        if still_listed == 0 {
+        if still_listed.is_empty() {
             return Ok(true);
         }
     }

@@ -30,7 +30,7 @@ pub(crate) struct Stream {
     pub(super) run_key: i64,
     pub(crate) size: u64,
     pub(crate) line_start: u64,
-    pub(super) gap_until: u64,
+    pub(crate) gap_until: u64,
     pub(super) expired_until: u64,
     pub(crate) ended: bool,
 }

@@ -1,5 +1,7 @@
 //! Lists blocks of output as they are sealed, and drops them as they expire.
 
+mod eviction;
+
 use super::output::{ROW_BYTES, unsigned};
 use super::runs::message;
 use super::sql::{Connection, params};
@@ -90,18 +92,7 @@ impl Store {
             let bytes = (bytes + ROW_BYTES * segments.len() as u64) as i64;
             db.prepare_cached("INSERT INTO output_blocks VALUES (?, ?, ?, ?)")?
                 .execute(params![range.last_sequence, name, bytes, range.newest_ms])?;
-            let rows = segments.iter().map(|segment| [
-                    segment.last_sequence,
-                    segment.first_sequence,
-                    segment.stream,
-                    segment.start_offset as i64,
-                    segment.end_offset as i64,
-                    segment.line_start as i64,
-                    segment.position.into(),
-                    segment.length.into(),
-                    segment.checksum.into(),
-                ]);
-            db.execute_each("INSERT INTO output_segments VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)?;
+            list_segments(db, &segments)?;
             db.prepare_cached("DELETE FROM output_chunks WHERE sequence <= ?")?.execute([range.last_sequence])?;
             db.prepare_cached(
                 "UPDATE output_state SET sealed_sequence = ?, recent_bytes = recent_bytes - ?, sealed_bytes = sealed_bytes + ?",
@@ -148,10 +139,23 @@ impl Store {
         let sql = "SELECT name, bytes, newest_ms FROM output_blocks ORDER BY last_sequence";
         self.read(|db| db.prepare_cached(sql)?.query_map([], |row| row.try_into())?.collect()).await
     }
+}
 
-    pub(crate) async fn has_expired(&self, segment: &Segment) -> Result<bool> {
-        Ok(self.output_state().await?.expired_sequence >= segment.last_sequence)
-    }
+fn list_segments(db: &Connection, segments: &[Segment]) -> Result<()> {
+    let rows = segments.iter().map(|segment| {
+        [
+            segment.last_sequence,
+            segment.first_sequence,
+            segment.stream,
+            segment.start_offset as i64,
+            segment.end_offset as i64,
+            segment.line_start as i64,
+            segment.position.into(),
+            segment.length.into(),
+            segment.checksum.into(),
+        ]
+    });
+    db.execute_each("INSERT INTO output_segments VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows).map(drop)
 }
 
 pub(super) fn state(db: &Connection) -> Result<OutputState> {

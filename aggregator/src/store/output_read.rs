@@ -1,6 +1,7 @@
 //! Finds stored output: by stream and offset for readers, and by sequence number for subscribers.
 
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
+use sidelight_proto::v1::GapReason;
 
 use super::agents::Progress;
 use super::output::{Stream, find, load, unsigned};
@@ -25,6 +26,7 @@ const SEGMENT_COLUMNS: &str = "
 pub(crate) enum Stretch {
     Expired {
         until: u64,
+        reason: GapReason,
     },
     Sealed(Segment),
     /// Empty at the stream's present end.
@@ -53,6 +55,7 @@ pub(crate) enum ItemKind {
     Expired {
         first_sequence: i64,
         until: u64,
+        reason: GapReason,
     },
     Sealed(Segment),
     Recent {
@@ -93,6 +96,17 @@ impl Store {
     pub(crate) async fn output_stretch(&self, id: i64, offset: u64) -> Result<Option<(Stream, Stretch)>> {
         self.read(move |db| load(db, id)?.map(|found| Ok((found, stretch(db, &found, offset)?))).transpose())
             .await
+    }
+
+    /// Where the segment that ends at this sequence number is by now, or why it has gone.
+    pub(crate) async fn output_segment(&self, last_sequence: i64) -> Result<Result<Segment, GapReason>> {
+        self.read(move |db| {
+            let sql = format!("SELECT {SEGMENT_COLUMNS} FROM output_segments g WHERE g.last_sequence = ?");
+            let found =
+                db.prepare_cached(&sql)?.query_optional([last_sequence], |row| segment_from_row(row, 0))?;
+            Ok(found.ok_or(loss_reason(last_sequence, state(db)?.expired_sequence)))
+        })
+        .await
     }
 
     /// The index from just after `after`. It may stop short of `until`, but it always gets further.
@@ -192,12 +206,22 @@ fn segment_from_row(row: &Row, first: usize) -> Result<Segment> {
     })
 }
 
+/// Only retention moves the store's `expired_sequence`, so what is lost beyond it gave way for space.
+fn loss_reason(sequence: i64, expired_sequence: i64) -> GapReason {
+    if sequence > expired_sequence { GapReason::Evicted } else { GapReason::Expired }
+}
+
 fn stretch(db: &Connection, stream: &Stream, offset: u64) -> Result<Stretch> {
     if offset >= stream.size {
         return Ok(Stretch::Recent(Vec::new()));
     }
     if offset < stream.expired_until {
-        return Ok(Stretch::Expired { until: stream.expired_until });
+        let sql = "SELECT coalesce(s.expired_sequence, 0), o.expired_sequence
+                   FROM output_streams s, output_state o WHERE s.id = ?";
+        let reason = db
+            .prepare_cached(sql)?
+            .query_row([stream.id], |row| Ok(loss_reason(row.get(0)?, row.get(1)?)))?;
+        return Ok(Stretch::Expired { until: stream.expired_until, reason });
     }
     let place = [stream.id, offset as i64];
     let sealed = db
@@ -228,16 +252,11 @@ fn index(db: &Connection, after: i64, until: i64) -> Result<Index> {
     let mut index = Index { items: Vec::new(), until, forgotten: Vec::new() };
     if after < expired_sequence {
         index.until = until.min(expired_sequence);
-        let query =
-            "SELECT id, run_key, file, expired_sequence, first_sequence, expired_until FROM output_streams
-                     WHERE expired_sequence > ? AND expired_sequence <= ? ORDER BY expired_sequence";
-        index.add(db, after, query, |row| {
-            Ok(ItemKind::Expired { first_sequence: row.get(4)?, until: unsigned(row, 5)? })
-        })?;
     } else if after < sealed_sequence {
-        let block_end: i64 = db
+        let block_end = db
             .prepare_cached("SELECT min(last_sequence) FROM output_blocks WHERE last_sequence > ?")?
-            .query_row([after], |row| row.get(0))?;
+            .query_row([after], |row| row.get::<Option<i64>>(0))?
+            .unwrap_or(sealed_sequence);
         index.until = until.min(block_end);
         index.items = segments(db, after, block_end)?;
     } else {
@@ -245,6 +264,15 @@ fn index(db: &Connection, after: i64, until: i64) -> Result<Index> {
                      FROM output_chunks c CROSS JOIN output_streams s ON s.id = c.stream
                      WHERE sequence > ? AND sequence <= ? ORDER BY sequence";
         index.add(db, after, query, |row| Ok(ItemKind::Recent { bytes: unsigned(row, 4)? as usize }))?;
+    }
+    if after < sealed_sequence {
+        let query =
+            "SELECT id, run_key, file, expired_sequence, first_sequence, expired_until FROM output_streams
+                     WHERE expired_sequence > ? AND expired_sequence <= ? ORDER BY expired_sequence";
+        index.add(db, after, query, |row| {
+            let reason = loss_reason(row.get(3)?, expired_sequence);
+            Ok(ItemKind::Expired { first_sequence: row.get(4)?, until: unsigned(row, 5)?, reason })
+        })?;
     }
     let query = "SELECT id, run_key, file, end_sequence FROM output_streams
                  WHERE end_sequence > ? AND end_sequence <= ? ORDER BY end_sequence";
@@ -308,7 +336,7 @@ fn item(row: &Row, kind: ItemKind) -> Result<Item> {
 }
 
 /// The segments of one block that reach past `after`.
-fn segments(db: &Connection, after: i64, block_end: i64) -> Result<Vec<Item>> {
+pub(super) fn segments(db: &Connection, after: i64, block_end: i64) -> Result<Vec<Item>> {
     let mut statement = db.prepare_cached(&format!(
         "SELECT s.id, run_key, file, g.first_sequence, {SEGMENT_COLUMNS}
          FROM output_segments g CROSS JOIN output_streams s ON s.id = g.stream
@@ -325,22 +353,32 @@ fn moment(db: &Connection, time_ms: i64) -> Result<Moment> {
     };
     let state = state(db)?;
     let of_expired = "FROM output_streams WHERE expired_sequence IS NOT NULL";
-    let query = format!("SELECT expired_ms >= ? {of_expired} ORDER BY expired_sequence DESC");
-    if first(&query, time_ms)? == Some(1) {
-        let query =
-            format!("SELECT expired_sequence {of_expired} AND expired_ms < ? ORDER BY expired_sequence DESC");
-        return Ok(Moment::After(first(&query, time_ms)?.unwrap_or(0)));
+    let query =
+        format!("SELECT expired_sequence {of_expired} AND expired_ms < ? ORDER BY expired_sequence DESC");
+    let last_older_loss = first(&query, time_ms)?.unwrap_or(0);
+    let query =
+        format!("SELECT expired_sequence {of_expired} AND expired_sequence > ? ORDER BY expired_sequence");
+    let first_newer_loss = first(&query, last_older_loss)?;
+    if first_newer_loss.is_some_and(|sequence| sequence <= state.expired_sequence) {
+        return Ok(Moment::After(last_older_loss));
     }
-    let query = "SELECT last_sequence FROM output_blocks WHERE newest_ms >= ? ORDER BY last_sequence";
-    if let Some(block_end) = first(query, time_ms)? {
+    // Blocks that gave way for space are gone from between the others.
+    let start_of = |block_end: i64| -> Result<i64> {
         let query =
             "SELECT last_sequence FROM output_blocks WHERE last_sequence < ? ORDER BY last_sequence DESC";
-        let after = first(query, block_end)?.unwrap_or(state.expired_sequence);
+        Ok(first(query, block_end)?.unwrap_or(state.expired_sequence).max(last_older_loss))
+    };
+    let query = "SELECT last_sequence FROM output_blocks WHERE newest_ms >= ? ORDER BY last_sequence";
+    if let Some(block_end) = first(query, time_ms)? {
+        let after = start_of(block_end)?;
         let segments = segments(db, after, block_end)?.into_iter().filter_map(|item| match item.kind {
             ItemKind::Sealed(segment) => Some(segment),
             _ => None,
         });
         return Ok(Moment::InBlock(after, segments.collect()));
+    }
+    if first_newer_loss.is_some() {
+        return Ok(Moment::After(start_of(i64::MAX)?));
     }
     let recent =
         first("SELECT sequence - 1 FROM output_chunks WHERE archived_ms >= ? ORDER BY sequence", time_ms)?;

@@ -69,11 +69,85 @@ async fn keeps_the_newest_100_kb(server: TestServer) {
         (state.bytes() <= 100_000 && state.recent_bytes < 12_500).then_some(())
     })
     .await;
-    let call = read(&server, of_task("t")).await;
+    let call = sidecar.output.serving(no_sandbox, read(&server, of_task("t"))).await;
     let expired = 400_000 - call.bytes.len();
     assert!((300_000..330_000).contains(&expired), "{expired}");
-    assert_eq!(call.gaps, [gap(0, GapReason::Expired, Some(expired as u64))]);
+    assert_eq!(call.gaps, [gap(0, GapReason::Evicted, Some(expired as u64))]);
     assert!(call.bytes == written[expired..]);
+}
+
+fn no_sandbox(_: &SandboxRequest) -> Answer {
+    Answer::Refusal(Refusal { code: Code::NotFound.into(), message: "the sandbox is gone".into() })
+}
+
+/// Archives 400 kB as the task `flood`, and gives them once the archive is within 100 kB.
+async fn flood(server: &TestServer, sidecar: &mut Sidecar) -> Vec<u8> {
+    let mut file = sidecar.start(&finished("flood", "c-flood"), "").await;
+    let mut written = vec![0; 400_000];
+    fastrand::Rng::with_seed(1).fill(&mut written);
+    sidecar.output.commit(written.chunks(5000).map(|part| file.data(part)).collect()).await.unwrap();
+    sidecar.output.end(&file).await;
+    let store = &server.shared().store;
+    eventually(async || {
+        let state = store.output_state().await.unwrap();
+        (state.bytes() <= 100_000 && state.recent_bytes < 12_500).then_some(())
+    })
+    .await;
+    written
+}
+
+#[tokio::test]
+async fn the_largest_run_gives_way_and_a_line_stays_in_its_place_until_retention() {
+    for has_own_block in [false, true] {
+        let server = TestServer::with(|config| config.output.max_bytes = 100_000).await;
+        let mut sidecar = Sidecar::connect(&server, "a").await;
+        let from_start = Subscriber::begin(&server, everything()).await.unwrap().request;
+        sidecar.archive(&finished("quiet", "c"), "a line\n").await;
+        if has_own_block {
+            seal(&server).await;
+        }
+        let written = flood(&server, &mut sidecar).await;
+
+        assert_eq!(read(&server, of_task("quiet")).await.outcome(), ("a line\n", EndReason::RunEnded, true));
+        let call = sidecar.output.serving(no_sandbox, read(&server, of_task("flood"))).await;
+        let lost = written.len() - call.bytes.len();
+        assert_eq!(call.gaps, [gap(0, GapReason::Evicted, Some(lost as u64))]);
+        assert!(call.bytes == written[lost..]);
+        let evicted = format!("flood EVICTED 0 Some({lost})");
+        for request in [from_start, SubscribeOutputRequest { since: Some(from_ms(0)), ..everything() }] {
+            let mut subscriber = Subscriber::begin(&server, request).await.unwrap();
+            subscriber.expect(&["quiet a line\n", "quiet end true", evicted.as_str()]).await;
+        }
+        assert!(!reports_damage(&server).await);
+
+        upkeep::tidy(server.shared(), now_ms() + 8 * DAY_MS).await.unwrap();
+        assert_eq!(read(&server, of_task("quiet")).await.gaps, [gap(0, GapReason::Expired, Some(7))]);
+        assert_eq!(server.shared().store.output_state().await.unwrap().bytes(), 0);
+    }
+}
+
+#[tokio::test]
+async fn what_gave_way_is_read_from_the_sandbox_unless_its_start_is_rotated_away() {
+    let server = TestServer::with(|config| config.output.max_bytes = 100_000).await;
+    let mut sidecar = Sidecar::connect(&server, "a").await;
+    let written = flood(&server, &mut sidecar).await;
+    for rotated in [0, 1000] {
+        let content = &written[rotated..];
+        let sandbox = |request: &SandboxRequest| {
+            let Some(Action::Read(asked)) = &request.action else { panic!("{request:?}") };
+            let rest = &content[asked.offset as usize..];
+            let mut file = File { id: 0, offset: asked.offset };
+            let chunks = vec![file.data(&rest[..rest.len().min(asked.max_bytes as usize).min(100_000)])];
+            Answer::Part(FilePart {
+                chunks,
+                checkpoint: file.offset.to_string().into(),
+                size: content.len() as u64,
+            })
+        };
+        let call = sidecar.output.serving(sandbox, read(&server, of_task("flood"))).await;
+        assert!(written.ends_with(&call.bytes));
+        assert_eq!((call.bytes.len() == written.len(), call.end.complete), (rotated == 0, rotated == 0));
+    }
 }
 
 #[tokio::test]
