@@ -7,6 +7,7 @@ mod choose;
 mod config;
 mod cursor;
 pub(crate) mod entry;
+mod evict;
 mod feed;
 mod file;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -21,6 +22,7 @@ mod others;
 mod paths;
 mod presence;
 pub(crate) mod read;
+mod refill;
 mod relay;
 mod scan;
 mod state;
