@@ -23,9 +23,9 @@ pub(crate) struct Tally {
     pub(crate) cpu_periods: u64,
     #[prost(uint64, tag = "8")]
     pub(crate) cpu_throttled_periods: u64,
-    /// The first counter that was read. The first release did not store it.
-    #[prost(uint64, optional, tag = "9")]
-    cpu_baseline_nanos: Option<u64>,
+    /// One more than the first counter that was read. It is 0 if that is unknown, as in the first release's tallies.
+    #[prost(uint64, tag = "9")]
+    pub(crate) cpu_baseline: u64,
 }
 
 impl Tally {
@@ -36,11 +36,13 @@ impl Tally {
 
     /// The CPU time that its intervals have put into history, if that is known.
     pub(crate) fn cpu_nanos_in_history(&self) -> Option<u64> {
-        self.cpu_nanos.map_or(Some(0), |nanos| Some(nanos.saturating_sub(self.cpu_baseline_nanos?)))
+        self.cpu_nanos.map_or(Some(0), |nanos| Some(nanos.saturating_sub(self.cpu_baseline.checked_sub(1)?)))
     }
 
     pub(crate) fn add(&mut self, interval: &Interval) {
-        self.cpu_baseline_nanos = self.cpu_baseline_nanos.or(interval.cpu_baseline_nanos);
+        if let Some(nanos) = interval.cpu_baseline_nanos {
+            self.cpu_baseline = nanos.saturating_add(1);
+        }
         self.until_ms = interval.end_ms;
         if let Some(nanos) = interval.cpu_nanos.or(interval.cpu_baseline_nanos) {
             self.cpu_nanos = Some(self.cpu_nanos.unwrap_or(0).saturating_add(nanos));

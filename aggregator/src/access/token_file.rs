@@ -24,7 +24,7 @@ const MAX_VALUES: usize = 1000;
 /// In lower-case hexadecimal.
 pub(super) type Digest = String;
 
-pub(super) struct Entry {
+pub(crate) struct Entry {
     name: String,
     pub(super) caller: Caller,
 }

@@ -125,7 +125,12 @@ async fn of_output(shared: &Shared) -> Vec<Family> {
         (Arc::new(vec![("reason", reason.as_str_name().to_lowercase())]), count as f64)
     };
     let series = intake.gaps().map(by_reason).collect();
-    let gaps = Family { scope: "", name: "gaps_total", help: "Gaps that sidecars reported.", series };
+    let gaps = Family {
+        scope: "",
+        name: "gaps_total",
+        help: "Gaps that sidecars reported, or that were made for space.",
+        series,
+    };
     figures.into_iter().map(single).chain([gaps]).map(|family| Family { scope: "output", ..family }).collect()
 }
 

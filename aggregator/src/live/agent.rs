@@ -312,7 +312,7 @@ impl Agent {
             }
             // The sample that held the final counter may have been thinned out of the spool.
             if end.cpu_nanos > live.run.tally.cpu_nanos {
-                let last = Sample { cpu_nanos: end.cpu_nanos, ..Default::default() };
+                let last = Sample { run_key: live.run.key(), cpu_nanos: end.cpu_nanos, ..Default::default() };
                 pending.intervals.add(live.sample(&last, end.at_ms.max(until_ms), pace));
             }
             // After the last sample, a moment is not worth calling unmeasured.

@@ -33,7 +33,6 @@ pub(crate) struct LiveRun {
     pub(crate) readings: Readings,
     /// The same for all runs of one framework, with its name and principal, and one role.
     pub(crate) owner: u64,
-    key: u64,
     cpu: CpuWindow,
     /// When the newest RSS was read.
     rss_ms: i64,
@@ -46,7 +45,6 @@ impl LiveRun {
     /// Boxed, as a table of them is up to half empty.
     pub(super) fn new(run: Run) -> Box<Self> {
         let mut live = Box::new(Self {
-            key: run.key(),
             run,
             heard_ms: None,
             growth: Growth::default(),
@@ -96,7 +94,7 @@ impl LiveRun {
             rss_bytes: sample.rss_bytes,
             cpu_periods: rise(sample.cpu_periods, Counter::Periods),
             cpu_throttled_periods: rise(sample.cpu_throttled_periods, Counter::ThrottledPeriods),
-            ..self.interval(end_ms, length_ms, pace)
+            ..self.interval(sample.run_key, end_ms, length_ms, pace)
         };
         self.run.tally.add(&interval);
         self.remember(&interval);
@@ -115,7 +113,7 @@ impl LiveRun {
         if self.run.is_nested() || start_ms <= 0 || end_ms <= start_ms {
             return None;
         }
-        let interval = self.interval(end_ms, end_ms - start_ms, pace);
+        let interval = self.interval(self.run.key(), end_ms, end_ms - start_ms, pace);
         self.run.tally.add(&interval);
         Some(interval)
     }
@@ -138,10 +136,10 @@ impl LiveRun {
         }
     }
 
-    fn interval(&self, end_ms: i64, length_ms: i64, pace: Pace) -> Interval {
+    fn interval(&self, run_key: u64, end_ms: i64, length_ms: i64, pace: Pace) -> Interval {
         let allocation = self.run.record.allocation.unwrap_or_default();
         Interval {
-            run_key: self.key,
+            run_key,
             end_ms,
             length_ms,
             bridged: length_ms > pace.patience_ms(),

@@ -76,6 +76,7 @@ fn news(random: &mut Rng, index: usize) -> (RunRecord, Option<Tally>) {
     let figure = |random: &mut Rng| (random.u8(..5) > 0).then(|| random.u64(..20) * 700_000_001);
     let length_ms = random.choice([-5, 0, 60_000, 60_001, HOUR_MS, 30 * HOUR_MS, 800 * HOUR_MS]).unwrap();
     let end = (random.u8(..3) > 0).then(|| RunEnd {
+        time_is_unknown: false,
         at_ms: started_at_ms + length_ms,
         cpu_nanos: figure(random),
         cpu_exact: random.bool(),
