@@ -185,6 +185,10 @@ impl Daemon {
         fs::rename(self.path("new clock"), self.path("clock")).unwrap();
     }
 
+    pub(crate) fn is_clock_behind(&self) -> bool {
+        self.clock_ahead_seconds.is_some_and(|seconds| seconds < 0)
+    }
+
     /// Kills it and deletes its directory.
     pub(crate) fn lose_directory(&mut self) {
         self.kill();

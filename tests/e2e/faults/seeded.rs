@@ -81,7 +81,7 @@ impl Fault {
                 | HostDies
                 | NewAgentId
                 | LoseStateDirectory
-                | SecondSidecar
+                | SecondSidecar | StepClock
         )
     }
 }
@@ -124,6 +124,10 @@ async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
         while_connected += faults.len() * usize::from(is_connected);
         println!("{faults:?} on agent {agent}");
         let began = SystemTime::now();
+        // The stand-in's files keep the true time, so such a sidecar takes a new run's start for a later one.
+        for (agent, _) in rig.hosts.iter().enumerate().filter(|(_, host)| host.sidecar.is_clock_behind()) {
+            rig.blind_spots.get_or_insert_default().note(agent, began);
+        }
         round(&mut rig, &mut witness, faults, agent, rng.fork()).await;
         let blind_spots = rig.blind_spots.get_or_insert_default();
         faults

@@ -113,7 +113,11 @@ async fn the_largest_run_gives_way_and_a_line_stays_in_its_place_until_retention
         let lost = written.len() - call.bytes.len();
         assert_eq!(call.gaps, [gap(0, GapReason::Evicted, Some(lost as u64))]);
         assert!(call.bytes == written[lost..]);
-        let evicted = format!("flood EVICTED 0 Some({lost})");
+        // Once its cursor has passed the stream's start, a subscriber is told only where the loss ends.
+        let evicted = match has_own_block {
+            false => format!("flood EVICTED {} None", lost - 1),
+            true => format!("flood EVICTED 0 Some({lost})"),
+        };
         for request in [from_start, SubscribeOutputRequest { since: Some(from_ms(0)), ..everything() }] {
             let mut subscriber = Subscriber::begin(&server, request).await.unwrap();
             subscriber.expect(&["quiet a line\n", "quiet end true", evicted.as_str()]).await;
