@@ -294,9 +294,7 @@ impl Tracker {
     fn figure_findings(&self, runs: &[&Run]) -> Vec<Finding> {
         let mut findings = Vec::new();
         let is_measured = |run: &&&Run| run.counter.total().is_some();
-        // A Docker run has no container until its image has been pulled.
-        let running =
-            runs.iter().filter(|run| is_measured(run) || !(run.docker && run.is_launching())).count();
+        let running = runs.iter().filter(|run| is_measured(run) || !self.host.awaits_docker(run)).count();
         let measured = runs.iter().filter(is_measured).count();
         if measured < running {
             findings.push(finding(

@@ -123,11 +123,14 @@ impl Host {
         Rules { flags: containerizer.and(self.flags.as_ref()), docker, ..self.rules() }
     }
 
-    /// `None` for a custom executor that could be either's, as the agent's state does not say.
+    /// `None` if it could be either's. The agent's state does not say for a custom executor, nor for a task
+    /// that is queued, as it is while its image is pulled.
     pub(super) fn containerizer(&self, run: &Run) -> Option<Containerizer> {
         let is_docker_only = self.flags.as_ref().is_some_and(|flags| flags.containerizers == ["docker"]);
         let is_described = match run.record.kind() {
-            RunKind::Command => !run.record.tasks.is_empty() && run.listed && self.has_state(),
+            RunKind::Command => {
+                run.record.tasks.iter().any(|task| !task.state.is_empty()) && run.listed && self.has_state()
+            }
             kind => matches!(kind, RunKind::TaskGroup | RunKind::Nested),
         };
         if run.docker || is_docker_only {
@@ -136,6 +139,11 @@ impl Host {
             let is_found = run.has_runtime_dir || run.probe.cgroup.is_some();
             (is_found || is_described || !self.may_have_docker()).then_some(Containerizer::Mesos)
         }
+    }
+
+    /// Whether a run may still be waiting for Docker to pull its image and start its container.
+    pub(super) fn awaits_docker(&self, run: &Run) -> bool {
+        self.containerizer(run) != Some(Containerizer::Mesos) && run.is_launching()
     }
 
     pub(super) fn has_state(&self) -> bool {

@@ -49,8 +49,8 @@ impl Tracker {
         let finds_docker = self.docker.sight().is_some_and(|sight| sight.has_matched);
         let lacks_source = live().any(|run| {
             // For a container that has yet to start, the agent runs `docker inspect` at each request.
-            let is_launching = if run.docker {
-                finds_docker && run.is_launching()
+            let is_launching = if self.host.awaits_docker(run) {
+                finds_docker
             } else {
                 run.has_runtime_dir && !run.pid_unconfirmed && run.discovered.elapsed() < LAUNCH_TIME
             };

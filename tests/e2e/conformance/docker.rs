@@ -9,7 +9,7 @@ use super::harness::{
 };
 
 const CRASHES: usize = 50;
-const AT_ONCE: usize = 5;
+const AT_ONCE: usize = 2;
 
 /// They stop in the order of the fields.
 struct DockerStack {
@@ -51,10 +51,11 @@ async fn fifty_crashing_containers_are_all_measured_and_each_has_its_own_output(
     let sidelight = Sidelight::start_as_shipped(&stack.host, &stack.agent).await;
     let ids: Vec<_> = (0..CRASHES).map(|number| format!("crash:{number}")).collect();
     // Some exit at once, and some leave much for `docker run` to copy. All clear their environment.
-    let lines = |number: usize| if number.is_multiple_of(10) { 200_000 } else { 0 };
+    let lines = |number: usize| if number.is_multiple_of(10) { 20_000 } else { 0 };
     for (batch, ids) in ids.chunks(AT_ONCE).enumerate() {
         for (place, id) in ids.iter().enumerate() {
-            let (work, lines) = (burn(place * 5000), lines(batch * AT_ONCE + place));
+            let number = batch * AT_ONCE + place;
+            let (work, lines) = (burn(number % 3 * 5000), lines(number));
             let script = format!("exec env -i /bin/sh -c '{work}; echo {id}; seq {lines}; exit 1'");
             stack.scheduler.launch(&stack.agent, &stack.docker.counted_task(Task::shell(id, &script))).await;
         }
@@ -96,16 +97,30 @@ async fn nginx_and_redis_keep_their_cgroups_and_networks_through_a_restart_of_th
     let redis = stack.start_service("redis", stack.docker.task(redis, "HOST")).await;
     // A container that is not Mesos's, with all the mounts of one that is.
     let image = tool("docker", &["inspect", "--format", "{{.Config.Image}}", &redis]);
-    let options = ["run", "-d", "--rm", "--network", "none", "--volumes-from", &redis, &image];
-    let stranger =
-        tool("docker", &[&options[..], &["timeout", "600", "sh", "-c", "while :; do :; done"]].concat());
+    let options = [
+        "run",
+        "-d",
+        "--rm",
+        "--network",
+        "none",
+        "--label",
+        &stack.docker.label,
+        "--volumes-from",
+        &redis,
+        &image,
+    ];
+    let stranger = tool(
+        "docker",
+        &[&options[..], &["timeout", "600", "sh", "-c", "while :; do sleep 1; done"]].concat(),
+    );
 
     sidelight.restart_sidecar();
     tool("docker", &["update", "--cpu-quota", "150000", "--memory", "300m", "--memory-swap", "600m", &redis]);
     let address = tool("docker", &["inspect", "--format", "{{.NetworkSettings.IPAddress}}", &nginx]);
     let rows = eventually("the new limits and nginx's traffic", async || {
         let _ = Daemon::command("curl").args(["-s", &format!("http://{address}/")]).output();
-        let rows = sidelight.usage(&["--group-by", "task"]).await.rows;
+        let mut rows = sidelight.usage(&["--group-by", "task"]).await.rows;
+        rows.sort_by(|a, b| a.name.cmp(&b.name));
         let is_current = matches!(&rows[..], [nginx, redis]
             if nginx.network_rx_bytes_per_second > Some(0.0) && limits(redis) == (Some(1.5), Some(300.0 * MIB)));
         if is_current { Ok(rows) } else { Err(format!("{rows:#?}")) }

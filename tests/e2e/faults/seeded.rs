@@ -81,7 +81,8 @@ impl Fault {
                 | HostDies
                 | NewAgentId
                 | LoseStateDirectory
-                | SecondSidecar | StepClock
+                | SecondSidecar
+                | StepClock
         )
     }
 }

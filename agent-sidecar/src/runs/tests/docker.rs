@@ -321,3 +321,17 @@ fn the_isolators_are_mentioned_only_once_the_mesos_containerizer_is_used() {
     bench.poll(&[docker_run("c", "TASK_RUNNING"), command("plain", "plain")], &[]);
     assert!(bench.finding("no-cgroup-isolators").is_some());
 }
+
+#[test]
+fn a_task_that_is_queued_while_its_image_is_pulled_is_no_problem() {
+    let mut bench = Bench::new("posix/cpu,posix/mem");
+    bench.flags.as_mut().unwrap()["containerizers"] = json!("docker,mesos");
+    // An agent does not say which containerizer a queued task is for.
+    let mut queued = executor("t", "c", &[]);
+    queued["queued_tasks"] = json!([{ "id": "t", "name": "t", "resources": { "cpus": 0.5, "mem": 128 } }]);
+    bench.poll(&[queued], &[]);
+    assert_eq!(bench.records().last().unwrap().tasks[0].name, "t");
+    for code in ["containers-unmeasured", "no-cgroup-isolators", "unreadable-runtime-dir"] {
+        assert_eq!(bench.finding(code), None);
+    }
+}

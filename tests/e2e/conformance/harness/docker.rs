@@ -8,7 +8,7 @@ use super::{Agent, Daemon, Host, Task, cgroups, tool};
 pub(crate) struct Docker {
     image: String,
     /// The label on those containers.
-    label: String,
+    pub(crate) label: String,
     /// A parent cgroup that no other container has.
     parent: String,
 }
@@ -19,13 +19,16 @@ impl Docker {
 
     /// Without an image for tasks it says that the check is skipped.
     pub(crate) fn claim(_: &Host) -> Option<Self> {
-        let image =
-            Host::setting("SIDELIGHT_TASK_IMAGE", "a Docker image with sh, seq, nginx and redis-server")?;
+        let image = Host::setting(
+            "SIDELIGHT_TASK_IMAGE",
+            "a Docker image with sh, env, seq, sleep, timeout, nginx and redis-server",
+        )?;
+        assert_is_local(&image);
         let name = format!("sidelightconformance{}", uuid::Uuid::new_v4().simple());
         let is_systemd = tool("docker", &["info", "--format", "{{.CgroupDriver}}"]) == "systemd";
         Some(Self {
             image,
-            parent: if is_systemd { format!("{name}.slice") } else { name.clone() },
+            parent: if is_systemd { format!("{name}.slice") } else { format!("/{name}") },
             label: name,
         })
     }
@@ -41,11 +44,12 @@ impl Docker {
     }
 
     pub(crate) fn parent_cpu_seconds(&self) -> f64 {
-        cgroups::cpu_seconds(&self.parent)
+        cgroups::cpu_seconds(self.parent.trim_start_matches('/'))
     }
 
     /// Runs a sidecar from Sidelight's image with the options of docs/deploy.md.
     pub(crate) fn run_sidecar(&self, image: &str, host: &Host, agent: &Agent, aggregator: &str) {
+        assert_is_local(image);
         let runtime_dir = agent.work_dir.with_file_name("runtime");
         fs::create_dir_all(&runtime_dir).unwrap();
         let mounts = [
@@ -63,6 +67,11 @@ impl Docker {
         arguments.extend(flags.split_whitespace().chain(["--agent", &agent.url, "--aggregator", aggregator]));
         tool("docker", &arguments);
     }
+}
+
+/// Docker would otherwise ask a registry for it.
+fn assert_is_local(image: &str) {
+    tool("docker", &["image", "inspect", image]);
 }
 
 impl Drop for Docker {
