@@ -192,9 +192,15 @@ impl Daemon {
     /// Kills it and deletes its directory.
     pub(crate) fn lose_directory(&mut self) {
         self.kill();
-        // A mount point stays, and is emptied.
-        let _ = fs::remove_dir_all(self.files());
-        assert_eq!(fs::read_dir(self.files()).map_or(0, Iterator::count), 0);
+        // Removing a mount point from outside its namespace would unmount it.
+        let target = match &self.disk {
+            Some(disk) => vec![disk.path.to_str().unwrap(), "-mindepth", "1"],
+            None => vec![self.dir.to_str().unwrap()],
+        };
+        assert!(
+            !self.dir.exists()
+                || Command::new("find").args(target).arg("-delete").status().unwrap().success()
+        );
     }
 
     pub(crate) fn pid(&self) -> Pid {

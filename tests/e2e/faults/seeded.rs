@@ -106,7 +106,7 @@ async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
     config.agents[with_cgroups].cgroups_hierarchy = hierarchy.as_ref().map(|it| it.path().to_owned());
     let mut rig = Rig::beside(Cluster::start(config).await.unwrap().into(), Daemon::aggregator()).await;
     rig.workload.agent_with_cgroups = hierarchy.as_ref().map(|_| with_cgroups);
-    let mut has_small_disks = rig.aggregator.use_small_disk(192).await;
+    let mut has_small_disks = rig.aggregator.use_small_disk(128).await;
     for host in &mut rig.hosts {
         has_small_disks &= host.sidecar.use_small_disk(16).await;
     }

@@ -1,7 +1,7 @@
 //! A real file system that can be filled.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
@@ -12,6 +12,7 @@ use crate::disk::works;
 /// A tmpfs in a namespace that outlasts a daemon's restarts. It ends when its holder's stdin closes.
 pub(crate) struct SmallDisk {
     holder: Child,
+    mib: u64,
     /// Where this process sees it.
     pub(crate) path: PathBuf,
 }
@@ -28,7 +29,7 @@ impl SmallDisk {
             return None;
         }
         let holder = Command::new(words[0]).args(&words[1..]).stdin(Stdio::piped()).spawn().unwrap();
-        let disk = Self { path: format!("/proc/{}/root{dir}", holder.id()).into(), holder };
+        let disk = Self { path: format!("/proc/{}/root{dir}", holder.id()).into(), holder, mib };
         until(async || fs::remove_file(disk.path.join("mounted")), Result::is_ok).await.unwrap();
         Some(disk)
     }
@@ -41,7 +42,8 @@ impl SmallDisk {
     /// Has another file take all that is free.
     pub(crate) fn fill(&self) {
         let mut filler = File::options().create(true).append(true).open(self.path.join("filler")).unwrap();
-        assert_eq!(io::copy(&mut io::repeat(1), &mut filler).unwrap_err().kind(), ErrorKind::StorageFull);
+        let mut too_much = io::repeat(1).take((self.mib + 1) << 20);
+        assert_eq!(io::copy(&mut too_much, &mut filler).unwrap_err().kind(), ErrorKind::StorageFull);
     }
 
     pub(crate) fn free(&self) {
