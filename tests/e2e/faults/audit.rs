@@ -105,9 +105,8 @@ async fn check_runs(
             assert!(is_same || is_damaged(&output), "{id} reads otherwise than it did");
         }
         if let Some(blind_spots) = blind_spots {
-            let is_watched =
-                |time: &SystemTime| !blind_spots.cover(truth.agent, *time..witnesses[0].ends_seen[id]);
-            totals.watched_runs += usize::from(check_watched(run, truth, is_watched));
+            totals.watched_runs +=
+                usize::from(check_watched(run, truth, blind_spots, witnesses[0].ends_seen[id]));
         }
 
         totals.damaged_runs += usize::from(is_history_damaged || is_damaged(&output));
@@ -162,11 +161,13 @@ fn check_history(run: &Run, history: f64, is_damaged: bool) {
 }
 
 /// With no fault to explain it, nothing of a command task may be lacking. Says whether its total was checked.
-fn check_watched(run: &Run, truth: &Truth, is_watched: impl Fn(&SystemTime) -> bool) -> bool {
+fn check_watched(run: &Run, truth: &Truth, blind_spots: &BlindSpots, delivered: SystemTime) -> bool {
     if !run.executor_id.starts_with("job-") {
         return false;
     }
-    if truth.began.as_ref().is_some_and(&is_watched) {
+    let is_watched = |time: &SystemTime| !blind_spots.outages.touch(truth.agent, *time..delivered);
+    if truth.began.is_some_and(|time| is_watched(&time) && !blind_spots.skewed.touch(truth.agent, time..time))
+    {
         assert_eq!(run.cpu_seconds_outside_history, Some(0.0), "{run:?}");
     }
     let Some((_, seconds)) = truth.own_account.filter(|(time, _)| is_watched(time)) else { return false };

@@ -8,21 +8,25 @@ const START_UP: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub(crate) struct BlindSpots {
-    /// An agent, and when its sidecar was down or lost what it had not delivered.
-    outages: Vec<(usize, Range<SystemTime>)>,
+    /// When a sidecar was down, or lost what it had not delivered.
+    pub(crate) outages: Periods,
+    /// When a sidecar's clock was off. The stand-in's files keep the true time, so it cannot tell that a run is new.
+    pub(crate) skewed: Periods,
     /// The aggregator's blocks that were damaged.
     pub(crate) damaged_blocks: usize,
 }
 
-impl BlindSpots {
-    /// Notes an outage that ends now.
+/// Each with its agent.
+#[derive(Default)]
+pub(crate) struct Periods(Vec<(usize, Range<SystemTime>)>);
+
+impl Periods {
+    /// Notes one that ends now.
     pub(crate) fn note(&mut self, agent: usize, since: SystemTime) {
-        self.outages.push((agent, since..SystemTime::now() + START_UP));
+        self.0.push((agent, since..SystemTime::now() + START_UP));
     }
 
-    /// Whether what a run did at the start of this time can have been missed, or lost before its end.
-    pub(crate) fn cover(&self, agent: usize, undelivered: Range<SystemTime>) -> bool {
-        let overlaps = |outage: &Range<_>| outage.start < undelivered.end && undelivered.start < outage.end;
-        self.outages.iter().any(|(of, outage)| *of == agent && overlaps(outage))
+    pub(crate) fn touch(&self, agent: usize, time: Range<SystemTime>) -> bool {
+        self.0.iter().any(|(of, period)| *of == agent && period.start <= time.end && time.start < period.end)
     }
 }

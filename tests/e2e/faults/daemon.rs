@@ -185,8 +185,8 @@ impl Daemon {
         fs::rename(self.path("new clock"), self.path("clock")).unwrap();
     }
 
-    pub(crate) fn is_clock_behind(&self) -> bool {
-        self.clock_ahead_seconds.is_some_and(|seconds| seconds < 0)
+    pub(crate) fn is_clock_off(&self) -> bool {
+        self.clock_ahead_seconds.is_some_and(|seconds| seconds != 0)
     }
 
     /// Kills it and deletes its directory.

@@ -13,7 +13,7 @@ use crate::daemon::{Daemon, faketime};
 use crate::damage::{damage_a_file, lose_unsynced_end};
 use crate::plan;
 use crate::relay::{Network, Relay};
-use crate::rig::{PLAIN, ROTATING, Rig, cluster_config};
+use crate::rig::{Host, PLAIN, ROTATING, Rig, cluster_config};
 use crate::witness::Witness;
 
 /// A fault is worth more on an open connection, so a round waits this long for the sidecars' streams.
@@ -82,7 +82,6 @@ impl Fault {
                 | NewAgentId
                 | LoseStateDirectory
                 | SecondSidecar
-                | StepClock
         )
     }
 }
@@ -125,16 +124,15 @@ async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
         while_connected += faults.len() * usize::from(is_connected);
         println!("{faults:?} on agent {agent}");
         let began = SystemTime::now();
-        // The stand-in's files keep the true time, so such a sidecar takes a new run's start for a later one.
-        for (agent, _) in rig.hosts.iter().enumerate().filter(|(_, host)| host.sidecar.is_clock_behind()) {
-            rig.blind_spots.get_or_insert_default().note(agent, began);
-        }
         round(&mut rig, &mut witness, faults, agent, rng.fork()).await;
         let blind_spots = rig.blind_spots.get_or_insert_default();
+        for (agent, _) in rig.hosts.iter().enumerate().filter(|(_, host)| host.sidecar.is_clock_off()) {
+            blind_spots.skewed.note(agent, began);
+        }
         faults
             .iter()
             .filter(|fault| fault.blinds())
-            .for_each(|fault| blind_spots.note(fault.agent(agent), began));
+            .for_each(|fault| blind_spots.outages.note(fault.agent(agent), began));
     }
 
     let used = settle_service(&rig, &service).await;
@@ -219,16 +217,15 @@ async fn inject(rig: &mut Rig, fault: Fault, agent: usize, rng: &mut Rng) {
         Fault::Stall => host.relay.set(Network::Stalled),
         Fault::LoseAcknowledgements => host.relay.set(Network::OneWay),
         Fault::LoseStateDirectory => host.sidecar.lose_directory(),
-        // One that cannot write down its id refuses to start. It logs findings only after that.
         Fault::LimitSidecarFiles => {
-            until(async || !host.sidecar.is_running() || !host.sidecar.log().is_empty(), |up| *up).await;
+            until_started(host).await;
             host.sidecar.limit_files(Some(rng.u64(..2000)));
         }
         Fault::LimitAggregatorFiles => rig.aggregator.limit_files(Some(rng.u64(..20_000))),
         Fault::FillSidecarDisk => {
-            until(async || !host.sidecar.is_running() || !host.sidecar.log().is_empty(), |up| *up).await;
+            until_started(host).await;
             host.sidecar.fill_disk();
-            if host.sidecar.is_running() && rng.bool() {
+            if host.sidecar.is_running() && has_identity(&host.sidecar) && rng.bool() {
                 host.sidecar.kill();
                 host.sidecar.start();
             }
@@ -268,6 +265,17 @@ async fn inject(rig: &mut Rig, fault: Fault, agent: usize, rng: &mut Rng) {
     if fault == Fault::HourOutage {
         sleep(CLOCK_DELAY).await;
     }
+}
+
+/// A sidecar that cannot write down a new id refuses to start. It connects or logs only after that.
+async fn until_started(host: &Host) {
+    let has_started = async || host.relay.connections() > 0 || !host.sidecar.log().is_empty();
+    until(async || !host.sidecar.is_running() || has_started().await, |is_ready| *is_ready).await;
+}
+
+fn has_identity(sidecar: &Daemon) -> bool {
+    let line = std::fs::read_to_string(sidecar.files().join("identity")).unwrap_or_default();
+    matches!(line.split_whitespace().collect::<Vec<_>>()[..], ["1", _, sequence] if sequence.parse::<u64>().is_ok())
 }
 
 async fn rival(rig: &Rig, agent: usize) -> (Daemon, Relay) {
