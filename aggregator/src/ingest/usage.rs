@@ -309,7 +309,7 @@ impl<'a> Session<'a> {
             let agent = self.agent.lock();
             keys.retain(|key| !agent.runs.contains_key(key));
         }
-        let runs = self.shared.store.runs_by_key(keys.into_iter().collect()).await?;
+        let runs = self.shared.store.runs_to_resume(keys.into_iter().collect()).await?;
         let mut agent = self.agent.lock();
         self.shared.foreign_runs.note(&agent, &runs);
         agent.recall(runs);

@@ -11,6 +11,7 @@ use super::runs::{self, message};
 use super::sql::Connection;
 use super::{Result, Store};
 use crate::hash::HashMap;
+use crate::run::Run;
 use crate::tally::Tally;
 
 /// Agents that one write settles.
@@ -25,6 +26,32 @@ struct Tallies {
 }
 
 impl Store {
+    /// The stored runs with these keys. A live one has its whole tally, which its own row lacks until its agent
+    /// is settled. That agent can be an earlier id of a host whose new sidecar does not know of it.
+    pub(crate) async fn runs_to_resume(&self, keys: Vec<u64>) -> Result<Vec<Run>> {
+        if keys.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.read(move |db| {
+            let (mut found, mut whole) = (runs::load_each(db, keys)?, HashMap::default());
+            for run in found.iter_mut().filter(|run| run.is_live()) {
+                if !whole.contains_key(&run.key()) {
+                    let mut statement = db.prepare_cached("SELECT agent FROM runs WHERE key = ?")?;
+                    let agent = agents::load_agent(
+                        db,
+                        statement.query_row([run.key() as i64], |row| row.get(0))?,
+                        0,
+                    )?;
+                    whole
+                        .extend(agent.iter().flat_map(|agent| &agent.runs).map(|run| (run.key(), run.tally)));
+                }
+                run.tally = whole.get(&run.key()).copied().unwrap_or(run.tally);
+            }
+            Ok(found)
+        })
+        .await
+    }
+
     /// Settles the agents that were last heard before a time, so that all their batches can be sealed.
     pub(crate) async fn settle_silent_agents(&self, before_ms: i64) -> Result<()> {
         let find = self.read(move |db| {

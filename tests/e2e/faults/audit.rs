@@ -96,7 +96,9 @@ async fn check_runs(
         let output = client.output(id).await;
         let (history, is_history_damaged) = client.history_with_damage(&[("run", id)]).await.unwrap();
         check_total(run, truth);
-        check_history(run, history, is_history_damaged);
+        // A nested run with no counters of its own is shown its parent's history.
+        let parent = truth.parent.as_ref().filter(|_| run.cpu_seconds.is_none()).map(|parent| &runs[parent]);
+        check_history(parent.unwrap_or(run), history, is_history_damaged || parent.is_some());
         check_output(id, &output, truth);
         for witness in witnesses {
             let heard = &witness.heard.lock().unwrap().outputs[id];
@@ -153,10 +155,10 @@ fn check_total(run: &Run, truth: &Truth) {
     assert!(stored <= kernel + slack, "the kernel counted only {kernel} s for {run:?}");
 }
 
-/// History has all of a run's total but for what the run says that it lacks, unless it warns of damage.
-fn check_history(run: &Run, history: f64, is_damaged: bool) {
+/// History has all of a run's total but for what the run says that it lacks, unless it `may_be_short`.
+fn check_history(run: &Run, history: f64, may_be_short: bool) {
     let due = run.cpu_seconds.map_or(0.0, |seconds| seconds - run.cpu_seconds_outside_history.unwrap());
-    let is_right = history <= due + ROUNDING && (is_damaged || history >= due - ROUNDING);
+    let is_right = history <= due + ROUNDING && (may_be_short || history >= due - ROUNDING);
     assert!(is_right, "history has {history} s for {run:?}");
 }
 

@@ -77,7 +77,12 @@ impl Daemon {
     /// Gives its directory a file system of its own from its next start on, and says whether that worked.
     pub(crate) async fn use_small_disk(&mut self, mib: u64) -> bool {
         let Some(disk) = SmallDisk::mount(&self.dir, mib).await else { return false };
-        self.wrap(&disk.entrance().split(' ').collect::<Vec<_>>());
+        match self.command.iter().position(|word| word == "--state-dir") {
+            // From inside the disk's user namespace, a sidecar could not read its tasks' environments.
+            Some(place) => self.command[place + 1] = disk.path.display().to_string(),
+            // SQLite resolves the links in its path, so it must be inside.
+            None => self.wrap(&disk.entrance().split(' ').collect::<Vec<_>>()),
+        }
         self.disk = Some(disk);
         true
     }

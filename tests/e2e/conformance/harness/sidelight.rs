@@ -13,6 +13,9 @@ use tokio::time::timeout;
 use super::units::Unit;
 use super::{Agent, Daemon, Host, PATIENCE, eventually, free_port, get};
 
+/// The default would be a finding on a host with a small disk.
+pub(super) const DISK_BUDGET: &str = "1GiB";
+
 /// An aggregator and the sidecars that report to it.
 pub(crate) struct Sidelight {
     pub(crate) url: String,
@@ -26,7 +29,16 @@ impl Sidelight {
     pub(crate) async fn start(host: &Host, aggregator_flags: &[&str]) -> Self {
         let (directory, address) = (host.new_directory("aggregator"), format!("127.0.0.1:{}", free_port()));
         let mut command = Daemon::command(binary());
-        command.args(["aggregator", "--listen", &address, "--data-dir", "data"]).args(aggregator_flags);
+        command.args([
+            "aggregator",
+            "--listen",
+            &address,
+            "--data-dir",
+            "data",
+            "--disk-budget",
+            DISK_BUDGET,
+        ]);
+        command.args(aggregator_flags);
         let (mut aggregator, url) = (Daemon::start(command, &directory), format!("http://{address}"));
         aggregator.wait_for(&format!("{url}/readyz")).await;
         Self { url, sidecars: Vec::new(), aggregator: Some(aggregator), units: Vec::new() }

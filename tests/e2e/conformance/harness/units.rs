@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
+use super::sidelight::DISK_BUDGET;
 use super::{Daemon, tool};
 
 /// One daemon's unit. It gets its shipped settings back, and loses its data, when this is dropped.
@@ -22,7 +23,8 @@ impl Unit {
         let is_empty = fs::read_dir(data).map_or(true, |mut entries| entries.next().is_none());
         assert!(is_empty, "{data} holds data, which this check would delete");
         let settings = shipped.replace("127.0.0.1:7450", address).replace("http://127.0.0.1:5051", agent);
-        fs::write(&config, settings).unwrap();
+        let budget = (daemon == "aggregator").then(|| format!("disk-budget = \"{DISK_BUDGET}\"\n"));
+        fs::write(&config, budget.unwrap_or_default() + &settings).unwrap();
         let unit = Self { name: format!("sidelight-{daemon}"), config, shipped, data };
         unit.restart();
         unit
