@@ -77,10 +77,14 @@ impl Interval {
         ]
     }
 
-    pub(crate) fn from_columns(run_key: u64, end_before_ms: i64, columns: [u64; Self::COLUMNS]) -> Self {
+    pub(crate) fn from_columns(
+        run_key: u64,
+        end_before_ms: i64,
+        columns: [u64; Self::COLUMNS],
+    ) -> Option<Self> {
         let [cpu, rss, length_ms, cpu_periods, cpu_throttled_periods, gap_ms, flags, cpus, memory] = columns;
         let flag = |bit: u32| flags >> bit & 1 == 1;
-        Self {
+        let interval = Self {
             run_key,
             end_ms: end_before_ms.wrapping_add_unsigned(gap_ms.wrapping_add(length_ms)),
             length_ms: length_ms as i64,
@@ -92,6 +96,13 @@ impl Interval {
             allocated_memory_bytes: flag(5).then_some(f64::from_bits(memory.swap_bytes())),
             cpu_periods,
             cpu_throttled_periods,
-        }
+        };
+        (is_time(interval.end_ms) && interval.length_ms >= 0 && is_time(interval.length_ms))
+            .then_some(interval)
     }
+}
+
+/// Whether a stored time or length is small enough to work with. Any that was ever written is.
+pub(crate) fn is_time(ms: i64) -> bool {
+    ms.unsigned_abs() < 1 << 56
 }

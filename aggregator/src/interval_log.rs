@@ -118,7 +118,7 @@ pub(crate) fn read(stored: &[u8]) -> Option<Vec<Interval>> {
             *column = varint::changed(*column, varint::take(&mut bytes)?);
             differing &= differing - 1;
         }
-        let interval = Interval::from_columns(*keys.get(position)?, end_ms, columns);
+        let interval = Interval::from_columns(*keys.get(position)?, end_ms, columns)?;
         bases.advance(position, columns, &interval);
         intervals.push(interval);
     }

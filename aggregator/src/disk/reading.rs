@@ -47,9 +47,9 @@ impl Reading {
     }
 
     /// The budget, or less if the disk holds less. Other files that go on filling the disk cannot push
-    /// out more than half of the directory.
+    /// out more than half of the directory, nor anything of one that takes under an eighth of the disk.
     pub(super) fn usable_bytes(&self) -> u64 {
-        self.budget_bytes.min(self.room_bytes().max(self.peak_directory_bytes / 2))
+        self.budget_bytes.min(self.room_bytes().max(self.peak_directory_bytes / 2).max(self.disk_bytes / 8))
     }
 
     /// The output that leaves the disk room to work. Other files that go on filling the disk cannot

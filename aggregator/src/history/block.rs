@@ -12,7 +12,7 @@ use sidelight_proto::ingest::run_key;
 use tokio::runtime::Handle;
 
 use super::amounts::{Amounts, RunUse};
-use super::packing::{Damaged, Table, join, pack, unpack};
+use super::packing::{Damaged, Table, join, pack, time_ms, unpack};
 use super::time::{Span, Steps, Tier, hull};
 use crate::interval::Interval;
 use crate::run::Run;
@@ -85,7 +85,7 @@ pub(super) fn chunks(directory: &[u8]) -> Result<Vec<Chunk>, Damaged> {
 
 /// Groups chunks that can be read in one request.
 pub(super) fn side_by_side(chunks: &[Chunk]) -> impl Iterator<Item = &[Chunk]> {
-    let adjoining = chunks.chunk_by(|a, b| a.offset + u64::from(a.length) == b.offset);
+    let adjoining = chunks.chunk_by(|a, b| a.offset.checked_add(a.length.into()) == Some(b.offset));
     adjoining.flat_map(|chunks| chunks.chunks(CHUNKS_PER_READ))
 }
 
@@ -248,19 +248,19 @@ impl Listing {
 fn sample_rows(table: &Table) -> Result<Vec<(RunId, Row)>, Damaged> {
     let mut end_ms = 0;
     let row = |[agent, run, columns @ ..]: [u64; SAMPLE_COLUMNS]| {
-        let interval = Interval::from_columns(run, end_ms, columns);
+        let interval = Interval::from_columns(run, end_ms, columns).ok_or(Damaged)?;
         end_ms = interval.end_ms;
-        ((agent as u32, run), Row::Sample(interval))
+        Ok(((agent as u32, run), Row::Sample(interval)))
     };
-    Ok(table.rows()?.into_iter().map(row).collect())
+    table.rows()?.into_iter().map(row).collect()
 }
 
 fn step_rows(table: &Table, tier: Tier) -> Result<Vec<(RunId, Row)>, Damaged> {
     let row = |[agent, run, minute, microcores, peak_rss_bytes, amounts @ ..]: [u64; STEP_COLUMNS]| {
         let (amounts, peak_cores) = (Amounts::from_columns(amounts), microcores as f64 / 1e6);
-        let start_ms = minute as i64 * Tier::Minutes.grain_ms();
+        let start_ms = time_ms(minute, Tier::Minutes.grain_ms())?;
         let used = RunUse { amounts, peak_cores, peak_rss_bytes };
-        ((agent as u32, run), Row::Step(start_ms..start_ms + tier.grain_ms(), used))
+        Ok(((agent as u32, run), Row::Step(start_ms..start_ms + tier.grain_ms(), used)))
     };
-    Ok(table.rows()?.into_iter().map(row).collect())
+    table.rows()?.into_iter().map(row).collect()
 }

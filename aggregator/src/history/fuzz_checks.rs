@@ -38,3 +38,15 @@ fn no_damaged_record_with_a_right_checksum_causes_a_panic() {
     let samples = [zstd::decode_all(&packed[5..]).unwrap(), slots.to_table().encode_to_vec()];
     crate::fuzz::fuzz("stored", &samples, history_record);
 }
+
+#[test]
+fn a_table_that_claims_billions_of_rows_or_an_impossible_time_is_damaged() {
+    use prost::Message;
+
+    use super::packing::Table;
+    use super::series::Slots;
+
+    let billions = Table::decode(&b"\x08\xd7\xab\xff\xdb\x8e\x2f"[..]).unwrap();
+    let far_off = Table::new(&[[u64::MAX >> 2; 1 + super::amounts::Amounts::COLUMNS]]);
+    assert!(Slots::from_table(&billions).is_err() && Slots::from_table(&far_off).is_err());
+}

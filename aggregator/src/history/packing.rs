@@ -8,11 +8,14 @@ use std::cell::RefCell;
 use prost::Message;
 use zstd::bulk::{Compressor, Decompressor};
 
+use crate::interval::is_time;
 use crate::store::StoreError;
 use crate::varint;
 
 const VERSION: u8 = 1;
 const ZSTD_LEVEL: i32 = 1;
+/// Far more than any table is written with. Memory is taken for the rows before they are read.
+const MAX_ROWS: u32 = 1 << 20;
 
 thread_local! {
     // Most records are small, and making a context costs more than using it.
@@ -87,6 +90,9 @@ impl Table {
     }
 
     pub(super) fn rows<const N: usize>(&self) -> Result<Vec<[u64; N]>, Damaged> {
+        if self.rows > MAX_ROWS {
+            return Err(Damaged);
+        }
         let (mut rows, mut bytes) = (vec![[0; N]; self.rows as usize], &self.columns[..]);
         let mut next = || varint::take(&mut bytes).ok_or(Damaged);
         for index in 0..N {
@@ -120,6 +126,11 @@ fn common_unit(values: impl Iterator<Item = u64>) -> u64 {
         }
     }
     unit.max(1)
+}
+
+/// The time that a column holds as a number of steps.
+pub(super) fn time_ms(steps: u64, step_ms: i64) -> Result<i64, Damaged> {
+    (steps as i64).checked_mul(step_ms).filter(|ms| is_time(*ms)).ok_or(Damaged)
 }
 
 /// A row of `head` and then `tail`.

@@ -91,7 +91,7 @@ pub(crate) async fn usage_between(
             "No sidecar reports for {unseen} of the agents that the master lists, so what runs there is left out."
         ));
     }
-    Ok((Usage { row_count: rows.len(), has_more: false, rows, total, coverage }, steps.step_ms, warnings))
+    Ok((Usage { row_count: rows.len(), next_page: None, rows, total, coverage }, steps.step_ms, warnings))
 }
 
 /// The warning for containers whose use is unknown for some of the time that they ran.

@@ -10,7 +10,7 @@ use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 use super::amounts::{Amounts, RunUse, StepSums};
 use super::distribution::Levels;
 use super::family::{Family, Routes};
-use super::packing::{Damaged, Table, join, pack, unpack};
+use super::packing::{Damaged, Table, join, pack, time_ms, unpack};
 use super::time::{HOUR_MS, SLOT_MS, Span, hull, round_down};
 use crate::grouping::{Dimension, Grouping};
 use crate::hash::HashMap;
@@ -125,9 +125,9 @@ impl Slots {
 
     pub(super) fn from_table(table: &Table) -> Result<Self, Damaged> {
         let slot = |[slot, amounts @ ..]: [u64; SLOT_COLUMNS]| {
-            (slot as i64 * SLOT_MS, Amounts::from_columns(amounts))
+            Ok((time_ms(slot, SLOT_MS)?, Amounts::from_columns(amounts)))
         };
-        Ok(Self { slots: table.rows()?.into_iter().map(slot).collect(), ..Self::default() })
+        Ok(Self { slots: table.rows()?.into_iter().map(slot).collect::<Result<_, _>>()?, ..Self::default() })
     }
 }
 

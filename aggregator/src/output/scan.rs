@@ -39,6 +39,8 @@ pub(super) enum Happening {
 pub(super) struct Scan {
     pub(super) happenings: BTreeMap<i64, Happening>,
     pub(super) until: i64,
+    /// A subscriber must go on to here to hear of all that it has lost.
+    pub(super) last_loss: Option<i64>,
     bytes: usize,
 }
 
@@ -63,7 +65,8 @@ pub(super) async fn scan(
     }
     runs.retain(|_, run| is_shown(shared, selection, run));
 
-    let mut scan = Scan { happenings: BTreeMap::new(), until: index.until, bytes: 0 };
+    let mut scan =
+        Scan { happenings: BTreeMap::new(), until: index.until, last_loss: index.last_loss, bytes: 0 };
     for (sequence, owner) in index.forgotten {
         if owner.as_ref().is_none_or(|owner| selection.matches_owner(owner)) {
             let source = owner.map(|owner| Source {
@@ -119,7 +122,7 @@ pub(super) fn sift(
     until: i64,
     chunks: &[Arc<Chunk>],
 ) -> Scan {
-    let mut scan = Scan { happenings: BTreeMap::new(), until, bytes: 0 };
+    let mut scan = Scan { happenings: BTreeMap::new(), until, last_loss: None, bytes: 0 };
     for Chunk { origin, entry } in chunks.iter().map(Arc::as_ref) {
         if entry.sequence > cursor.done()
             && files.contains(&origin.file)

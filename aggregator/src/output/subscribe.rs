@@ -140,6 +140,7 @@ impl Subscription {
                         }
                     }
                     self.cursor.pass(page.until);
+                    until = page.last_loss.map_or(until, |sequence| sequence.max(until));
                 } else if self.catch_up_only {
                     yield self.respond(None, None);
                     break;

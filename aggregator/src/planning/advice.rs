@@ -84,7 +84,8 @@ pub(crate) async fn advise(
     apps.sort_by(|a, b| allocated(b).total_cmp(&allocated(a)).then_with(|| a.name.cmp(&b.name)));
     let key = |row: &UsageRow| row.key.clone().map(|key| (key.framework_id, key.app));
     let chosen: Vec<App> = apps.iter().take(MAX_APPS).filter_map(key).collect();
-    let all_used = history::apps(shared, history::of_apps(&selection, &chosen), adviser.since_ms()).await?;
+    let of_chosen = if chosen.is_empty() { selection.clone() } else { history::of_apps(&selection, &chosen) };
+    let all_used = history::apps(shared, of_chosen, adviser.since_ms()).await?;
     let pasts =
         Past::of_apps(shared, &selection, &chosen, adviser.lookback_seconds, adviser.horizon_seconds).await?;
     for ((row, name), past) in apps.iter().zip(chosen).zip(pasts) {

@@ -37,7 +37,9 @@ impl Store {
             if small.values().map(Vec::len).sum::<usize>() as i64 == until - after {
                 return Ok(small.into_iter().map(of_chunks_alone).collect());
             }
-            if state(db)?.expired_sequence > after {
+            let mut evicted =
+                db.prepare_cached("SELECT 1 FROM output_streams WHERE expired_sequence > ? LIMIT 1")?;
+            if state(db)?.expired_sequence > after || evicted.exists([after])? {
                 return Ok(None);
             }
             of_all_kinds(db, after, until, small).map(Some)

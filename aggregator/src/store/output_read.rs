@@ -37,6 +37,8 @@ pub(crate) enum Stretch {
 pub(crate) struct Index {
     pub(crate) items: Vec<Item>,
     pub(crate) until: i64,
+    /// The sequence number at which the last loss of anything that was asked for is told, if that is later.
+    pub(crate) last_loss: Option<i64>,
     /// The newest chunks of deleted runs in this range, each with its framework and role if those are kept.
     pub(crate) forgotten: Vec<(i64, Option<RunRecord>)>,
 }
@@ -249,7 +251,7 @@ fn stretch(db: &Connection, stream: &Stream, offset: u64) -> Result<Stretch> {
 
 fn index(db: &Connection, after: i64, until: i64) -> Result<Index> {
     let OutputState { expired_sequence, sealed_sequence, forgotten_sequence, .. } = state(db)?;
-    let mut index = Index { items: Vec::new(), until, forgotten: Vec::new() };
+    let mut index = Index { items: Vec::new(), until, last_loss: None, forgotten: Vec::new() };
     if after < expired_sequence {
         index.until = until.min(expired_sequence);
     } else if after < sealed_sequence {
@@ -273,6 +275,8 @@ fn index(db: &Connection, after: i64, until: i64) -> Result<Index> {
             let reason = loss_reason(row.get(3)?, expired_sequence);
             Ok(ItemKind::Expired { first_sequence: row.get(4)?, until: unsigned(row, 5)?, reason })
         })?;
+        let query = "SELECT max(expired_sequence) FROM output_streams WHERE expired_sequence > ?1 AND first_sequence <= ?1";
+        index.last_loss = db.prepare_cached(query)?.query_row([until], |row| row.get(0))?;
     }
     let query = "SELECT id, run_key, file, end_sequence FROM output_streams
                  WHERE end_sequence > ? AND end_sequence <= ? ORDER BY end_sequence";

@@ -154,7 +154,7 @@ impl Table {
         coverage.containers_starting = total.starting;
         coverage.oldest_sample_age_seconds =
             total.oldest_heard_ms.map(|ms| (now_ms - ms).max(0) as f64 / 1e3);
-        let (row_count, has_more, mut rows) = (groups.count(), groups.has_more, groups.into_rows());
+        let (row_count, next_page, mut rows) = (groups.count(), groups.next_page(), groups.into_rows());
         let total = if is_blind && !total.sums.has_unreported() {
             Sums::unknown_row()
         } else {
@@ -166,6 +166,6 @@ impl Table {
         }
         (coverage.containers_running, coverage.containers_measured) =
             (total.containers, total.containers_measured);
-        Usage { rows, row_count, has_more, total, coverage }
+        Usage { rows, row_count, next_page, total, coverage }
     }
 }

@@ -41,8 +41,8 @@ pub(crate) struct Usage {
     pub(crate) rows: Vec<(GroupId<'static>, UsageRow)>,
     /// Of all pages.
     pub(crate) row_count: usize,
-    /// There are rows after these.
-    pub(crate) has_more: bool,
+    /// Set if these rows are one page already, and more follow.
+    pub(crate) next_page: Option<(f64, GroupId<'static>)>,
     pub(crate) total: UsageRow,
     pub(crate) coverage: Coverage,
 }
@@ -71,18 +71,17 @@ pub(crate) async fn get(
             history::usage_between(shared, selection, grouping, since_ms, until_ms, window_ms).await?
         }
     };
-    let Usage { mut rows, row_count, has_more, total, coverage } = usage;
+    let Usage { mut rows, row_count, mut next_page, total, coverage } = usage;
 
-    rows.retain(|(group, row)| page.is_after_start(order.rank(row), group));
+    rows.retain(|(group, row)| next_page.is_some() || page.is_after_start(order.rank(row), group));
     rows.sort_unstable_by(|a, b| page::compare((order.rank(&a.1), &a.0), (order.rank(&b.1), &b.0)));
     let fitting = paging::fitting(rows.iter().map(|(_, row)| row), size);
-    let is_cut = has_more || fitting < rows.len();
-    rows.truncate(fitting);
-    // Between two passes, every row of a small page can move to before its start.
-    let next =
-        rows.last().map_or(request.page_token, |(group, row)| paging::token(&(order.rank(row), group)));
+    if fitting < rows.len() {
+        rows.truncate(fitting);
+        next_page = rows.last().map(|(group, row)| (order.rank(row), group.clone()));
+    }
     Ok(GetUsageResponse {
-        next_page_token: if is_cut { next } else { String::new() },
+        next_page_token: next_page.as_ref().map(paging::token).unwrap_or_default(),
         rows: rows.into_iter().map(|(_, row)| row).collect(),
         coverage: Some(coverage),
         total: Some(total),

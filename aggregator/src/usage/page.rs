@@ -56,12 +56,14 @@ impl Order {
     }
 }
 
+/// The rank and the ids of a page's last row.
+pub(super) type Place = (f64, GroupId<'static>);
+
 /// The rows that a call wants. The default is all of them.
 #[derive(Clone, Default)]
 pub(super) struct Page {
     pub(super) order: Order,
-    /// The rank and the ids of the last row of the page before.
-    pub(super) after: Option<(f64, GroupId<'static>)>,
+    pub(super) after: Option<Place>,
     pub(super) size: Option<usize>,
 }
 
@@ -122,7 +124,7 @@ pub(super) struct Groups {
     kept: BinaryHeap<Kept>,
     is_second_pass: bool,
     /// Some group lies beyond those that are kept.
-    pub(super) has_more: bool,
+    has_more: bool,
 }
 
 impl Groups {
@@ -193,6 +195,11 @@ impl Groups {
             (self.is_second_pass, self.has_more) = (true, false);
         }
         is_needed
+    }
+
+    /// Where the next page begins, if there is one. A row's figures may have changed since it was ranked.
+    pub(super) fn next_page(&self) -> Option<Place> {
+        self.kept.peek().filter(|_| self.has_more).map(|last| (last.rank, last.ids.clone()))
     }
 
     /// They are in no order.

@@ -283,3 +283,12 @@ async fn a_flood_waits_for_the_sealer_and_a_few_lines_wait_only_much_later() {
         assert!(read(&server, of_task(task)).await.text().ends_with("held up"));
     }
 }
+
+#[tokio::test]
+async fn the_index_points_to_a_loss_that_is_told_after_the_range_that_it_cost() {
+    let server = TestServer::with(|config| config.output.max_bytes = 100_000).await;
+    flood(&server, &mut Sidecar::connect(&server, "a").await).await;
+    let store = &server.shared().store;
+    assert!(store.output_index(0, 3).await.unwrap().last_loss > Some(3));
+    assert!(store.output_activity(0, 3).await.unwrap().is_none());
+}
