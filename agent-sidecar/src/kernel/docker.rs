@@ -247,10 +247,10 @@ impl Searcher {
             shared.wake.notify_one();
         });
         match watch {
-            Ok(watch) => self.tree.entry(path.to_owned()).and_modify(|node| node.watch = Some(watch)),
-            Err(WatchError::Path(_)) => return,
-            Err(error) => return self.sight.watch_failure = Some(error.to_string()),
-        };
+            Ok(watch) => _ = self.tree.entry(path.to_owned()).and_modify(|node| node.watch = Some(watch)),
+            Err(WatchError::Path(_)) => {}
+            Err(error) => self.sight.watch_failure = Some(error.to_string()),
+        }
     }
 
     fn subtree<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a Node)> {

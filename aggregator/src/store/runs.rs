@@ -6,7 +6,7 @@ use sidelight_proto::ingest::v1::{Label, RunRecord, TaskRecord};
 
 use super::run_sums::{self, Shares, class};
 use super::sql::{Connection, Params, Row, params};
-use super::{Result, Store, output_runs};
+use super::{Result, Store, output_runs, tallies};
 use crate::run::{Run, TASKS_PER_RUN, merge_task};
 use crate::tally::Tally;
 
@@ -126,6 +126,9 @@ pub(super) fn merge(db: &Connection, agent: i64, news: &RunRecord, tally: Option
     {
         // One host has no say in another's runs.
         return Ok(());
+    }
+    if id.is_some() && run.is_live() && tally.is_none() {
+        run.tally = tallies::hand_over(db, key, agent)?.unwrap_or(run.tally);
     }
     let (had_ended, started_before_ms) = (!run.is_live(), run.record.started_at_ms);
     if !run.merge(news) || (id.is_none() && run.record.agent_id.is_empty()) {

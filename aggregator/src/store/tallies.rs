@@ -91,6 +91,14 @@ pub(super) fn saved(db: &Connection, agent: i64) -> Result<HashMap<u64, Tally>> 
     Ok(saved.run_keys.into_iter().zip(saved.tallies).collect())
 }
 
+/// The whole tally of a live run that is about to move to this agent's row from another.
+pub(super) fn hand_over(db: &Connection, key: i64, agent: i64) -> Result<Option<Tally>> {
+    let mut statement = db.prepare_cached("SELECT agent FROM runs WHERE key = ? AND agent <> ?")?;
+    let Some(before) = statement.query_optional([key, agent], |row| row.get(0))? else { return Ok(None) };
+    settle(db, before)?;
+    Ok(runs::load(db, key as u64)?.map(|run| run.tally))
+}
+
 pub(super) fn settle(db: &Connection, agent: i64) -> Result<()> {
     let runs = agents::load_agent(db, agent, 0)?.map(|stored| stored.runs).unwrap_or_default();
     runs::save_tallies(db, &runs)?;

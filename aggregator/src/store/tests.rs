@@ -160,7 +160,8 @@ async fn a_newer_format_or_a_strange_file_is_refused_untouched() {
 
 #[tokio::test]
 async fn a_lost_or_damaged_database_is_refused_with_a_remedy_and_its_blocks_stay() {
-    let damages: [(fn(&std::path::Path), &str); 5] = [
+    type Damage = fn(&std::path::Path);
+    let damages: [(Damage, &str); 5] = [
         (|path| fs::remove_file(path).unwrap(), "missing or empty"),
         (|path| fs::write(path, b"").unwrap(), "missing or empty"),
         (|path| fs::write(path, b"S").unwrap(), "restore"),

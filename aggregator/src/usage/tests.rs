@@ -524,13 +524,19 @@ async fn a_periods_mean_memory_leaves_out_the_time_that_only_cpu_is_known_for() 
 
 #[tokio::test]
 async fn a_run_keeps_its_figures_when_a_new_sidecar_ends_it_under_its_hosts_new_id() {
-    let (server, now) = (TestServer::start().await, now_ms());
-    let run = command_run("s0", "web", "t", "c", now - 5000);
-    let mut before = server.sidecar("s0").await;
-    before.send(now - 4000, vec![run.clone()], vec![]).await;
-    before.send(now, vec![], vec![start_sample("c", now - 5000), sample("c", now, 2.5, 64)]).await;
-    let mut greeting = hello("s1");
-    greeting.identity.as_mut().unwrap().hostname = "host-s0".into();
-    server.sidecar_with(greeting).await.send(now, vec![ended(run, now, "TASK_LOST")], vec![]).await;
-    assert_near(server.json("/v1/runs").await["runs"][0]["cpu_seconds"].as_f64(), 2.5);
+    for crashes_before_the_end in [false, true] {
+        let (mut server, now) = (TestServer::start().await, now_ms());
+        let run = command_run("s0", "web", "t", "c", now - 5000);
+        let mut before = server.sidecar("s0").await;
+        before.send(now - 4000, vec![run.clone()], vec![]).await;
+        before.send(now, vec![], vec![start_sample("c", now - 5000), sample("c", now, 2.5, 64)]).await;
+        let mut greeting = hello("s1");
+        greeting.identity.as_mut().unwrap().hostname = "host-s0".into();
+        if crashes_before_the_end {
+            server.sidecar_with(greeting.clone()).await.send(now, vec![run.clone()], vec![]).await;
+            server = server.crash().await;
+        }
+        server.sidecar_with(greeting).await.send(now, vec![ended(run, now, "TASK_LOST")], vec![]).await;
+        assert_near(server.json("/v1/runs").await["runs"][0]["cpu_seconds"].as_f64(), 2.5);
+    }
 }

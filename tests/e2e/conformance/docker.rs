@@ -25,7 +25,9 @@ impl DockerStack {
         let host = Host::claim().await?;
         let docker = Docker::claim(&host)?;
         let master = Master::start(&host, &["--registry=in_memory"]).await;
-        let agent = Agent::start(&host, &master.address, isolation, &Docker::FLAGS).await;
+        let flags = Docker::flags(&host);
+        let agent =
+            Agent::start(&host, &master.address, isolation, &flags.each_ref().map(String::as_str)).await;
         let scheduler = Scheduler::register(&master, "docker", false).await;
         Some(Self { scheduler, agent, _master: master, docker, host })
     }

@@ -192,7 +192,7 @@ fn check_output(id: &str, output: &Output, truth: &Truth) {
     assert_eq!(output.end.as_ref().unwrap().complete, output.gaps.is_empty(), "{id}");
     let last_line = truth.printed.split_inclusive(|byte| *byte == b'\n').next_back().unwrap_or_default();
     let but_last_line = &truth.printed[..truth.printed.len() - last_line.len()];
-    let fits = |printed| is_account_of(printed, output, 0, 0);
+    let fits = |printed| is_account_of(printed, output, 0, 0, truth.agent == ROTATING);
     assert!(
         fits(&truth.printed) || !truth.finished && fits(but_last_line),
         "{id} printed {} bytes, which are not the {} stored with the gaps {:?}",
@@ -203,11 +203,15 @@ fn check_output(id: &str, output: &Output, truth: &Truth) {
 }
 
 /// Whether `printed` is the output from its byte `from` and its gap number `gap` on.
-fn is_account_of(printed: &[u8], output: &Output, from: usize, gap: usize) -> bool {
+fn is_account_of(printed: &[u8], output: &Output, from: usize, gap: usize, may_hide_gaps: bool) -> bool {
     let Some((until, found)) = output.gaps.get(gap) else { return printed == &output.bytes[from..] };
     let Some(rest) = printed.strip_prefix(&output.bytes[from..*until]) else { return false };
-    let mut lengths = found.length.map_or(0..=rest.len(), |length| length as usize..=length as usize);
-    lengths.any(|length| rest.get(length..).is_some_and(|rest| is_account_of(rest, output, *until, gap + 1)))
+    // Damage can hide gaps without a length, each of which took one position.
+    let most = if may_hide_gaps && found.reason() == GapReason::Damaged { None } else { found.length };
+    let mut lengths = found.length.unwrap_or(0) as usize..=most.map_or(rest.len(), |length| length as usize);
+    lengths.any(|length| {
+        rest.get(length..).is_some_and(|rest| is_account_of(rest, output, *until, gap + 1, may_hide_gaps))
+    })
 }
 
 /// Lets the service idle until the store has all that it says it used, gives that, and ends it.

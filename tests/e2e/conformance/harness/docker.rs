@@ -14,8 +14,16 @@ pub(crate) struct Docker {
 }
 
 impl Docker {
-    /// The agent's flags for both containerizers.
-    pub(crate) const FLAGS: [&str; 2] = ["--containerizers=docker,mesos", "--cgroups_enable_cfs"];
+    /// The agent's flags for both containerizers. Clusterd's Docker executor aborts without the two for CNI.
+    pub(crate) fn flags(host: &Host) -> [String; 4] {
+        let empty = host.new_directory("cni");
+        [
+            "--containerizers=docker,mesos".into(),
+            "--cgroups_enable_cfs".into(),
+            format!("--network_cni_config_dir={}", empty.display()),
+            format!("--network_cni_plugins_dir={}", empty.display()),
+        ]
+    }
 
     /// Without an image for tasks it says that the check is skipped.
     pub(crate) fn claim(_: &Host) -> Option<Self> {
