@@ -40,7 +40,15 @@ pub(super) struct CgroupRoot {
 impl CgroupRoot {
     pub(super) fn new(agent_port: u16) -> Self {
         assert!(path("freezer", "cgroup.procs").exists(), "{MOUNTS} must hold the cgroups");
-        Self { name: format!("sidelight-conformance-{}-{agent_port}", std::process::id()) }
+        let name = format!("sidelight-conformance-{}-{agent_port}", std::process::id());
+        // Clusterd makes it only with `--agent_subsystems`, which would put the agent's own CPU time into it.
+        if is_version_2() {
+            fs::create_dir(path("", &name)).unwrap();
+            for cgroup in ["", &name] {
+                fs::write(path("", cgroup).join("cgroup.subtree_control"), "+cpu +memory").unwrap();
+            }
+        }
+        Self { name }
     }
 
     /// Executors leave the agent's session and outlive it. In a cgroup they can still be found.
