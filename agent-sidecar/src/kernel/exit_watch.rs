@@ -5,6 +5,7 @@
 //! Docker's cgroups go sooner: under systemd, within a millisecond or so of becoming empty.
 
 use std::collections::{HashMap, HashSet};
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, mpsc};
@@ -41,7 +42,7 @@ const EXECUTOR_SEARCH: Duration = Duration::from_secs(5);
 const AGE_PER_READING: u32 = 50;
 
 /// The epoll token of the wake-up descriptor. A watch's tokens are its number, doubled, plus 0 for
-/// the helper and 1 for the executor.
+/// the helper and 1 for the early sign.
 const WAKE: u64 = u64::MAX;
 
 /// A run whose end is awaited.
@@ -177,11 +178,11 @@ impl Watcher {
         }
     }
 
-    fn on_exit(&mut self, number: u64, is_executor: bool) {
+    fn on_exit(&mut self, number: u64, is_early_sign: bool) {
         let Some(watch) = self.watches.get_mut(&number) else { return };
-        if is_executor {
-            watch.executor = None;
+        if is_early_sign {
             watch.read_tree(&mut self.kernel);
+            watch.read_cgroup(&mut self.kernel);
         } else {
             watch.begin_closing(&mut self.kernel);
             self.timed.insert(number);
@@ -230,9 +231,10 @@ struct Watch {
     number: u64,
     target: Target,
     helper: Option<OwnedFd>,
-    /// Without a cgroup, the helper's child is watched too. It exits a moment sooner, which covers
-    /// the times when Mesos waits for the helper before we have read it.
-    executor: Option<OwnedFd>,
+    /// What tells of the end a moment before the helper exits. Without a cgroup it is the helper's child,
+    /// which covers the times when Mesos waits for the helper before we have read it. For a Docker container
+    /// it is `cgroup.events`, which systemd also watches, and after which it removes the cgroup.
+    early_sign: Option<OwnedFd>,
     seeks_executor_until: Option<Instant>,
     exited: Option<Instant>,
     empty_since: Option<Instant>,
@@ -247,13 +249,19 @@ impl Watch {
         // A process that was confirmed, or found in the cgroup, is in a pid namespace that we see.
         kernel.sees_pids |= target.probe.process.is_some();
         let is_tree = target.probe.cpu_source() == Some(SampleSource::ProcessTree);
+        let early_sign = target
+            .probe
+            .cgroup
+            .as_ref()
+            .filter(|_| target.is_docker)
+            .and_then(|cgroup| kernel.await_emptying(cgroup, number * 2 + 1));
         Self {
             number,
             seeks_executor_until: (is_tree && helper.is_some()).then(|| now + EXECUTOR_SEARCH),
             last: LastSample { key: target.key, ..LastSample::default() },
             target,
             helper,
-            executor: None,
+            early_sign,
             exited: None,
             empty_since: None,
             due: Some(now),
@@ -280,7 +288,7 @@ impl Watch {
         if let Some(child) =
             self.seeks_executor_until.and_then(|_| kernel.proc.first_child(&process, &mut kernel.reader))
         {
-            self.executor = kernel.await_exit(&child, self.number * 2 + 1);
+            self.early_sign = kernel.await_exit(&child, self.number * 2 + 1);
             return None;
         }
         self.seeks_executor_until.filter(|until| Instant::now() < *until).map(|_| IDLE_PAUSE)
@@ -305,7 +313,7 @@ impl Watch {
         self.read_tree(kernel);
         self.read_cgroup(kernel);
         let now = Instant::now();
-        (self.helper, self.executor, self.exited, self.due) = (None, None, Some(now), Some(now));
+        (self.helper, self.early_sign, self.exited, self.due) = (None, None, Some(now), Some(now));
         self.last.exited_at_ms = now_ms();
         // A helper that was killed has written no status, but has one of its own.
         let own_status = self
@@ -373,5 +381,13 @@ impl Kernel {
         let once = epoll::EventFlags::IN | epoll::EventFlags::ONESHOT;
         epoll::add(&self.epoll, &pidfd, epoll::EventData::new_u64(token), once).ok()?;
         Some(pidfd)
+    }
+
+    fn await_emptying(&self, cgroup: &Cgroup, token: u64) -> Option<OwnedFd> {
+        let Cgroup::V2 { directory, .. } = cgroup else { return None };
+        let events = File::open(directory.join("cgroup.events")).ok()?;
+        let each_change = epoll::EventFlags::PRI | epoll::EventFlags::ET;
+        epoll::add(&self.epoll, &events, epoll::EventData::new_u64(token), each_change).ok()?;
+        Some(events.into())
     }
 }

@@ -143,7 +143,8 @@ impl Host {
 
     /// Whether a run may still be waiting for Docker to pull its image and start its container.
     pub(super) fn awaits_docker(&self, run: &Run) -> bool {
-        self.containerizer(run) != Some(Containerizer::Mesos) && run.is_launching()
+        let is_yet_to_be_listed = !run.listed && run.absent_since.is_none() && self.has_state();
+        self.containerizer(run) != Some(Containerizer::Mesos) && (run.is_launching() || is_yet_to_be_listed)
     }
 
     pub(super) fn has_state(&self) -> bool {
