@@ -61,16 +61,17 @@ fn container(entry: &Object<'_>) -> Option<Container> {
     let id = ContainerId::from_json(status.get("container_id"))
         .or_else(|| ContainerId::from_json(entry.get("container_id")));
     let executor_id = entry.id(&["executor_id"]);
+    let fields = entry.any(&["resource_statistics", "statistics"]).object();
     (id.is_some() || !executor_id.is_empty()).then(|| Container {
+        statistics: statistics(&fields, id.is_some()),
         id,
         framework_id: entry.id(&["framework_id"]),
         executor_id,
         executor_name: entry.text("executor_name"),
-        statistics: statistics(&entry.any(&["resource_statistics", "statistics"]).object()),
     })
 }
 
-fn statistics(fields: &Object<'_>) -> Statistics {
+fn statistics(fields: &Object<'_>, has_container_id: bool) -> Statistics {
     let mut impossible_figures = 0;
     let mut count = |keys: &[&str], scale: f64| {
         let figure = fields.any(keys);
@@ -83,8 +84,10 @@ fn statistics(fields: &Object<'_>) -> Statistics {
     let (user, system) = (count(&["cpus_user_time_secs"], 1e9), count(&["cpus_system_time_secs"], 1e9));
     let blkio = fields.object("blkio_statistics");
     let (rss, anonymous) = (count(&["mem_rss_bytes"], 1.0), count(&["mem_anon_bytes"], 1.0));
-    // Up to Mesos 0.22 `mem_rss_bytes` was the cgroup's total. Since then the two have been equal.
-    let old_total = rss.filter(|rss| anonymous.is_some_and(|anonymous| anonymous < *rss));
+    let total = count(&["mem_total_bytes"], 1.0);
+    // Until Mesos 0.23 added `mem_total_bytes`, `mem_rss_bytes` was the cgroup's total. Container ids came in 1.0.
+    let may_be_old = total.is_none() && !has_container_id;
+    let old_total = rss.filter(|rss| may_be_old && anonymous.is_some_and(|anonymous| anonymous < *rss));
     // A kernel that keeps no such count shows zeros too.
     let io = Some([io_bytes(&blkio, "READ"), io_bytes(&blkio, "WRITE")])
         .filter(|io| io.iter().any(|bytes| *bytes > Some(0)));
@@ -96,7 +99,7 @@ fn statistics(fields: &Object<'_>) -> Statistics {
         cpu_throttled_periods: count(&["cpus_nr_throttled"], 1.0),
         rss_bytes: old_total.and(anonymous).or(rss),
         cache_bytes: count(&["mem_cache_bytes", "mem_file_bytes"], 1.0),
-        total_bytes: count(&["mem_total_bytes"], 1.0).or(old_total),
+        total_bytes: total.or(old_total),
         disk_bytes: count(&["disk_used_bytes"], 1.0),
         io_read_bytes,
         io_write_bytes,
@@ -153,6 +156,12 @@ mod tests {
             let read = read(json!({ "mem_rss_bytes": rss, "mem_anon_bytes": 40, "mem_file_bytes": 60 }));
             assert_eq!([read.rss_bytes, read.cache_bytes, read.total_bytes], expected);
         }
+    }
+
+    #[test]
+    fn an_agent_that_states_a_total_means_its_rss() {
+        let read = read(json!({ "mem_rss_bytes": 50, "mem_anon_bytes": 40, "mem_total_bytes": 100 }));
+        assert_eq!((read.rss_bytes, read.total_bytes), (Some(50), Some(100)));
     }
 
     #[test]
