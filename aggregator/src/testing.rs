@@ -14,7 +14,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Status, Streaming};
 
-use crate::{Aggregator, Config, Shared};
+use crate::Aggregator;
+use crate::api::services::Services;
+use crate::jobs::compactor::Compactor;
+use crate::model::config::Config;
+use crate::query::queries::Queries;
+use crate::store::Store;
 
 pub(crate) const MIB: u64 = 1 << 20;
 
@@ -45,7 +50,7 @@ impl TestServer {
     /// One more aggregator on the same shared store.
     pub(crate) async fn another(&self, adjust: impl FnOnce(&mut Config)) -> Self {
         Self::embedded(|config| {
-            *config = self.shared().config.clone();
+            *config = self.config().clone();
             config.listen.set_port(0);
             adjust(config);
         })
@@ -55,7 +60,8 @@ impl TestServer {
     async fn on(urls: Option<(String, String)>, adjust: impl FnOnce(&mut Config)) -> Self {
         let dir = TempDir::new().unwrap();
         let mut config = Config::new(dir.path());
-        config.shared_store = urls.map(|(store, blocks)| crate::SharedStore::new(store, blocks));
+        config.shared_store =
+            urls.map(|(store, blocks)| crate::model::config::shared_store::SharedStore::new(store, blocks));
         config.listen.set_port(0);
         // The default budget would be a finding on a machine with a smaller disk.
         config.history.disk_budget_bytes = 4 << 30;
@@ -69,7 +75,7 @@ impl TestServer {
     }
 
     pub(crate) async fn restart_with(self, adjust: impl FnOnce(&mut Config)) -> Self {
-        let mut config = self.shared().config.clone();
+        let mut config = self.config().clone();
         adjust(&mut config);
         self.aggregator.shutdown().await;
         Self { aggregator: Aggregator::start(config).await.unwrap(), dir: self.dir }
@@ -77,12 +83,28 @@ impl TestServer {
 
     /// Starts again with only what had been committed, as after `kill -9`.
     pub(crate) async fn crash(self) -> Self {
-        self.shared().store.close().await;
+        self.store().close().await;
         self.restart().await
     }
 
-    pub(crate) fn shared(&self) -> &Arc<Shared> {
-        &self.aggregator.shared
+    pub(crate) fn config(&self) -> &Config {
+        &self.aggregator.services.config
+    }
+
+    pub(crate) fn store(&self) -> &Store {
+        &self.aggregator.services.store
+    }
+
+    pub(crate) fn services(&self) -> &Services {
+        &self.aggregator.services
+    }
+
+    pub(crate) fn queries(&self) -> &Arc<Queries> {
+        &self.aggregator.services.queries
+    }
+
+    pub(crate) fn compactor(&self) -> &Arc<Compactor> {
+        &self.aggregator.compactor
     }
 
     pub(crate) fn url(&self) -> String {

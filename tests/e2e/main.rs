@@ -3,6 +3,7 @@
 mod accounting;
 mod bad_input;
 mod conformance;
+mod layers;
 mod no_harm;
 mod public_replies;
 mod recording;

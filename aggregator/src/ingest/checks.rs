@@ -3,9 +3,9 @@
 use sidelight_proto::ingest::v1::{Allocation, Identity, RunRecord, UsageBatch};
 use sidelight_proto::text::{MAX_LABELS, MAX_TEXT_BYTES, shorten};
 use sidelight_proto::v1::Finding;
-use tonic::Status;
 
-use crate::live::MAX_TIME_MS;
+use crate::model::error::CallError;
+use crate::model::time::MAX_TIME_MS;
 
 /// Mesos's own ids stop at 255 bytes.
 const MAX_ID_BYTES: usize = 1024;
@@ -13,12 +13,12 @@ const MAX_ID_BYTES: usize = 1024;
 const MAX_ROLE_BYTES: usize = 512;
 const MAX_FINDINGS: usize = 100;
 
-pub(crate) fn check_identity(identity: Option<Identity>) -> Result<Identity, Status> {
+pub(crate) fn check_identity(identity: Option<Identity>) -> Result<Identity, CallError> {
     let is_id = |id: &str| (1..=MAX_ID_BYTES).contains(&id.len());
     identity
         .filter(|identity| is_id(&identity.agent_id) && is_id(&identity.state_id))
         .filter(|identity| identity.hostname.len() <= MAX_ID_BYTES)
-        .ok_or_else(|| Status::invalid_argument("a hello must name its agent and its state directory"))
+        .ok_or_else(|| CallError::invalid_argument("a hello must name its agent and its state directory"))
 }
 
 /// Brings a record within the limits, and says whether it can be stored at all.

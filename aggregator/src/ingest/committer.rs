@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
 
-use crate::history::time::Span;
+use crate::model::error::StoreError;
+use crate::model::time::Span;
 use crate::store::usage_commit::UsageCommit;
-use crate::store::{Result, Store, StoreError};
+use crate::store::{Result, Store};
 
 /// Commits that may wait. Further streams wait for a place.
 const QUEUE: usize = 4096;

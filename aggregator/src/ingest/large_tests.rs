@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use sidelight_proto::time::{from_ms, now_ms};
 use sidelight_proto::v1::{GetHistoryRequest, GetUsageRequest, GetUsageResponse, ListRunsRequest, Selector};
 
-use crate::live::LARGE_CLUSTER;
+use crate::state::live::LARGE_CLUSTER;
 use crate::testing::*;
 
 /// Each agent runs one task, in one of three frameworks, at a hundredth of a core for each place in
@@ -62,7 +62,7 @@ async fn usage_that_is_added_up_in_advance_is_that_of_the_runs() {
         let every_run = Selector { agent, ..selector.clone() };
         // The first round may have begun before the last samples came.
         let in_advance = eventually(async || {
-            let is_ready = server.shared().overview.is_ready();
+            let is_ready = server.queries().overview.is_ready();
             let (in_advance, visited) = (ask(selector.clone()).await, ask(every_run.clone()).await);
             (is_ready && figures(&in_advance) == figures(&visited)).then_some(in_advance)
         })

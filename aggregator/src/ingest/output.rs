@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use futures_util::TryStreamExt;
 use prost::Message;
 use sidelight_proto::ingest::v1::{
     Chunk, Identity, OpenStream, OpenedStream, OpenedStreams, OutputBatch, OutputDown, OutputUp,
@@ -10,18 +11,15 @@ use sidelight_proto::ingest::v1::{
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
-use tonic::{Status, Streaming};
 
-use super::{HELLO_TIMEOUT, admit, check_record};
-use crate::Shared;
-use crate::access::Caller;
-
-use crate::output::entry::{Entry, SMALL_BYTES};
-use crate::output::intake::Intake;
-use crate::output::links::Link;
-use crate::store::StoreError;
+use super::{HELLO_TIMEOUT, Inbound, Ingest, admit, check_record};
+use crate::codec::output_entry::{Entry, SMALL_BYTES};
+use crate::model::caller::Caller;
+use crate::model::error::{CallError, StoreError};
+use crate::state::output::intake::Intake;
+use crate::state::output::links::Link;
 use crate::store::agents::Lease;
-use crate::store::output::{Append, Change, Misplaced};
+use crate::store::output_streams::{Append, Change, Misplaced};
 
 /// Checked messages that may wait for their commit.
 const PIPELINE: usize = 8;
@@ -42,7 +40,7 @@ const MAX_BATCH_CHUNKS: usize = 50_000;
 /// What one batch may unpack to.
 const MAX_BATCH_DATA_BYTES: u64 = 256 << 20;
 
-type Replies = mpsc::Sender<Result<OutputDown, Status>>;
+type Replies = mpsc::Sender<Result<OutputDown, CallError>>;
 
 enum Work {
     Open(Vec<OpenStream>),
@@ -56,30 +54,30 @@ struct Batch {
 }
 
 pub(super) async fn receive(
-    shared: &Shared,
+    service: &Ingest,
     caller: &Caller,
-    mut inbound: Streaming<OutputUp>,
+    mut inbound: Inbound<OutputUp>,
     replies: &Replies,
-) -> Result<(), Status> {
-    let hello = tokio::time::timeout(HELLO_TIMEOUT, inbound.message());
+) -> Result<(), CallError> {
+    let hello = tokio::time::timeout(HELLO_TIMEOUT, inbound.try_next());
     let Ok(Ok(Some(OutputUp { message: Some(output_up::Message::Hello(hello)) }))) =
-        shared.shutdown.run_until_cancelled(hello).await.ok_or(StoreError::Closed)?
+        service.shutdown.run_until_cancelled(hello).await.ok_or(StoreError::Closed)?
     else {
-        return Err(Status::invalid_argument("an output stream must open with a hello"));
+        return Err(CallError::invalid_argument("an output stream must open with a hello"));
     };
-    let identity = admit(shared, caller, hello.identity).await?;
-    let (lease, unfinished) = shared.store.start_output(identity.clone()).await?;
-    let mut session = Session { shared, identity, lease, replies, open: HashSet::new() };
-    let welcome = OutputWelcome { store_id: shared.store.id().into(), unfinished };
+    let identity = admit(service, caller, hello.identity).await?;
+    let (lease, unfinished) = service.store.start_output(identity.clone()).await?;
+    let mut session = Session { service, identity, lease, replies, open: HashSet::new() };
+    let welcome = OutputWelcome { store_id: service.store.id().into(), unfinished };
     session.reply(output_down::Message::Welcome(welcome)).await?;
 
-    let link = shared.output.links.connect(lease, replies).ok_or(StoreError::Fenced)?;
+    let link = service.output.links.connect(lease, replies).ok_or(StoreError::Fenced)?;
     let (checked, work) = mpsc::channel(PIPELINE);
     let receiving = async {
         let failure = tokio::select! {
             outcome = check_messages(&mut inbound, &link, &checked) => outcome.err(),
             () = link.replaced() => Some(StoreError::Fenced.into()),
-            () = shared.shutdown.cancelled() => Some(StoreError::Closed.into()),
+            () = service.shutdown.cancelled() => Some(StoreError::Closed.into()),
             () = checked.closed() => None,
         };
         drop((checked, link));
@@ -91,12 +89,12 @@ pub(super) async fn receive(
 }
 
 async fn check_messages(
-    inbound: &mut Streaming<OutputUp>,
+    inbound: &mut Inbound<OutputUp>,
     link: &Link,
     checked: &mpsc::Sender<Work>,
-) -> Result<(), Status> {
+) -> Result<(), CallError> {
     let mut last_sequence = 0;
-    while let Some(OutputUp { message }) = inbound.message().await? {
+    while let Some(OutputUp { message }) = inbound.try_next().await? {
         let work = match message {
             Some(output_up::Message::Reply(reply)) => {
                 link.deliver(reply);
@@ -115,7 +113,7 @@ async fn check_messages(
                 }
             }
             _ => {
-                return Err(Status::invalid_argument(format!(
+                return Err(CallError::invalid_argument(format!(
                     "after the hello, send replies, opens of at most {MAX_STREAMS_PER_OPEN} streams, or batch {}",
                     last_sequence + 1
                 )));
@@ -136,9 +134,9 @@ fn data_bytes(batch: &OutputBatch) -> u64 {
     batch.chunks.iter().map(length).sum()
 }
 
-fn check_batch(batch: OutputBatch) -> Result<Batch, Status> {
+fn check_batch(batch: OutputBatch) -> Result<Batch, CallError> {
     if batch.chunks.len() > MAX_BATCH_CHUNKS || data_bytes(&batch) > MAX_BATCH_DATA_BYTES {
-        return Err(Status::invalid_argument(format!(
+        return Err(CallError::invalid_argument(format!(
             "a batch may hold {MAX_BATCH_CHUNKS} chunks and unpack to {MAX_BATCH_DATA_BYTES} bytes; send smaller ones"
         )));
     }
@@ -147,10 +145,10 @@ fn check_batch(batch: OutputBatch) -> Result<Batch, Status> {
     Ok(Batch { sequence: batch.sequence, appends, bytes })
 }
 
-fn check_chunk(chunk: Chunk) -> Result<Append, Status> {
+fn check_chunk(chunk: Chunk) -> Result<Append, CallError> {
     let Chunk { stream_id, offset, checkpoint, body } = chunk;
     let refuse = |problem: &str| {
-        Status::invalid_argument(format!("the chunk at offset {offset} of stream {stream_id} {problem}"))
+        CallError::invalid_argument(format!("the chunk at offset {offset} of stream {stream_id} {problem}"))
     };
     if checkpoint.len() > MAX_CHECKPOINT_BYTES {
         return Err(refuse("has a checkpoint of over 4 KiB"));
@@ -173,7 +171,7 @@ fn check_chunk(chunk: Chunk) -> Result<Append, Status> {
 }
 
 struct Session<'a> {
-    shared: &'a Shared,
+    service: &'a Ingest,
     identity: Identity,
     lease: Lease,
     replies: &'a Replies,
@@ -182,7 +180,7 @@ struct Session<'a> {
 }
 
 impl Session<'_> {
-    async fn commit_all(&mut self, mut work: mpsc::Receiver<Work>) -> Result<(), Status> {
+    async fn commit_all(&mut self, mut work: mpsc::Receiver<Work>) -> Result<(), CallError> {
         let mut next = work.recv().await;
         while let Some(first) = next.take() {
             match first {
@@ -208,15 +206,15 @@ impl Session<'_> {
         Ok(())
     }
 
-    async fn open(&mut self, requests: Vec<OpenStream>) -> Result<(), Status> {
+    async fn open(&mut self, requests: Vec<OpenStream>) -> Result<(), CallError> {
         if self.open.len() >= MAX_OPEN_STREAMS {
-            return Err(Status::resource_exhausted(format!(
+            return Err(CallError::resource_exhausted(format!(
                 "a connection may have {MAX_OPEN_STREAMS} streams open; archive fewer files"
             )));
         }
         let (mut usable, mut refused) = (Vec::new(), Vec::new());
         for mut request in requests {
-            let fits = self.shared.output.refused_paths.admit(&self.identity, &request);
+            let fits = self.service.output.refused_paths.admit(&self.identity, &request);
             if fits && request.run.as_mut().is_some_and(check_record) {
                 usable.push(request);
             } else {
@@ -229,7 +227,7 @@ impl Session<'_> {
                 });
             }
         }
-        let Shared { store, config, output, .. } = self.shared;
+        let Ingest { store, config, output, .. } = self.service;
         let records: Vec<_> = usable.iter().filter_map(|request| request.run.clone()).collect();
         let (mut streams, sequence) = store.open_streams(self.lease, usable, config.output.clone()).await?;
         output.feed.committed(sequence);
@@ -240,11 +238,11 @@ impl Session<'_> {
         self.reply(output_down::Message::Opened(OpenedStreams { streams })).await
     }
 
-    async fn commit(&mut self, batch: Batch) -> Result<(), Status> {
+    async fn commit(&mut self, batch: Batch) -> Result<(), CallError> {
         let mut intake = Intake::default();
         for append in &batch.appends {
             if !self.open.contains(&append.stream) {
-                return Err(Status::failed_precondition(format!(
+                return Err(CallError::failed_precondition(format!(
                     "stream {} is not open on this connection; open it first",
                     append.stream
                 )));
@@ -255,10 +253,10 @@ impl Session<'_> {
                 Change::CheckpointOnly => {}
             }
         }
-        let Shared { store, config, output, .. } = self.shared;
+        let Ingest { store, config, output, .. } = self.service;
         let committed = store.commit_output(self.lease, batch.appends, config.output.run_cap_bytes).await?;
         let committed = committed.map_err(|Misplaced { stream, offset }| {
-            Status::failed_precondition(format!(
+            CallError::failed_precondition(format!(
                 "a chunk of stream {} begins at offset {offset}, but the stream {} {}; open it again",
                 stream.id,
                 if stream.ended { "has ended at" } else { "goes on at" },
@@ -274,8 +272,8 @@ impl Session<'_> {
     /// Takes no more while too much waits to be sealed, so the rest stays in the sandboxes. A sidecar
     /// that sends a flood stops well before those that send a few lines. It asks the store, since
     /// another aggregator may be the one that seals.
-    async fn await_sealing(&self, mut recent_bytes: u64, sent_bytes: usize) -> Result<(), Status> {
-        let Shared { store, config, disk, shutdown, .. } = self.shared;
+    async fn await_sealing(&self, mut recent_bytes: u64, sent_bytes: usize) -> Result<(), CallError> {
+        let Ingest { store, config, disk, shutdown, .. } = self.service;
         let allowance = if sent_bytes > FLOOD_BYTES { 1 } else { QUIET_ALLOWANCE };
         // It rises when the disk gains room, and the sealer then waits for a larger block.
         let limit = || allowance * config.output.max_unsealed_bytes.min(disk.unsealed_limit());
@@ -289,9 +287,9 @@ impl Session<'_> {
         Ok(())
     }
 
-    async fn reply(&self, message: output_down::Message) -> Result<(), Status> {
+    async fn reply(&self, message: output_down::Message) -> Result<(), CallError> {
         let sending = self.replies.send(Ok(OutputDown { message: Some(message) }));
-        let sent = self.shared.shutdown.run_until_cancelled(sending).await.ok_or(StoreError::Closed)?;
-        sent.map_err(|_| Status::cancelled("the sidecar has hung up"))
+        let sent = self.service.shutdown.run_until_cancelled(sending).await.ok_or(StoreError::Closed)?;
+        sent.map_err(|_| CallError::cancelled("the sidecar has hung up"))
     }
 }

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{FutureExt, StreamExt};
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{
     RunRecord, UsageBatch, UsageDown, UsageHello, UsageUp, UsageWelcome, usage_down, usage_up,
@@ -13,14 +13,13 @@ use sidelight_proto::ingest::v1::{
 use sidelight_proto::time::now_ms;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
-use tonic::{Status, Streaming};
 
-use super::{HELLO_TIMEOUT, admit, check_record, checks, pace};
-use crate::Shared;
-use crate::access::Caller;
-use crate::history::time::Span;
-use crate::live::{Agent, MAX_TIME_MS, MAX_WINDOW_MS, Pending, SharedAgent};
-use crate::store::StoreError;
+use super::{HELLO_TIMEOUT, Inbound, Ingest, admit, check_record, checks};
+use crate::model::caller::Caller;
+use crate::model::error::{CallError, StoreError};
+use crate::model::time::{MAX_TIME_MS, MAX_WINDOW_MS, Span};
+use crate::state::live::{Agent, Pending, SharedAgent};
+use crate::state::pace;
 use crate::store::agents::{Lease, UsageStart};
 
 /// Live runs' tallies are saved this often. A restart adds up the batches since.
@@ -41,10 +40,10 @@ const MAX_BATCHES: usize = 1024;
 const MAX_PREVIOUS_IDS: usize = 100;
 
 /// Boxed, as a channel keeps room for up to a hundred of its items.
-type Replies = mpsc::Sender<Result<Box<UsageDown>, Status>>;
+type Replies = mpsc::Sender<Result<Box<UsageDown>, CallError>>;
 
 struct Session<'a> {
-    shared: &'a Shared,
+    service: &'a Ingest,
     agent: SharedAgent,
     lease: Lease,
     pending: Pending,
@@ -59,13 +58,13 @@ struct Session<'a> {
 }
 
 pub(super) async fn receive(
-    shared: &Shared,
+    service: &Ingest,
     caller: &Caller,
-    mut inbound: Streaming<UsageUp>,
+    mut inbound: Inbound<UsageUp>,
     replies: &Replies,
-) -> Result<(), Status> {
+) -> Result<(), CallError> {
     // Boxed, so that an open stream does not carry the size of its opening and closing.
-    let (mut session, welcome) = Box::pin(Session::open(shared, caller, &mut inbound)).await?;
+    let (mut session, welcome) = Box::pin(Session::open(service, caller, &mut inbound)).await?;
     let outcome = session.serve(welcome, &mut inbound, replies).await;
     let acknowledged = session.committed;
     Box::pin(session.close()).await;
@@ -76,8 +75,8 @@ pub(super) async fn receive(
 }
 
 /// Takes the agent in memory from its older stream, or from the store if memory may differ from that.
-async fn take_over(shared: &Shared, start: &UsageStart, state_id: &str) -> Result<SharedAgent, StoreError> {
-    let (lease, known) = (start.lease, shared.live.by_row(start.lease.agent));
+async fn take_over(service: &Ingest, start: &UsageStart, state_id: &str) -> Result<SharedAgent, StoreError> {
+    let (lease, known) = (start.lease, service.live.by_row(start.lease.agent));
     let mut contested_ms = None;
     if let Some(known) = &known {
         let mut agent = known.lock();
@@ -86,7 +85,7 @@ async fn take_over(shared: &Shared, start: &UsageStart, state_id: &str) -> Resul
         }
         let is_rival = agent.connection.is_some() && agent.progress.state_id != state_id;
         contested_ms = if is_rival { Some(now_ms()) } else { agent.contested_ms };
-        let is_current = !agent.uncommitted && start.replaced_agents.is_empty() && !shared.store.is_shared();
+        let is_current = !agent.uncommitted && start.replaced_agents.is_empty() && !service.store.is_shared();
         // From here on the older stream, if any, can change nothing in memory.
         (agent.epoch, agent.followed, agent.contested_ms) = (lease.epoch, None, contested_ms);
         agent.connection = is_current.then_some(lease.epoch);
@@ -94,32 +93,34 @@ async fn take_over(shared: &Shared, start: &UsageStart, state_id: &str) -> Resul
             return Ok(known.clone());
         }
     }
-    let stored = shared.store.load_agent(lease.agent, MAX_WINDOW_MS).await?;
+    let stored = service.store.load_agent(lease.agent, MAX_WINDOW_MS).await?;
     let stored = stored.filter(|stored| stored.epoch == lease.epoch).ok_or(StoreError::Fenced)?;
     let agent = Agent { connection: Some(lease.epoch), contested_ms, ..Agent::restore(stored) };
-    shared.live.insert(agent).ok_or(StoreError::Fenced)
+    service.live.insert(agent).ok_or(StoreError::Fenced)
 }
 
 impl<'a> Session<'a> {
     async fn open(
-        shared: &'a Shared,
+        service: &'a Ingest,
         caller: &Caller,
-        inbound: &mut Streaming<UsageUp>,
-    ) -> Result<(Self, UsageWelcome), Status> {
-        let first =
-            shared.shutdown.run_until_cancelled(tokio::time::timeout(HELLO_TIMEOUT, inbound.message())).await;
+        inbound: &mut Inbound<UsageUp>,
+    ) -> Result<(Self, UsageWelcome), CallError> {
+        let first = service
+            .shutdown
+            .run_until_cancelled(tokio::time::timeout(HELLO_TIMEOUT, inbound.try_next()))
+            .await;
         let Some(Ok(Ok(Some(UsageUp { message: Some(usage_up::Message::Hello(hello)) })))) = first else {
-            return Err(Status::invalid_argument("a usage stream must open with a hello"));
+            return Err(CallError::invalid_argument("a usage stream must open with a hello"));
         };
         let UsageHello { identity, mut previous_agent_ids, time_ms, interval_ms, runs } = hello;
         let now = now_ms();
-        let identity = admit(shared, caller, identity).await?;
+        let identity = admit(service, caller, identity).await?;
         previous_agent_ids.truncate(MAX_PREVIOUS_IDS);
-        let start = shared.store.start_usage(identity.clone(), previous_agent_ids).await?;
-        start.replaced_agents.iter().for_each(|row| shared.live.remove(*row));
-        shared.troubles.clear(&identity.state_id);
+        let start = service.store.start_usage(identity.clone(), previous_agent_ids).await?;
+        start.replaced_agents.iter().for_each(|row| service.live.remove(*row));
+        service.troubles.clear(&identity.state_id);
 
-        let agent = take_over(shared, &start, &identity.state_id).await?;
+        let agent = take_over(service, &start, &identity.state_id).await?;
         let newest_time_ms = {
             let mut agent = agent.lock();
             agent.hostname = identity.hostname;
@@ -132,7 +133,7 @@ impl<'a> Session<'a> {
         // Spread out, so that agents that connected together do not all save together.
         let tallied_ms = now - fastrand::i64(0..TALLY_EVERY_MS);
         let mut session = Self {
-            shared,
+            service,
             agent,
             lease,
             pending,
@@ -171,16 +172,16 @@ impl<'a> Session<'a> {
     async fn serve(
         &mut self,
         welcome: UsageWelcome,
-        inbound: &mut Streaming<UsageUp>,
+        inbound: &mut Inbound<UsageUp>,
         replies: &Replies,
-    ) -> Result<(), Status> {
+    ) -> Result<(), CallError> {
         // A token of its own, as all who wait on one share a lock.
-        let shutdown = self.shared.shutdown.child_token();
+        let shutdown = self.service.shutdown.child_token();
         let mut stopping = pin!(shutdown.cancelled());
         let mut reply = UsageDown { message: Some(usage_down::Message::Welcome(welcome)), hold_ms: 0 };
         let mut commit_time = Duration::ZERO;
         loop {
-            let agents = self.shared.live.count();
+            let agents = self.service.live.count();
             let wait = pace::wait(agents, self.lease.agent, now_ms());
             // After a slow commit, samples have been held for long enough already.
             if self.news_at.elapsed() > PROMPT_AFTER_NEWS && commit_time < pace::period(agents) / 2 {
@@ -215,10 +216,10 @@ impl<'a> Session<'a> {
     /// has come. Nothing if the stream has ended.
     async fn take_batches(
         &mut self,
-        inbound: &mut Streaming<UsageUp>,
+        inbound: &mut Inbound<UsageUp>,
         turn: Option<Instant>,
         is_held: bool,
-    ) -> Result<Option<bool>, Status> {
+    ) -> Result<Option<bool>, CallError> {
         let mut next = inbound.next().await;
         let Some(turn) = turn else {
             return self.take_waiting(next, inbound).await;
@@ -254,9 +255,9 @@ impl<'a> Session<'a> {
     /// Applies a message, and those that have arrived behind it.
     async fn take_waiting(
         &mut self,
-        mut next: Option<Result<UsageUp, Status>>,
-        inbound: &mut Streaming<UsageUp>,
-    ) -> Result<Option<bool>, Status> {
+        mut next: Option<Result<UsageUp, CallError>>,
+        inbound: &mut Inbound<UsageUp>,
+    ) -> Result<Option<bool>, CallError> {
         while self.take(next).await? {
             match if self.is_full() { None } else { inbound.next().now_or_never() } {
                 Some(behind) => next = behind,
@@ -274,10 +275,10 @@ impl<'a> Session<'a> {
     }
 
     /// Applies the stream's next message. False at its end.
-    async fn take(&mut self, next: Option<Result<UsageUp, Status>>) -> Result<bool, Status> {
+    async fn take(&mut self, next: Option<Result<UsageUp, CallError>>) -> Result<bool, CallError> {
         let Some(UsageUp { message }) = next.transpose()? else { return Ok(false) };
         let Some(usage_up::Message::Batch(mut batch)) = message else {
-            return Err(Status::invalid_argument("only batches may follow the hello"));
+            return Err(CallError::invalid_argument("only batches may follow the hello"));
         };
         checks::check_batch(&mut batch);
         if !batch.runs.is_empty() {
@@ -309,9 +310,9 @@ impl<'a> Session<'a> {
             let agent = self.agent.lock();
             keys.retain(|key| !agent.runs.contains_key(key));
         }
-        let runs = self.shared.store.runs_to_resume(keys.into_iter().collect()).await?;
+        let runs = self.service.store.runs_to_resume(keys.into_iter().collect()).await?;
         let mut agent = self.agent.lock();
-        self.shared.foreign_runs.note(&agent, &runs);
+        self.service.foreign_runs.note(&agent, &runs);
         agent.recall(runs);
         Ok(())
     }
@@ -325,25 +326,25 @@ impl<'a> Session<'a> {
             if agent.epoch != self.lease.epoch {
                 return Err(StoreError::Fenced);
             }
-            let (mut commit, receipt) = agent.prepare(pending, self.lease, self.shared.store.is_shared());
+            let (mut commit, receipt) = agent.prepare(pending, self.lease, self.service.store.is_shared());
             // With the last tallies saved, an agent's batches can be sealed even if it never returns.
             if agent.connection.is_none() || !(0..TALLY_EVERY_MS).contains(&(now - self.tallied_ms)) {
                 (commit.tallies, self.tallied_ms) = (Some(agent.tallies()), now);
             }
-            self.shared.overview.note(&agent);
+            self.service.overview.note(&agent);
             commit.reports.stored.clone_from(&self.reported);
             (Box::new(commit), receipt)
         };
         let news: Vec<_> = commit.runs.iter().map(|(record, _)| Arc::new(record.clone())).collect();
         self.has_failed = true;
-        self.reported = self.shared.committer.commit(commit, is_paced).await?;
+        self.reported = self.service.committer.commit(commit, is_paced).await?;
         (self.committed, self.has_failed) = (sequence, false);
         let mut agent = self.agent.lock();
         if agent.epoch == self.lease.epoch {
             agent.confirm(receipt);
         }
         drop(agent);
-        news.into_iter().for_each(|record| self.shared.live.announce(record));
+        news.into_iter().for_each(|record| self.service.live.announce(record));
         Ok(())
     }
 

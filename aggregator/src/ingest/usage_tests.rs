@@ -8,7 +8,7 @@ use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{self, DiagnoseRequest, GetUsageRequest, ListRunsRequest, Severity};
 use tonic::Code;
 
-use crate::diagnosis::finding;
+use crate::model::finding::finding;
 use crate::testing::*;
 
 async fn runs(server: &TestServer) -> Vec<v1::Run> {

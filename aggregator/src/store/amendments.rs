@@ -3,11 +3,11 @@
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 
-use super::runs::{self, message};
+use super::runs::message;
 use super::sql::{Connection, params};
-use super::{Result, Store, agents, changes, tallies};
-use crate::live::change::Changes;
-use crate::run::Run;
+use super::{Result, Store, agent_state, changes, run_merge, tallies};
+use crate::codec::usage_change::Changes;
+use crate::model::run::Run;
 
 /// One attempt at a task, as the master knows it.
 #[derive(Clone, Debug)]
@@ -37,7 +37,7 @@ impl Store {
         self.read(move |db| {
             let mut row = db.prepare_cached("SELECT id FROM agents WHERE agent_id = ?")?;
             let Some(row) = row.query_optional([agent_id], |row| row.get(0))? else { return Ok(Vec::new()) };
-            let runs = agents::load_agent(db, row, 0)?.into_iter().flat_map(|agent| agent.runs);
+            let runs = agent_state::load_agent(db, row, 0)?.into_iter().flat_map(|agent| agent.runs);
             Ok(runs.filter(Run::is_live).collect())
         })
         .await
@@ -60,7 +60,7 @@ impl Store {
                     tallies::settle(db, agent)?;
                     dropped_agents.push(agent);
                 }
-                runs::merge(db, agent, record, None)?;
+                run_merge::merge(db, agent, record, None)?;
             }
             changes::tell(db, origin, &Changes { amendments: records, dropped_agents, ..Changes::default() })
         })

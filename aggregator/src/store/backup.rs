@@ -12,8 +12,9 @@ use std::path::Path;
 
 use rusqlite::Connection;
 
+use super::Result;
 use super::open::{self, DATABASE, UNFINISHED_BACKUP};
-use super::{Result, StoreError};
+use crate::model::error::StoreError;
 
 const MAX_TRIES: usize = 10;
 
@@ -28,7 +29,7 @@ pub struct Backup {
 }
 
 /// Copies `data_dir` as of one moment into `to`, which must be new or empty. It blocks.
-pub fn backup(data_dir: &Path, to: &Path) -> Result<Backup, crate::Error> {
+pub fn backup(data_dir: &Path, to: &Path) -> Result<Backup, crate::model::error::Error> {
     let run = || {
         let mut copy = Copy::begin(data_dir, to)?;
         for _ in 0..MAX_TRIES {
@@ -43,7 +44,11 @@ pub fn backup(data_dir: &Path, to: &Path) -> Result<Backup, crate::Error> {
         ))
     };
     run().map_err(|error| {
-        crate::Error(format!("cannot back up {} to {}: {error}", data_dir.display(), to.display()))
+        crate::model::error::Error(format!(
+            "cannot back up {} to {}: {error}",
+            data_dir.display(),
+            to.display()
+        ))
     })
 }
 

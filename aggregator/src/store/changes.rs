@@ -1,11 +1,11 @@
-//! What the aggregators of a shared store tell one another of usage. `live/follow.rs` reads it.
+//! What the aggregators of a shared store tell one another of usage. `jobs/follow.rs` reads it.
 
 use prost::Message;
 
 use super::sql::Connection;
 use super::{Result, Store};
-use crate::history::packing::{pack, unpack};
-use crate::live::change::Changes;
+use crate::codec::packing::{pack, unpack};
+use crate::codec::usage_change::Changes;
 
 /// One read takes no further row once it has this many, or this many packed bytes.
 const PAGE_ROWS: usize = 1000;

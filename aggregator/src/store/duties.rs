@@ -1,7 +1,8 @@
 //! Work that one aggregator does for all, and the check that keeps a former holder from committing.
 
 use super::sql::{Connection, params};
-use super::{Result, Store, StoreError};
+use super::{Result, Store};
+use crate::model::error::StoreError;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Duty {

@@ -1,24 +1,21 @@
 //! What history reads and writes: batches, blocks, and the spans in which agents reported.
 
-use super::agents::Progress;
-use super::history_series::{self, NewAdditions};
 use super::run_search::{self, RunSearch};
 use super::runs::{self, SELECT_RUNS, message};
+use super::snapshot::Snapshot;
 use super::sql::{Connection, List, Params, Row, params};
-use super::{Result, Store, StoreError};
-use crate::background;
-use crate::history::block::Listing;
-use crate::history::time::{Span, Tier};
-use crate::interval::Interval;
-use crate::interval_log;
-use crate::run::Run;
+use super::{Result, Store, background, history_series};
+use crate::codec::history_block::Listing;
+use crate::codec::interval_log;
+use crate::codec::progress::Progress;
+use crate::codec::series::NewAdditions;
+use crate::model::error::StoreError;
+use crate::model::interval::Interval;
+use crate::model::run::Run;
+use crate::model::time::{Span, Tier};
 
 /// Sealed batches that one write deletes.
 const DELETED_AT_ONCE: i64 = 1000;
-
-/// One state of the database, for work that reads many things which must agree.
-#[derive(Clone, Copy)]
-pub(crate) struct Snapshot<'a>(pub(super) &'a Connection);
 
 /// What is known of an agent for some time. The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]

@@ -1,12 +1,12 @@
 //! Deletes what history no longer keeps, and gives the space back.
 
-use super::agents::Progress;
-use super::history::Snapshot;
 use super::run_sums::{Shares, class};
 use super::runs::message;
+use super::snapshot::Snapshot;
 use super::sql::{Connection, List};
 use super::{Result, Store, output_runs};
-use crate::history::time::Tier;
+use crate::codec::progress::Progress;
+use crate::model::time::Tier;
 
 /// One write deletes at most this many rows of a table, so that ingest never waits long.
 const ROWS_AT_ONCE: usize = 2000;

@@ -2,25 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::history::Snapshot;
+use super::snapshot::Snapshot;
 use super::sql::{Connection, List, params};
 use super::{Result, Store};
-use crate::history::series::{Key, Kind, Series};
-use crate::history::time::Span;
-
-/// What one sealing adds to a series, by hour.
-pub(crate) struct NewAdditions {
-    pub(crate) series: Series,
-    pub(crate) hours: Vec<(i64, Vec<u8>)>,
-}
-
-#[derive(Default)]
-pub(crate) struct StoredHour {
-    pub(crate) slots: Option<Vec<u8>>,
-    pub(crate) summary: Option<Vec<u8>>,
-    /// What the two above lack, each with its row.
-    pub(crate) additions: Vec<(i64, Vec<u8>)>,
-}
+use crate::codec::series::{Key, Kind, NewAdditions, Series, StoredHour};
+use crate::model::time::Span;
 
 /// An hour of a series with its additions folded in.
 pub(crate) struct FoldedHour {

@@ -3,8 +3,10 @@
 //! All SQL lives in this module's files, behind methods of [`Store`] that take and return plain
 //! values. A write has been synced to disk by the time that it returns.
 
+pub(crate) mod agent_state;
 pub(crate) mod agents;
 pub(crate) mod amendments;
+pub(crate) mod background;
 pub(crate) mod backup;
 pub(crate) mod blocks;
 mod changes;
@@ -12,6 +14,7 @@ pub(crate) mod duties;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz_checks;
 pub(crate) mod history;
+pub(crate) mod history_blocks;
 mod history_expiry;
 pub(crate) mod history_series;
 pub(crate) mod members;
@@ -19,16 +22,20 @@ mod open;
 pub(crate) mod output;
 pub(crate) mod output_activity;
 mod output_blocks;
+mod output_eviction;
 mod output_log;
 mod output_news;
 pub(crate) mod output_read;
 mod output_runs;
+pub(crate) mod output_streams;
 pub(crate) mod relays;
+mod run_merge;
 pub(crate) mod run_search;
 pub(crate) mod run_sums;
 mod run_tasks;
 pub(crate) mod runs;
 pub(crate) mod shared;
+pub(crate) mod snapshot;
 mod space;
 mod sql;
 mod tallies;
@@ -47,57 +54,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-use tonic::Status;
 
 use self::blocks::folder::Folder;
-use self::blocks::{Blocks, Place};
+use self::blocks::{Backend, Blocks};
 #[cfg(test)]
 pub(crate) use self::open::FORMAT;
 use self::sql::Connection;
 use self::sql::postgres::Server;
 use self::writer::Writer;
+use crate::model::error::StoreError;
 
 /// Reads that run at once. Further ones wait their turn.
 const READERS: u32 = 8;
 
-#[derive(Clone, Debug, thiserror::Error)]
-pub(crate) enum StoreError {
-    #[error("another sidecar has connected for this agent; run one sidecar for each agent")]
-    Fenced,
-    #[error("the aggregator is shutting down; try again")]
-    Closed,
-    #[error("the disk of the aggregator's data directory is full; free some space or lower the retention")]
-    Full,
-    /// PostgreSQL or S3 is out of reach for now. A write that fails so may have been committed all the
-    /// same. Whatever is read or written after it sees which.
-    #[error("{0}")]
-    Away(String),
-    #[error("{0}")]
-    Damaged(String),
-    #[error("{0}")]
-    Failed(String),
-}
-
 pub(crate) type Result<T, E = StoreError> = std::result::Result<T, E>;
-
-impl From<prost::DecodeError> for StoreError {
-    fn from(error: prost::DecodeError) -> Self {
-        Self::Damaged(format!("a stored record is damaged ({error}); restore the database from a backup"))
-    }
-}
-
-impl From<StoreError> for Status {
-    fn from(error: StoreError) -> Self {
-        let message = error.to_string();
-        match error {
-            StoreError::Fenced => Status::aborted(message),
-            StoreError::Closed | StoreError::Full | StoreError::Away(_) | StoreError::Failed(_) => {
-                Status::unavailable(message)
-            }
-            StoreError::Damaged(_) => Status::data_loss(message),
-        }
-    }
-}
 
 #[derive(Clone)]
 pub(crate) struct Store(Arc<Inner>);
@@ -114,7 +84,7 @@ struct Inner {
     has_gone_back: AtomicBool,
 }
 
-enum Database {
+pub(super) enum Database {
     Sqlite(PathBuf),
     Postgres(Arc<Server>),
 }
@@ -123,7 +93,7 @@ impl Store {
     pub(crate) async fn open(dir: PathBuf) -> Result<Self> {
         blocking(move || {
             let open::Opened { lock, database, connection, id, has_gone_back } = open::open(&dir)?;
-            let blocks = Blocks(Place::Folder(Folder::new(dir.join("blocks"))?));
+            let blocks = Blocks(Backend::Folder(Folder::new(dir.join("blocks"))?));
             let store = Self::new(id, Database::Sqlite(database), connection, blocks, Some(lock))?;
             if has_gone_back {
                 tracing::error!("the database has lost its newest commits; see `sidelight doctor`");
@@ -134,7 +104,7 @@ impl Store {
         .await
     }
 
-    fn new(
+    pub(super) fn new(
         id: String,
         database: Database,
         writer: Connection,

@@ -11,8 +11,9 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 
 use self::mark::Mark;
+use super::Result;
 use super::sql::{self, CACHED_STATEMENTS};
-use super::{Result, StoreError};
+use crate::model::error::StoreError;
 
 /// Step N brings a store of format version N to version N + 1. A released step never changes.
 pub(super) const MIGRATIONS: [&[&str]; 1] = [&[

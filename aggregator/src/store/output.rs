@@ -1,6 +1,5 @@
 //! Opens output streams and commits their chunks.
 
-use bytes::Bytes;
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{Identity, OpenStream, OpenedStream, RunRecord, TaskRecord};
 use sidelight_proto::v1::GapReason;
@@ -8,79 +7,14 @@ use sidelight_proto::v1::GapReason;
 use super::agents::{Lease, StreamKind, check_lease, take_lease};
 use super::output_blocks::state;
 use super::output_log::Log;
+use super::output_streams::{Append, Committed, Misplaced, find};
 use super::runs::{self, message};
-use super::sql::{Connection, Row, params};
-use super::{Result, Store};
-use crate::output::entry::Entry;
-use crate::output::{OutputConfig, OutputPolicy};
+use super::sql::{Connection, params};
+use super::{Result, Store, run_merge};
+use crate::model::config::output::{OutputConfig, OutputPolicy};
 
 /// Unfinished streams that a welcome names.
 const MAX_UNFINISHED: u32 = 1000;
-/// What a row and its index are taken to cost on disk, beside the payload.
-pub(super) const ROW_BYTES: u64 = 64;
-
-/// What [`Stream::from_row`] reads.
-pub(super) const STREAM_COLUMNS: &str =
-    "id, run_key, size, line_start, gap_until, expired_until, end_sequence IS NOT NULL";
-
-/// How far one archived file has come.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Stream {
-    pub(crate) id: i64,
-    pub(super) run_key: i64,
-    pub(crate) size: u64,
-    pub(crate) line_start: u64,
-    pub(crate) gap_until: u64,
-    pub(super) expired_until: u64,
-    pub(crate) ended: bool,
-}
-
-impl Stream {
-    pub(super) fn from_row(row: &Row) -> Result<Self> {
-        Ok(Self {
-            id: row.get(0)?,
-            run_key: row.get(1)?,
-            size: unsigned(row, 2)?,
-            line_start: unsigned(row, 3)?,
-            gap_until: unsigned(row, 4)?,
-            expired_until: unsigned(row, 5)?,
-            ended: row.get(6)?,
-        })
-    }
-
-    /// The offset after the last gap. Damage is not known before it is met.
-    pub(crate) fn whole_from(&self) -> u64 {
-        self.gap_until.max(self.expired_until)
-    }
-}
-
-/// A sidecar's chunk that has been checked.
-pub(crate) struct Append {
-    pub(crate) stream: i64,
-    pub(crate) offset: u64,
-    pub(crate) checkpoint: Bytes,
-    pub(crate) change: Change,
-}
-
-pub(crate) enum Change {
-    /// Data or a gap. With data, the position after its last newline, if it has one.
-    Entry(Entry, Option<u64>),
-    End,
-    CheckpointOnly,
-}
-
-/// A chunk that does not continue its stream. Nothing of its commit is stored.
-pub(crate) struct Misplaced {
-    pub(crate) stream: Stream,
-    pub(crate) offset: u64,
-}
-
-/// How the store stands after a commit.
-pub(crate) struct Committed {
-    pub(crate) last_sequence: i64,
-    /// What waits to be sealed.
-    pub(crate) recent_bytes: u64,
-}
 
 impl Store {
     /// Fences any older output stream of this agent, and names the files that it left unfinished.
@@ -136,23 +70,6 @@ impl Store {
     }
 }
 
-pub(super) fn load(db: &Connection, id: i64) -> Result<Option<Stream>> {
-    let mut statement =
-        db.prepare_cached(&format!("SELECT {STREAM_COLUMNS} FROM output_streams WHERE id = ?"))?;
-    statement.query_optional([id], Stream::from_row)
-}
-
-pub(super) fn find(db: &Connection, run_key: u64, file: &str) -> Result<Option<Stream>> {
-    let mut statement = db.prepare_cached(&format!(
-        "SELECT {STREAM_COLUMNS} FROM output_streams WHERE run_key = ? AND file = ?"
-    ))?;
-    statement.query_optional(params![run_key as i64, file], Stream::from_row)
-}
-
-pub(super) fn unsigned(row: &Row, column: usize) -> Result<u64> {
-    row.get::<i64>(column).map(|number| number as u64)
-}
-
 fn open(db: &Connection, lease: Lease, request: OpenStream, config: &OutputConfig) -> Result<OpenedStream> {
     let OpenStream { run, file, old } = request;
     let record = RunRecord { end: None, ..run.unwrap_or_default() };
@@ -163,7 +80,7 @@ fn open(db: &Connection, lease: Lease, request: OpenStream, config: &OutputConfi
 
     let mut run = runs::load(db, key)?;
     if run.is_none() && !old && is_wanted(&record) {
-        runs::merge(db, lease.agent, &record, None)?;
+        run_merge::merge(db, lease.agent, &record, None)?;
         run = runs::load(db, key)?;
     }
     let Some(mut run) = run else { return Ok(opened) };
@@ -172,7 +89,7 @@ fn open(db: &Connection, lease: Lease, request: OpenStream, config: &OutputConfi
         return Ok(opened);
     }
     if let Some(missing) = missing {
-        runs::merge(db, lease.agent, &missing, None)?;
+        run_merge::merge(db, lease.agent, &missing, None)?;
     }
     if !old && is_wanted(&run.record) && find(db, key, &opened.file)?.is_none() {
         db.prepare_cached("INSERT INTO output_streams (run_key, file) VALUES (?, ?)")?

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::output::unsigned;
 use super::output_blocks::state;
+use super::output_streams::unsigned;
 use super::runs::message;
 use super::sql::Connection;
 use super::{Result, Store};
-use crate::output::entry::{Entry, SMALL_BYTES};
+use crate::codec::output_entry::{Entry, SMALL_BYTES};
 
 /// The chunks of a longer range are left for readers to fetch. With [`SMALL_BYTES`], it bounds a result.
 const MAX_CHUNKS: i64 = 1000;

@@ -1,13 +1,12 @@
 //! Lists blocks of output as they are sealed, and drops them as they expire.
 
-mod eviction;
-
-use super::output::{ROW_BYTES, unsigned};
+use super::output_streams::{ROW_BYTES, unsigned};
 use super::runs::message;
 use super::sql::{Connection, params};
-use super::{Result, Store, StoreError};
-use crate::output::block::Segment;
-use crate::output::entry::Entry;
+use super::{Result, Store};
+use crate::codec::output_block::Segment;
+use crate::codec::output_entry::Entry;
+use crate::model::error::StoreError;
 
 /// Chunks in one block. It bounds the transaction that seals it, and the one that expires it.
 const MAX_BLOCK_CHUNKS: usize = 20_000;
@@ -141,7 +140,7 @@ impl Store {
     }
 }
 
-fn list_segments(db: &Connection, segments: &[Segment]) -> Result<()> {
+pub(super) fn list_segments(db: &Connection, segments: &[Segment]) -> Result<()> {
     let rows = segments.iter().map(|segment| {
         [
             segment.last_sequence,

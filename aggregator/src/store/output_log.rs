@@ -9,10 +9,12 @@ use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::GapReason;
 
 use super::Result;
-use super::output::{Append, Change, Committed, Misplaced, ROW_BYTES, STREAM_COLUMNS, Stream, unsigned};
+use super::output_streams::{
+    Append, Change, Committed, Misplaced, ROW_BYTES, STREAM_COLUMNS, Stream, unsigned,
+};
 use super::sql::Connection;
-use crate::output::STANDARD_FILES;
-use crate::output::entry::Entry;
+use crate::codec::output_entry::Entry;
+use crate::model::sandbox_path::STANDARD_FILES;
 
 /// `stdout` and `stderr` are each sure of this fraction of their run's cap.
 const STANDARD_SHARE_DIVISOR: u64 = 16;

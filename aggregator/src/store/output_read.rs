@@ -3,15 +3,15 @@
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 use sidelight_proto::v1::GapReason;
 
-use super::agents::Progress;
-use super::output::{Stream, find, load, unsigned};
 use super::output_blocks::{OutputState, state};
+use super::output_streams::{Stream, find, load, unsigned};
 use super::runs::message;
 use super::sql::{Connection, Row, params};
 use super::{Result, Store};
-use crate::output::block::Segment;
-use crate::output::entry::{Entry, PAGE_BYTES};
-use crate::selection::Selection;
+use crate::codec::output_block::Segment;
+use crate::codec::output_entry::{Entry, PAGE_BYTES};
+use crate::codec::progress::Progress;
+use crate::model::selection::Selection;
 
 /// Rows that one page is made from.
 const PAGE_ROWS: usize = 1000;

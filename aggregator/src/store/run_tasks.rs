@@ -5,7 +5,7 @@ use sidelight_proto::ingest::v1::TaskRecord;
 use super::runs::{label_term, message};
 use super::sql::{Value, params};
 use super::{Result, Store};
-use crate::selection::Selection;
+use crate::model::selection::Selection;
 
 const PAGE_ROWS: usize = 5000;
 const TASKS_OF_RUN: &str = "FROM runs r CROSS JOIN tasks t ON t.run = r.id WHERE r.key = ?";

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::history::Snapshot;
 use super::open::CHECKPOINT_PAGES;
-use super::{Database, Result, Store, StoreError, blocking};
+use super::snapshot::Snapshot;
+use super::{Database, Result, Store, blocking};
+use crate::model::error::StoreError;
 
 /// One write gives back at most this many pages.
 const PAGES_AT_ONCE: i64 = 2000;

@@ -6,24 +6,17 @@
 
 use prost::Message;
 
-use super::agents::{self, Progress};
+use super::agent_state::{self, Tallies};
 use super::runs::{self, message};
 use super::sql::Connection;
 use super::{Result, Store};
-use crate::hash::HashMap;
-use crate::run::Run;
-use crate::tally::Tally;
+use crate::codec::progress::Progress;
+use crate::model::hash::HashMap;
+use crate::model::run::Run;
+use crate::model::tally::LifetimeUsage;
 
 /// Agents that one write settles.
 const AGENTS_AT_ONCE: usize = 20;
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct Tallies {
-    #[prost(fixed64, repeated, tag = "1")]
-    run_keys: Vec<u64>,
-    #[prost(message, repeated, tag = "2")]
-    tallies: Vec<Tally>,
-}
 
 impl Store {
     /// The stored runs with these keys. A live one has its whole tally, which its own row lacks until its agent
@@ -37,7 +30,7 @@ impl Store {
             for run in found.iter_mut().filter(|run| run.is_live()) {
                 if !whole.contains_key(&run.key()) {
                     let mut statement = db.prepare_cached("SELECT agent FROM runs WHERE key = ?")?;
-                    let agent = agents::load_agent(
+                    let agent = agent_state::load_agent(
                         db,
                         statement.query_row([run.key() as i64], |row| row.get(0))?,
                         0,
@@ -72,8 +65,8 @@ impl Store {
 }
 
 /// Saves each agent's tallies, which include all its batches.
-pub(super) fn save(db: &Connection, agents: &[(i64, &[(u64, Tally)])]) -> Result<()> {
-    let encode = |(agent, of_runs): &(i64, &[(u64, Tally)])| {
+pub(super) fn save(db: &Connection, agents: &[(i64, &[(u64, LifetimeUsage)])]) -> Result<()> {
+    let encode = |(agent, of_runs): &(i64, &[(u64, LifetimeUsage)])| {
         let (run_keys, tallies) = of_runs.iter().copied().unzip();
         (*agent, Tallies { run_keys, tallies }.encode_to_vec())
     };
@@ -84,15 +77,8 @@ pub(super) fn save(db: &Connection, agents: &[(i64, &[(u64, Tally)])]) -> Result
     mark_tallied(db, agents.iter().map(|(agent, _)| *agent))
 }
 
-/// By run key. A run that is not among them has its tally in its own row.
-pub(super) fn saved(db: &Connection, agent: i64) -> Result<HashMap<u64, Tally>> {
-    let mut statement = db.prepare_cached("SELECT tallies FROM live_tallies WHERE agent = ?")?;
-    let saved: Tallies = statement.query_optional([agent], |row| message(row, 0))?.unwrap_or_default();
-    Ok(saved.run_keys.into_iter().zip(saved.tallies).collect())
-}
-
 /// The whole tally of a live run that is about to move to this agent's row from another.
-pub(super) fn hand_over(db: &Connection, key: i64, agent: i64) -> Result<Option<Tally>> {
+pub(super) fn hand_over(db: &Connection, key: i64, agent: i64) -> Result<Option<LifetimeUsage>> {
     let mut statement = db.prepare_cached("SELECT agent FROM runs WHERE key = ? AND agent <> ?")?;
     let Some(before) = statement.query_optional([key, agent], |row| row.get(0))? else { return Ok(None) };
     settle(db, before)?;
@@ -100,7 +86,7 @@ pub(super) fn hand_over(db: &Connection, key: i64, agent: i64) -> Result<Option<
 }
 
 pub(super) fn settle(db: &Connection, agent: i64) -> Result<()> {
-    let runs = agents::load_agent(db, agent, 0)?.map(|stored| stored.runs).unwrap_or_default();
+    let runs = agent_state::load_agent(db, agent, 0)?.map(|stored| stored.runs).unwrap_or_default();
     runs::save_tallies(db, &runs)?;
     db.execute("DELETE FROM live_tallies WHERE agent = ?", [agent])?;
     mark_tallied(db, [agent])

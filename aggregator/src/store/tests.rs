@@ -4,8 +4,10 @@ use rusqlite::Connection;
 use tempfile::TempDir;
 
 use super::sql::List;
-use super::{Result, Store, StoreError};
-use crate::{SharedStore, servers};
+use super::{Result, Store};
+use crate::model::config::shared_store::SharedStore;
+use crate::model::error::StoreError;
+use crate::servers;
 
 /// Runs a test on the embedded store, and on the shared one if its servers are there.
 async fn on_each_back_end(test: impl AsyncFn(Store)) {

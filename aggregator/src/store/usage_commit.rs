@@ -3,14 +3,16 @@
 use prost::Message;
 use sidelight_proto::ingest::v1::{AgentStatus, RunRecord};
 
-use super::agents::{Lease, Progress};
+use super::agents::Lease;
 use super::history::Knowledge;
 use super::sql::Connection;
-use super::{Result, Store, StoreError, changes, runs, tallies};
-use crate::history::framework_sums::{CommitSums, FrameworkSums};
-use crate::history::time::{Span, hull};
-use crate::live::change::{Change, Changes};
-use crate::tally::Tally;
+use super::{Result, Store, changes, run_merge, tallies};
+use crate::codec::framework_sums::{CommitSums, FrameworkSums};
+use crate::codec::progress::Progress;
+use crate::codec::usage_change::{Change, Changes};
+use crate::model::error::StoreError;
+use crate::model::tally::LifetimeUsage;
+use crate::model::time::{Span, hull};
 
 /// What a usage stream commits in one piece.
 pub(crate) struct UsageCommit {
@@ -20,13 +22,13 @@ pub(crate) struct UsageCommit {
     pub(crate) progress: Progress,
     pub(crate) status: Option<AgentStatus>,
     /// News of runs, with the final tally of those that end.
-    pub(crate) runs: Vec<(RunRecord, Option<Tally>)>,
+    pub(crate) runs: Vec<(RunRecord, Option<LifetimeUsage>)>,
     /// An interval log, with the time that it spans.
     pub(crate) batch: Option<(Span, Vec<u8>)>,
     pub(crate) reports: Reports,
     pub(crate) sums: CommitSums,
     /// Now and then, the tally of every live run, up to and including `batch`.
-    pub(crate) tallies: Option<Vec<(u64, Tally)>>,
+    pub(crate) tallies: Option<Vec<(u64, LifetimeUsage)>>,
     /// For the other aggregators, if there can be any.
     pub(crate) change: Option<Change>,
 }
@@ -91,7 +93,7 @@ fn store(db: &Connection, origin: i64, commits: Vec<UsageCommit>) -> Result<Vec<
     )?;
     for commit in &commits {
         for (record, tally) in &commit.runs {
-            runs::merge(db, commit.lease.agent, record, *tally)?;
+            run_merge::merge(db, commit.lease.agent, record, *tally)?;
         }
     }
     let batches = || commits.iter().filter_map(|commit| Some((commit.lease.agent, commit.batch.as_ref()?)));

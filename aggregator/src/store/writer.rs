@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
+use super::Result;
 use super::sql::Connection;
-use super::{Result, StoreError};
+use crate::model::error::StoreError;
 
 /// Writes that may wait. Further callers wait for a place.
 const QUEUE: usize = 4096;
@@ -40,11 +41,11 @@ enum Command {
 
 pub(super) struct Writer {
     queue: mpsc::Sender<Command>,
-    standing: Arc<Standing>,
+    state: Arc<WriterState>,
 }
 
 #[derive(Default)]
-struct Standing {
+struct WriterState {
     urgent: Mutex<VecDeque<Job>>,
     failure: Mutex<Option<StoreError>>,
     /// A commit went unanswered, and none has been answered since.
@@ -54,13 +55,13 @@ struct Standing {
 impl Writer {
     pub(super) fn start(connection: Connection) -> Result<Self> {
         let (queue, commands) = mpsc::channel(QUEUE);
-        let standing = Arc::<Standing>::default();
-        let shared_standing = standing.clone();
+        let state = Arc::<WriterState>::default();
+        let shared_standing = state.clone();
         thread::Builder::new()
             .name("store-writer".into())
             .spawn(move || work(connection, commands, &shared_standing))
             .map_err(|error| StoreError::Failed(format!("cannot start the store's thread: {error}")))?;
-        Ok(Self { queue, standing })
+        Ok(Self { queue, state })
     }
 
     pub(super) async fn run<T: Send + 'static>(
@@ -78,7 +79,7 @@ impl Writer {
         job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (job, outcome) = wrap(job);
-        self.standing.urgent.lock().push_back(job);
+        self.state.urgent.lock().push_back(job);
         // If there is no room for this, the thread needs no waking.
         let _ = self.queue.try_send(Command::Write(wrap(|_| Ok(())).0));
         tokio::select! {
@@ -93,12 +94,12 @@ impl Writer {
     }
 
     pub(super) fn failure(&self) -> Option<StoreError> {
-        self.standing.failure.lock().clone()
+        self.state.failure.lock().clone()
     }
 
     /// Waits until a commit that went unanswered, if there was one, has either happened or never will.
     pub(super) async fn settle(&self) -> Result<()> {
-        if self.standing.is_unsettled.load(Ordering::Acquire) { self.run(|_| Ok(())).await } else { Ok(()) }
+        if self.state.is_unsettled.load(Ordering::Acquire) { self.run(|_| Ok(())).await } else { Ok(()) }
     }
 
     /// Commits what is waiting and closes the database.
@@ -122,8 +123,8 @@ fn wrap<T: Send + 'static>(
     (job, outcome)
 }
 
-fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, standing: &Standing) {
-    let next_urgent = || standing.urgent.lock().pop_front().map(Command::Write);
+fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, state: &WriterState) {
+    let next_urgent = || state.urgent.lock().pop_front().map(Command::Write);
     let mut stop = None;
     while stop.is_none()
         && let Some(first) = next_urgent().or_else(|| commands.blocking_recv())
@@ -157,14 +158,14 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, standing:
         }
         let outcome = outcome.and_then(|()| {
             let commit = connection.commit();
-            standing.is_unsettled.store(matches!(commit, Err(StoreError::Away(_))), Ordering::Release);
+            state.is_unsettled.store(matches!(commit, Err(StoreError::Unavailable(_))), Ordering::Release);
             commit
         });
         connection.roll_back();
         let full = group
             .iter()
             .find_map(|done| done.error.clone().filter(|error| matches!(error, StoreError::Full)));
-        note_failure(&mut standing.failure.lock(), outcome.clone().err().or(full));
+        note_failure(&mut state.failure.lock(), outcome.clone().err().or(full));
         for done in group {
             (done.reply)(outcome.clone());
         }

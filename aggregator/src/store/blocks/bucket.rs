@@ -15,13 +15,14 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::{Found, bucket_client};
+use crate::model::error::StoreError;
+use crate::store::Result;
 use crate::store::url::{Environment, root_cause};
-use crate::store::{Result, StoreError};
 
 const MARKER: &str = "sidelight-store";
 /// Written to see whether writes work again.
 const PROBE: &str = "sidelight-probe";
-const PROBE_PATIENCE: Duration = Duration::from_secs(4);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
 /// Reads of blocks that run at once. Further ones wait their turn.
 const READERS: usize = 64;
 
@@ -96,7 +97,7 @@ impl Bucket {
         self.check_marker().await?;
         match self.client.head(&path).await {
             Ok(object) if object.size >= end => {
-                Err(StoreError::Away(format!("{self} did not give all of {name}")))
+                Err(StoreError::Unavailable(format!("{self} did not give all of {name}")))
             }
             Ok(_) | Err(Error::NotFound { .. }) => {
                 self.check_marker().await?;
@@ -142,8 +143,8 @@ impl Bucket {
             let puts_fail = self.health.lock().of_put.is_some();
             if puts_fail { self.put(PROBE, b"probe".into()).await } else { Ok(()) }
         };
-        let outcome = tokio::time::timeout(PROBE_PATIENCE, probe).await.unwrap_or_else(|_| {
-            Err(StoreError::Away(format!("{self} has not answered in {} s", PROBE_PATIENCE.as_secs())))
+        let outcome = tokio::time::timeout(PROBE_TIMEOUT, probe).await.unwrap_or_else(|_| {
+            Err(StoreError::Unavailable(format!("{self} has not answered in {} s", PROBE_TIMEOUT.as_secs())))
         });
         let before = std::mem::replace(&mut self.health.lock().of_probe, outcome.clone().err());
         match (before, outcome) {
@@ -203,7 +204,7 @@ impl Bucket {
         let message = format!("cannot {verb} {self} ({})", problem.trim_end());
         match remedy {
             Some(remedy) => StoreError::Failed(format!("{message}; {remedy}")),
-            None => StoreError::Away(message),
+            None => StoreError::Unavailable(message),
         }
     }
 }

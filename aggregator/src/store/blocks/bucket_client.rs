@@ -1,5 +1,8 @@
 //! Makes the S3 client from `--blocks`, the environment and AWS's files, in that order.
 
+#[cfg(test)]
+mod tests;
+
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -174,6 +177,3 @@ fn with_keys(
     }
     Ok(builder)
 }
-
-#[cfg(test)]
-mod tests;

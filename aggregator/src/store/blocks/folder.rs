@@ -6,7 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::Found;
-use crate::store::{Result, StoreError, blocking};
+use crate::model::error::StoreError;
+use crate::store::{Result, blocking};
 
 #[derive(Clone)]
 pub(in crate::store) struct Folder {

@@ -12,14 +12,15 @@ use std::sync::Arc;
 
 use self::bucket::Bucket;
 use self::folder::Folder;
-use super::{Result, StoreError};
+use super::Result;
+use crate::model::error::StoreError;
 
 /// A block's name is `KIND/NAME`.
 #[derive(Clone)]
-pub(crate) struct Blocks(pub(super) Place);
+pub(crate) struct Blocks(pub(super) Backend);
 
 #[derive(Clone)]
-pub(super) enum Place {
+pub(super) enum Backend {
     Folder(Folder),
     Bucket(Arc<Bucket>),
 }
@@ -35,8 +36,8 @@ impl Blocks {
     pub(crate) async fn put(&self, kind: &'static str, content: Vec<u8>) -> Result<String> {
         let name = format!("{kind}/{}", uuid::Uuid::new_v4().simple());
         match &self.0 {
-            Place::Folder(folder) => folder.put(&name, content).await?,
-            Place::Bucket(bucket) => bucket.put(&name, content).await?,
+            Backend::Folder(folder) => folder.put(&name, content).await?,
+            Backend::Bucket(bucket) => bucket.put(&name, content).await?,
         }
         Ok(name)
     }
@@ -44,23 +45,23 @@ impl Blocks {
     /// Reads part of a block. A block that is missing or too short is [`StoreError::Damaged`].
     pub(crate) async fn read(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
         match &self.0 {
-            Place::Folder(folder) => folder.read(name, offset, length).await,
-            Place::Bucket(bucket) => bucket.read(name, offset, length).await,
+            Backend::Folder(folder) => folder.read(name, offset, length).await,
+            Backend::Bucket(bucket) => bucket.read(name, offset, length).await,
         }
     }
 
     pub(crate) async fn delete(&self, name: &str) -> Result<()> {
         match &self.0 {
-            Place::Folder(folder) => folder.delete(name).await,
-            Place::Bucket(bucket) => bucket.delete(name).await,
+            Backend::Folder(folder) => folder.delete(name).await,
+            Backend::Bucket(bucket) => bucket.delete(name).await,
         }
     }
 
     /// The names of all blocks of one kind, strays too.
     pub(crate) async fn list(&self, kind: &'static str) -> Result<Vec<String>> {
         let found = match &self.0 {
-            Place::Folder(folder) => folder.list(kind).await?,
-            Place::Bucket(bucket) => bucket.list(kind).await?,
+            Backend::Folder(folder) => folder.list(kind).await?,
+            Backend::Bucket(bucket) => bucket.list(kind).await?,
         };
         Ok(found.into_iter().map(|block| block.name).collect())
     }
@@ -68,8 +69,8 @@ impl Blocks {
     /// Why the bucket cannot be used, if it cannot. It is checked every few seconds.
     pub(crate) fn failure(&self) -> Option<StoreError> {
         match &self.0 {
-            Place::Folder(_) => None,
-            Place::Bucket(bucket) => bucket.failure(),
+            Backend::Folder(_) => None,
+            Backend::Bucket(bucket) => bucket.failure(),
         }
     }
 }

@@ -31,7 +31,7 @@ impl<'a> Sql<'a> {
         values.iter().map(|value| self.bind(value.to_sql())).collect()
     }
 
-    /// What [`crate::selection::Selection::matches`] says, and the search's bounds, for the runs table
+    /// What [`crate::model::selection::Selection::matches`] says, and the search's bounds, for the runs table
     /// called `r`.
     pub(super) fn matches(&mut self, r: &str) -> String {
         let search = self.search;

@@ -1,7 +1,9 @@
 //! Finds crash loops.
 
-use crate::run_list::MAX_CRASH_LOOPS;
 use crate::store::{Result, Store};
+
+/// Crash loops that are known at once: those with the most failures.
+pub(crate) const MAX_CRASH_LOOPS: usize = 10_000;
 
 /// Lately failed runs that share an executor id or an app.
 #[derive(Clone, Debug, PartialEq)]

@@ -16,8 +16,8 @@ use super::run_sums::class;
 use super::runs::{self, SELECT_RUNS};
 use super::sql::{Connection, List};
 use super::{Result, Store};
-use crate::run::Run;
-use crate::selection::Selection;
+use crate::model::run::Run;
+use crate::model::selection::Selection;
 
 /// Runs that one query loads.
 const LOADED_AT_ONCE: usize = 1000;

@@ -8,16 +8,16 @@ use sidelight_proto::ingest::v1::{Label, RunEnd, RunRecord, TaskRecord};
 use sidelight_proto::v1::Selector;
 
 use super::{RunPlace, RunSearch};
-use crate::access::{Caller, Reach};
-use crate::history::time::{HOUR_MS, Tier};
-use crate::run::Run;
-use crate::selection::Selection;
+use crate::model::caller::{Caller, Reach};
+use crate::model::run::Run;
+use crate::model::selection::Selection;
+use crate::model::tally::LifetimeUsage;
+use crate::model::time::{HOUR_MS, Tier};
 use crate::store::Store;
 use crate::store::agents::Lease;
 use crate::store::run_sums::{Figures, Sums};
 use crate::store::runs::{self, SELECT_RUNS};
 use crate::store::usage_commit::{Reports, UsageCommit};
-use crate::tally::Tally;
 use crate::testing::{TestServer, command_run, ended, identity};
 
 const EPOCH_MS: i64 = 20_000 * 24 * HOUR_MS;
@@ -58,7 +58,7 @@ fn name(random: &mut Rng, prefix: &str, count: usize) -> String {
 }
 
 /// News of one run, which may add to or contradict what is known. Three runs in a row can be a family.
-fn news(random: &mut Rng, index: usize) -> (RunRecord, Option<Tally>) {
+fn news(random: &mut Rng, index: usize) -> (RunRecord, Option<LifetimeUsage>) {
     let mut family = Rng::with_seed(index as u64 / 3);
     let mut usual = |prefix, count| {
         let usual = name(&mut family, prefix, count);
@@ -100,7 +100,11 @@ fn news(random: &mut Rng, index: usize) -> (RunRecord, Option<Tally>) {
     };
     (
         record,
-        end.map(|_| Tally { cpu_nanos: figure(random), peak_rss_bytes: figure(random), ..Tally::default() }),
+        end.map(|_| LifetimeUsage {
+            cpu_nanos: figure(random),
+            peak_rss_bytes: figure(random),
+            ..LifetimeUsage::default()
+        }),
     )
 }
 
@@ -179,7 +183,11 @@ async fn lease(store: &Store, agent_id: &str, host: &str, previous_ids: Vec<Stri
     store.start_usage(identity, previous_ids).await.unwrap().lease
 }
 
-async fn commit(store: &Store, lease: Lease, runs: Vec<(RunRecord, Option<crate::tally::Tally>)>) {
+async fn commit(
+    store: &Store,
+    lease: Lease,
+    runs: Vec<(RunRecord, Option<crate::model::tally::LifetimeUsage>)>,
+) {
     let commit = UsageCommit {
         lease,
         runs,
@@ -204,7 +212,7 @@ async fn expire(store: &Store, floor_ms: i64) {
 async fn pages_and_totals_agree_with_a_plain_scan_through_amendments_and_expiry() {
     for seed in 0..2 {
         let (server, random) = (TestServer::start().await, &mut Rng::with_seed(seed));
-        let store = &server.shared().store;
+        let store = server.store();
         let mut leases = Vec::new();
         for id in ["s0", "s1", "s2"] {
             leases.push(lease(store, id, id, vec![]).await);
@@ -240,7 +248,7 @@ async fn pages_and_totals_agree_with_a_plain_scan_through_amendments_and_expiry(
 #[tokio::test]
 async fn the_usual_totals_visit_no_ended_run_and_others_say_when_they_stop() {
     let server = TestServer::start().await;
-    let store = &server.shared().store;
+    let store = server.store();
     let pod = |index: i64| {
         let start_ms = EPOCH_MS + index * HOUR_MS;
         let run =

@@ -8,6 +8,7 @@ const NANOS: i64 = 1_000_000_000;
 /// The columns of `run_sums` that add up, in the order of [`Sums::counts`].
 pub(super) const COUNTS: [&str; 8] =
     ["runs", "failed", "oom_killed", "counted", "measured", "exact", "cpu_seconds", "cpu_nanos"];
+
 /// The columns that are maxima, in both `runs` and `run_sums`.
 pub(super) const PEAKS: [&str; 2] = ["peak_rss_bytes", "peak_total_bytes"];
 

@@ -5,62 +5,30 @@ mod tables;
 #[cfg(test)]
 mod tests;
 
-use std::fmt;
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::blocks::bucket::Bucket;
-use super::blocks::{Blocks, Place};
+use super::blocks::{Backend, Blocks};
 use super::open::{FORMAT, MIGRATIONS, new_id, store_id};
 use super::sql::Connection;
 use super::sql::postgres::{Address, Server, Session};
 use super::url::variable;
-use super::{Database, Inner, Result, Store, StoreError, blocking};
+use super::{Database, Inner, Result, Store, blocking};
+use crate::model::config::shared_store::SharedStore;
+use crate::model::error::StoreError;
 
 const PROBE_EVERY: Duration = Duration::from_secs(2);
 
 /// What only this store has. `moving_from` is the id of the embedded store that is on its way in.
 const SCHEMA: &str = "CREATE TABLE shared_store (
     format INTEGER NOT NULL, bucket_token TEXT NOT NULL, is_paired INTEGER NOT NULL, moving_from TEXT)";
+
 /// An aggregator writes only while this stays as it was at its start.
 const IDENTITY: &str = "SELECT format || ' ' || id FROM shared_store, store";
 
-/// PostgreSQL and S3, in place of the data directory.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct SharedStore {
-    /// `postgres://USER@HOST/DATABASE`
-    pub store: String,
-    /// `s3://BUCKET/PREFIX`
-    pub blocks: String,
-    /// Holds PostgreSQL's password. It is read for each new connection.
-    pub password_file: Option<PathBuf>,
-}
-
-impl SharedStore {
-    pub fn new(store: impl Into<String>, blocks: impl Into<String>) -> Self {
-        Self { store: store.into(), blocks: blocks.into(), password_file: None }
-    }
-
-    fn parse(&self) -> Result<(Arc<Server>, Arc<Bucket>)> {
-        let unusable = |flag: &str, problem| StoreError::Failed(format!("cannot use {flag}: {problem}"));
-        let address = Address::parse(&self.store, self.password_file.clone(), &variable);
-        let address = address.map_err(|problem| unusable("--store", problem))?;
-        let bucket = Bucket::new(&self.blocks, &variable).map_err(|problem| unusable("--blocks", problem))?;
-        Ok((Arc::new(Server::new(address)), Arc::new(bucket)))
-    }
-}
-
-/// The URLs may hold passwords.
-impl fmt::Debug for SharedStore {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("SharedStore").finish_non_exhaustive()
-    }
-}
-
 /// The row of `shared_store`.
-struct Standing {
+struct SharedStoreRow {
     bucket_token: String,
     is_paired: bool,
     moving_from: Option<String>,
@@ -69,8 +37,8 @@ struct Standing {
 impl Store {
     pub(crate) async fn open_shared(config: &SharedStore) -> Result<Self> {
         let (server, bucket) = config.parse()?;
-        let (db, standing) = set_up(&server, &bucket, None).await?;
-        if standing.moving_from.is_some() {
+        let (db, row) = set_up(&server, &bucket, None).await?;
+        if row.moving_from.is_some() {
             return Err(StoreError::Failed(format!(
                 "{} is half filled by a move that has not finished; run the same `sidelight move` again",
                 server.address
@@ -86,7 +54,7 @@ impl Store {
         .await?;
         tracing::info!(store = %server.address, blocks = %bucket, "using the shared store");
         let store =
-            Self::new(id, Database::Postgres(server), db, Blocks(Place::Bucket(bucket.clone())), None)?;
+            Self::new(id, Database::Postgres(server), db, Blocks(Backend::Bucket(bucket.clone())), None)?;
         let weak = Arc::downgrade(&store.0);
         // A write finds a failure, and its end, also while no sidecar is connected.
         tokio::spawn(regularly(weak.clone(), |store| async move { drop(store.write(|_| Ok(())).await) }));
@@ -115,23 +83,23 @@ async fn set_up(
     server: &Arc<Server>,
     bucket: &Bucket,
     moving_from: Option<String>,
-) -> Result<(Connection, Standing)> {
+) -> Result<(Connection, SharedStoreRow)> {
     let (db, server) = (connect(server)?, server.clone());
-    let (db, standing) = blocking(move || {
-        let standing = db.in_write(|db| migrate(db, &server.address, moving_from))?;
-        Ok((db, standing))
+    let (db, row) = blocking(move || {
+        let row = db.in_write(|db| migrate(db, &server.address, moving_from))?;
+        Ok((db, row))
     })
     .await?;
-    bucket.pair(&standing.bucket_token, !standing.is_paired).await?;
+    bucket.pair(&row.bucket_token, !row.is_paired).await?;
     blocking(move || {
         db.in_write(|db| db.execute("UPDATE shared_store SET is_paired = 1 WHERE is_paired = 0", []))?;
-        Ok((db, standing))
+        Ok((db, row))
     })
     .await
 }
 
 /// It runs under the write lock, so of two that start at once the second finds all done.
-fn migrate(db: &Connection, address: &Address, moving_from: Option<String>) -> Result<Standing> {
+fn migrate(db: &Connection, address: &Address, moving_from: Option<String>) -> Result<SharedStoreRow> {
     let (schema, refuse) = (&address.schema, |problem: String| Err(StoreError::Failed(problem)));
     let setting = |name: &str| {
         db.prepare_cached("SELECT current_setting(?)")?.query_row([name], |row| row.get::<String>(0))
@@ -186,5 +154,15 @@ fn migrate(db: &Connection, address: &Address, moving_from: Option<String>) -> R
         scripts.iter().try_for_each(|script| db.run_script(script))?;
         db.execute("UPDATE shared_store SET format = ?", [step])?;
     }
-    Ok(Standing { bucket_token, is_paired, moving_from })
+    Ok(SharedStoreRow { bucket_token, is_paired, moving_from })
+}
+
+impl SharedStore {
+    fn parse(&self) -> Result<(Arc<Server>, Arc<Bucket>)> {
+        let unusable = |flag: &str, problem| StoreError::Failed(format!("cannot use {flag}: {problem}"));
+        let address = Address::parse(&self.store, self.password_file.clone(), &variable);
+        let address = address.map_err(|problem| unusable("--store", problem))?;
+        let bucket = Bucket::new(&self.blocks, &variable).map_err(|problem| unusable("--blocks", problem))?;
+        Ok((Arc::new(Server::new(address)), Arc::new(bucket)))
+    }
 }

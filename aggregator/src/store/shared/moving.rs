@@ -10,13 +10,15 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 
 use super::tables::Table;
-use super::{SharedStore, connect, set_up};
+use super::{connect, set_up};
+use crate::model::config::shared_store::SharedStore;
+use crate::model::error::StoreError;
 use crate::store::backup::listed_blocks;
 use crate::store::blocks::bucket::Bucket;
 use crate::store::blocks::folder::Folder;
 use crate::store::open::{self, DATABASE, store_id};
 use crate::store::sql::Connection;
-use crate::store::{Result, StoreError, blocking};
+use crate::store::{Result, blocking};
 
 const UPLOADS_AT_ONCE: usize = 8;
 
@@ -48,12 +50,15 @@ pub async fn move_store(
     data_dir: &Path,
     to: &SharedStore,
     progress: impl Fn(MoveProgress) + Send + Sync + 'static,
-) -> Result<Moved, crate::Error> {
+) -> Result<Moved, crate::model::error::Error> {
     let report = move |step: &str, done, total| progress(MoveProgress { step: step.to_owned(), done, total });
     run(data_dir, to, Arc::new(report)).await.map_err(|error| {
-        let remedy =
-            if matches!(error, StoreError::Away(_)) { "; run the same command again to go on" } else { "" };
-        crate::Error(format!("cannot move {}: {error}{remedy}", data_dir.display()))
+        let remedy = if matches!(error, StoreError::Unavailable(_)) {
+            "; run the same command again to go on"
+        } else {
+            ""
+        };
+        crate::model::error::Error(format!("cannot move {}: {error}{remedy}", data_dir.display()))
     })
 }
 
@@ -130,7 +135,10 @@ async fn copy_blocks(dir: &Path, bucket: &Bucket, report: &Report) -> Result<Has
             report(&step, done, total);
         }
         if let Some(block) = lacking().await?.first() {
-            return Err(StoreError::Away(format!("{bucket} does not list {} as it was written", block.name)));
+            return Err(StoreError::Unavailable(format!(
+                "{bucket} does not list {} as it was written",
+                block.name
+            )));
         }
         all.extend(wanted.iter().map(|block| (block.name.clone(), block.bytes)));
     }

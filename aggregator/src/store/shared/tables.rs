@@ -3,8 +3,9 @@
 use sha2::{Digest, Sha256};
 
 use super::moving::Report;
+use crate::model::error::StoreError;
+use crate::store::Result;
 use crate::store::sql::{Connection, Row, ToSql, Value};
-use crate::store::{Result, StoreError};
 
 /// One transaction takes no further row once it has this many, or this many bytes of blobs.
 const ROWS_AT_ONCE: usize = 2000;

@@ -42,12 +42,13 @@ mod value;
 
 use self::postgres::{Cursor, Session};
 pub(super) use self::value::{List, Params, Row, ToSql, Value, params};
-use super::{Result, StoreError};
+use super::Result;
+use crate::model::error::StoreError;
 
 /// Prepared statements that a connection keeps.
 pub(super) const CACHED_STATEMENTS: usize = 256;
 
-pub(super) enum Connection {
+pub(crate) enum Connection {
     Sqlite(rusqlite::Connection),
     Postgres(Box<Session>),
 }

@@ -4,7 +4,8 @@ use rusqlite::ffi::SQLITE_IOERR_SHMSIZE;
 use rusqlite::types::ValueRef;
 
 use super::value::{Columns, Params, Value, unexpected};
-use crate::store::{Result, StoreError};
+use crate::model::error::StoreError;
+use crate::store::Result;
 
 pub(super) fn bind<'s, 'c>(
     statement: &'s mut rusqlite::Statement<'c>,

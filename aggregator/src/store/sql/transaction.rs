@@ -1,7 +1,8 @@
 //! Snapshots for reads, and transactions for writes with a savepoint for each job.
 
 use super::Connection;
-use crate::store::{Result, StoreError};
+use crate::model::error::StoreError;
+use crate::store::Result;
 
 impl Connection {
     /// Runs `job` on one snapshot of the committed data.

@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 
-use crate::store::{Result, StoreError};
+use crate::model::error::StoreError;
+use crate::store::Result;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::store) enum Value<'a> {

@@ -5,9 +5,10 @@ mod opening;
 mod outages;
 mod relay;
 
-use super::SharedStore;
+use crate::model::config::shared_store::SharedStore;
+use crate::model::error::StoreError;
 use crate::servers;
-use crate::store::{Store, StoreError};
+use crate::store::Store;
 
 fn fresh() -> Option<SharedStore> {
     servers::fresh_store().map(|(store, blocks)| SharedStore::new(store, blocks))

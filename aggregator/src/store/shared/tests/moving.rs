@@ -3,9 +3,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::*;
-use crate::output::tests::script::{self, Sidecar};
+use crate::query::output::tests::script::{self, Sidecar};
+use crate::store::shared::moving::{MoveProgress, move_store};
 use crate::testing::{TestServer, command_run, sample};
-use crate::{MoveProgress, move_store};
 
 const STEP: &str = "copying the table frameworks";
 
@@ -13,7 +13,7 @@ const STEP: &str = "copying the table frameworks";
 async fn a_move_that_is_cut_short_goes_on_and_keeps_every_position() {
     let Some(config) = fresh() else { return };
     let server = TestServer::embedded(|_| {}).await;
-    let (dir, store) = (server.dir.path().to_owned(), server.shared().store.clone());
+    let (dir, store) = (server.dir.path().to_owned(), server.store().clone());
     let now = sidelight_proto::time::now_ms();
     let run = command_run("b", "we\0b", "t", "c1", now);
     server.sidecar("b").await.send(now, vec![run], vec![sample("c1", now, 1.0, 1)]).await;
@@ -48,7 +48,7 @@ async fn a_move_that_is_cut_short_goes_on_and_keeps_every_position() {
     assert_ne!(Store::open(dir).await.unwrap().id(), store.id());
 
     let server = TestServer::embedded(|it| it.shared_store = Some(config)).await;
-    let shared = &server.shared().store;
+    let shared = server.store();
     assert_eq!(
         (shared.id(), shared.output_state().await.unwrap().last_sequence),
         (store.id(), last_sequence)

@@ -23,14 +23,14 @@ async fn an_idle_store_notices_an_outage_and_its_end_and_never_calls_it_damage()
     assert_eq!(store.count_rows("frameworks").await, 0);
 
     s3.set(Fault::Down);
-    assert!(matches!(store.blocks().read(&block, 0, 5).await, Err(StoreError::Away(_))));
-    assert!(matches!(store.blocks().put("output", vec![1]).await, Err(StoreError::Away(_))));
-    assert!(matches!(Store::open_shared(&config).await, Err(StoreError::Away(_))));
+    assert!(matches!(store.blocks().read(&block, 0, 5).await, Err(StoreError::Unavailable(_))));
+    assert!(matches!(store.blocks().put("output", vec![1]).await, Err(StoreError::Unavailable(_))));
+    assert!(matches!(Store::open_shared(&config).await, Err(StoreError::Unavailable(_))));
     postgres.set(Fault::Down);
-    assert!(matches!(eventually(async || store.write_failure()).await, StoreError::Away(_)));
-    assert!(matches!(eventually(async || store.blocks().failure()).await, StoreError::Away(_)));
-    assert!(matches!(store.output_state().await, Err(StoreError::Away(_))));
-    assert!(matches!(Store::open_shared(&config).await, Err(StoreError::Away(_))));
+    assert!(matches!(eventually(async || store.write_failure()).await, StoreError::Unavailable(_)));
+    assert!(matches!(eventually(async || store.blocks().failure()).await, StoreError::Unavailable(_)));
+    assert!(matches!(store.output_state().await, Err(StoreError::Unavailable(_))));
+    assert!(matches!(Store::open_shared(&config).await, Err(StoreError::Unavailable(_))));
 
     postgres.set(Fault::None);
     s3.set(Fault::None);
@@ -56,7 +56,7 @@ async fn a_read_after_an_unanswered_commit_sees_what_became_of_it() {
         relay.set(Fault::LateCommit);
         db.execute("INSERT INTO frameworks VALUES ('a', '', '')", [])
     });
-    assert!(matches!(write.await, Err(StoreError::Away(_))));
+    assert!(matches!(write.await, Err(StoreError::Unavailable(_))));
     assert_eq!(store.count_rows("frameworks").await, 1);
 }
 
@@ -84,7 +84,7 @@ async fn a_writer_that_stalls_loses_its_turn_and_commits_nothing() {
             let _ = wake.send(());
         };
         let (stalled, ()) = tokio::join!(stall, overtake);
-        let Err(StoreError::Away(why)) = stalled else { panic!("{stalled:?}") };
+        let Err(StoreError::Unavailable(why)) = stalled else { panic!("{stalled:?}") };
         assert!(why.contains("was lost"), "{why}");
         assert_eq!(
             stalling.unknown_framework_ids(vec!["kept".into(), "lost".into()]).await.unwrap(),

@@ -24,6 +24,7 @@ const PARAMETERS: [&str; 14] = [
     "target_session_attrs",
     "user",
 ];
+
 const DEFAULT_PORT: u16 = 5432;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 

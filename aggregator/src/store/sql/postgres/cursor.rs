@@ -2,7 +2,7 @@
 
 use tokio_postgres::Row;
 
-use super::{PATIENCE, Session, State, reply};
+use super::{QUERY_TIMEOUT, Session, State, reply};
 use crate::store::Result;
 use crate::store::sql::value::Value;
 
@@ -31,7 +31,7 @@ impl<'s> Cursor<'s> {
         session.cursors.update(|open| open | 1 << number);
         let mut cursor = Self { session, number, rows: FIRST_ROWS };
         let fetch = cursor.command();
-        let rows = session.wait(PATIENCE, async |client| {
+        let rows = session.wait(QUERY_TIMEOUT, async |client| {
             let declared = reply(client, &declare, &each[0]);
             let (declared, rows) =
                 futures_util::future::join(declared, client.query_typed(&fetch, &[])).await;
@@ -46,8 +46,9 @@ impl<'s> Cursor<'s> {
         if self.rows == 0 {
             return Ok(Vec::new());
         }
-        let rows =
-            self.session.wait(PATIENCE, async |client| client.query_typed(&self.command(), &[]).await)?;
+        let rows = self
+            .session
+            .wait(QUERY_TIMEOUT, async |client| client.query_typed(&self.command(), &[]).await)?;
         self.note(&rows);
         Ok(rows)
     }

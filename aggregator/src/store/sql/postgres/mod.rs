@@ -24,17 +24,20 @@ pub(super) use self::cursor::Cursor;
 pub(in crate::store) use self::server::Server;
 use super::CACHED_STATEMENTS;
 use super::value::Value;
-use crate::store::{Result, StoreError};
+use crate::model::error::StoreError;
+use crate::store::Result;
 
 /// The server gives a statement up after 30 s. If it has not even said that by this time, it is away.
-const PATIENCE: Duration = Duration::from_secs(35);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(35);
+
 /// A snapshot may wait for blocks between statements.
 const READER_SETTINGS: &str =
     "SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '120s'";
+
 /// Statements that are sent before the first of them is answered.
 const PIPELINE: usize = 512;
 
-pub(in crate::store) struct Session {
+pub(crate) struct Session {
     server: Arc<Server>,
     /// Its own, so that the calling thread does the I/O. It is there until the session is dropped.
     runtime: Option<Runtime>,
@@ -133,7 +136,7 @@ impl Session {
 
     /// Runs statements in the shared dialect that take no values.
     pub(in crate::store) fn run_script(&self, script: &str) -> Result<()> {
-        self.wait(PATIENCE, async |client| client.batch_execute(&dialect::translate(script)).await)
+        self.wait(QUERY_TIMEOUT, async |client| client.batch_execute(&dialect::translate(script)).await)
     }
 
     /// Runs a statement once for each set of values.
@@ -142,7 +145,7 @@ impl Session {
             return Ok(Vec::new());
         }
         let statement = self.prepare(sql, each)?;
-        self.wait(PATIENCE, async |client| {
+        self.wait(QUERY_TIMEOUT, async |client| {
             let replies = each.iter().map(|values| reply(client, &statement, values));
             stream::iter(replies).buffered(PIPELINE).try_collect().await
         })
@@ -161,8 +164,9 @@ impl Session {
         {
             return Ok(known.clone());
         }
-        let statement =
-            self.wait(PATIENCE, async |client| client.prepare_typed(&dialect::translate(sql), &types).await)?;
+        let statement = self.wait(QUERY_TIMEOUT, async |client| {
+            client.prepare_typed(&dialect::translate(sql), &types).await
+        })?;
         if let Some(Link { statements, .. }) = &mut *self.link.borrow_mut() {
             if statements.len() >= CACHED_STATEMENTS {
                 statements.clear();
@@ -217,7 +221,9 @@ impl Session {
                 return Ok(Err(error));
             }
             Ok((Err(error), _) | (_, Err(error))) => server::failure(&error),
-            Err(_) => StoreError::Away(format!("PostgreSQL has not answered in {} s", patience.as_secs())),
+            Err(_) => {
+                StoreError::Unavailable(format!("PostgreSQL has not answered in {} s", patience.as_secs()))
+            }
         };
         drop(client);
         self.disconnect();
@@ -226,7 +232,7 @@ impl Session {
 
     fn client(&self) -> Result<Arc<Client>> {
         let client = self.link.borrow().as_ref().map(|link| link.client.clone());
-        client.ok_or_else(|| StoreError::Away("the connection to PostgreSQL was lost".into()))
+        client.ok_or_else(|| StoreError::Unavailable("the connection to PostgreSQL was lost".into()))
     }
 
     fn disconnect(&self) {

@@ -15,8 +15,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Address;
 use super::tls::Connector;
+use crate::model::error::StoreError;
+use crate::store::Result;
 use crate::store::url::root_cause;
-use crate::store::{Result, StoreError};
 
 /// A host that acknowledges no packet for this long is given up.
 const SILENCE: Duration = Duration::from_secs(5);
@@ -42,7 +43,7 @@ const SETTINGS: &str = "
 /// A client, and the task of the calling runtime that drives its connection.
 type Connected = (Client, AbortOnDropHandle<Result<(), Error>>);
 
-pub(in crate::store) struct Server {
+pub(crate) struct Server {
     pub(in crate::store) address: Address,
     /// The host that answered last, which is tried first.
     primary: AtomicUsize,
@@ -100,7 +101,7 @@ impl Server {
                 "cannot log in to PostgreSQL ({problems}); check the user, password, database and TLS settings of --store"
             ))
         } else {
-            StoreError::Away(format!("PostgreSQL cannot be reached ({problems})"))
+            StoreError::Unavailable(format!("PostgreSQL cannot be reached ({problems})"))
         })
     }
 
@@ -175,7 +176,7 @@ pub(super) fn failure(error: &Error) -> StoreError {
     let problem = describe(error);
     match error.code() {
         _ if is_outage(error) => {
-            StoreError::Away(format!("the connection to PostgreSQL was lost ({problem})"))
+            StoreError::Unavailable(format!("the connection to PostgreSQL was lost ({problem})"))
         }
         Some(&SqlState::DATA_CORRUPTED | &SqlState::INDEX_CORRUPTED) => {
             StoreError::Damaged(format!("the database is damaged ({problem}); restore it from a backup"))

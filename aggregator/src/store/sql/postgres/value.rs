@@ -9,9 +9,10 @@ use std::error::Error;
 use bytes::BytesMut;
 use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
 
+use crate::model::error::StoreError;
+use crate::store::Result;
 use crate::store::sql::value::{Columns, Value};
 use crate::store::url::root_cause;
-use crate::store::{Result, StoreError};
 
 type Coded<T> = Result<T, Box<dyn Error + Sync + Send>>;
 

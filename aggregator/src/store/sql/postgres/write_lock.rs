@@ -10,20 +10,23 @@ use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::error::SqlState;
 
 use super::{Session, State, server};
-use crate::store::{Result, StoreError};
+use crate::model::error::StoreError;
+use crate::store::Result;
 
 const WRITER_SETTINGS: &str =
     "SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '2500ms'";
+
 /// Whether the session `a` has kept the server waiting for too long.
 const IS_STALLED: &str =
     "a.wait_event_type = 'Client' AND a.state_change < clock_timestamp() - interval '2500ms'";
+
 /// The first half of the lock's key, `SDLT`. The second is the schema's checksum.
 const LOCK_CLASS: u32 = 0x5344_4c54;
 /// A write fails once others have kept the lock for this long.
 const LONGEST_WAIT: Duration = Duration::from_secs(40);
 /// A server that is well answers each try for the lock within a second.
-const TRY_PATIENCE: Duration = Duration::from_secs(5);
-const COMMIT_PATIENCE: Duration = Duration::from_secs(15);
+const TRY_TIMEOUT: Duration = Duration::from_secs(5);
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(15);
 
 impl Session {
     pub(in crate::store::sql) fn guard_writes(&self, query: &str, answer: String) {
@@ -41,7 +44,7 @@ impl Session {
         let began = Instant::now();
         while began.elapsed() < LONGEST_WAIT {
             self.begin(WRITER_SETTINGS)?;
-            match self.try_wait(TRY_PATIENCE, async |client| client.simple_query(&take).await)? {
+            match self.try_wait(TRY_TIMEOUT, async |client| client.simple_query(&take).await)? {
                 Ok(answers) if last_text(&answers) == Some(&*expected) => return Ok(()),
                 Ok(_) => {
                     self.roll_back();
@@ -59,7 +62,7 @@ impl Session {
                 }
             }
         }
-        Err(StoreError::Away(format!(
+        Err(StoreError::Unavailable(format!(
             "another session has kept PostgreSQL's write lock for {} s; look for it in pg_locks",
             LONGEST_WAIT.as_secs()
         )))
@@ -71,7 +74,7 @@ impl Session {
              WHERE l.locktype = 'advisory' AND l.granted AND (l.classid, l.objid, l.objsubid) = ({LOCK_CLASS}, {key}, 2)
                  AND a.datname = current_database() AND a.usename = current_user AND {IS_STALLED}"
         );
-        let ended = self.wait(TRY_PATIENCE, async |client| client.simple_query(&end).await);
+        let ended = self.wait(TRY_TIMEOUT, async |client| client.simple_query(&end).await);
         self.state.set(State::Idle);
         if last_text(&ended?).is_some() {
             tracing::warn!("took PostgreSQL's write lock from an aggregator that had stalled with it");
@@ -79,11 +82,11 @@ impl Session {
         Ok(())
     }
 
-    /// After [`StoreError::Away`], the transaction may have been committed or may yet be. That is
+    /// After [`StoreError::Unavailable`], the transaction may have been committed or may yet be. That is
     /// settled by the time that anybody has the lock again.
     pub(in crate::store::sql) fn commit(&self) -> Result<()> {
         // In a transaction that has failed, COMMIT would succeed as a rollback.
-        self.wait(COMMIT_PATIENCE, async |client| client.batch_execute("SELECT; COMMIT").await)?;
+        self.wait(COMMIT_TIMEOUT, async |client| client.batch_execute("SELECT; COMMIT").await)?;
         self.state.set(State::Idle);
         Ok(())
     }

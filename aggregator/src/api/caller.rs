@@ -1,0 +1,27 @@
+//! Takes the caller from a request that has passed the access check.
+
+use axum::extract::FromRequestParts;
+use axum::http::Extensions;
+use axum::http::request::Parts;
+use tonic::Status;
+
+use super::reply::HttpError;
+use crate::model::caller::Caller;
+
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = HttpError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, HttpError> {
+        Ok(Self::left_by_gate(&parts.extensions)?)
+    }
+}
+
+impl Caller {
+    pub(crate) fn of<T>(request: &tonic::Request<T>) -> Result<Self, Status> {
+        Self::left_by_gate(request.extensions())
+    }
+
+    fn left_by_gate(extensions: &Extensions) -> Result<Self, Status> {
+        extensions.get().cloned().ok_or_else(|| Status::internal("this route has no access rule"))
+    }
+}

@@ -1,0 +1,146 @@
+//! The HTTP routes.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, RawQuery, Request, State};
+use axum::http::Uri;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use axum::routing::{MethodRouter, get};
+use futures_util::TryStreamExt;
+use sidelight_proto::v1::{
+    AdviseRequest, DiagnoseRequest, ForecastRequest, GetClusterRequest, GetHistoryRequest, GetUsageRequest,
+    ListRunsRequest, WatchUsageRequest,
+};
+use tonic::Status;
+
+use super::metrics::{gather, prometheus};
+use super::protocol::{MAX_REQUEST_BYTES, is_grpc};
+use super::query::Params;
+use super::reply::{self, HttpResult};
+use super::services::{App, Services};
+use crate::model::caller::Caller;
+use crate::query::{cluster, diagnosis, history, planning, runs, usage};
+
+fn table() -> Vec<(&'static str, MethodRouter<Arc<Services>>)> {
+    vec![
+        ("/v1/usage", get(get_usage)),
+        ("/v1/usage/events", get(watch_usage)),
+        ("/v1/cluster", get(get_cluster)),
+        ("/v1/runs", get(list_runs)),
+        ("/v1/history", get(get_history)),
+        ("/v1/diagnosis", get(diagnose)),
+        ("/v1/forecast", get(forecast).post(forecast_posted)),
+        ("/v1/advice", get(advise)),
+        ("/metrics", get(metrics)),
+        ("/v1/output", get(super::output::raw)),
+        ("/v1/output/read", get(super::output::read)),
+        ("/v1/output/events", get(super::output::subscribe)),
+        ("/v1/files", get(super::output::files)),
+        ("/", get(super::page::index)),
+        ("/ui/{*file}", get(super::page::file)),
+        ("/healthz", get("ok\n")),
+        ("/readyz", get(super::readiness::readyz)),
+    ]
+}
+
+pub(super) fn routes(service: &Arc<Services>) -> Router {
+    (table().into_iter())
+        .fold(Router::new(), |router, (path, handler)| router.route(path, handler))
+        .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
+        .with_state(service.clone())
+}
+
+async fn get_usage(
+    State(service): App,
+    caller: Caller,
+    Params(request): Params<GetUsageRequest>,
+) -> HttpResult {
+    reply::json(&usage::get(&service.queries, &caller, request).await?)
+}
+
+async fn watch_usage(
+    State(service): App,
+    caller: Caller,
+    Params(request): Params<WatchUsageRequest>,
+) -> HttpResult {
+    Ok(reply::events(
+        usage::watch(service.queries.clone(), caller, request).await?.map_ok(|usage| (None, usage)),
+    ))
+}
+
+async fn get_cluster(
+    State(service): App,
+    caller: Caller,
+    Params(request): Params<GetClusterRequest>,
+) -> HttpResult {
+    reply::json(&cluster::get(&service.queries, &caller, request).await?)
+}
+
+async fn list_runs(
+    State(service): App,
+    caller: Caller,
+    Params(request): Params<ListRunsRequest>,
+) -> HttpResult {
+    reply::json(&runs::list(&service.queries, &caller, request).await?)
+}
+
+async fn get_history(
+    State(service): App,
+    caller: Caller,
+    Params(request): Params<GetHistoryRequest>,
+) -> HttpResult {
+    reply::json(&history::get(&service.queries, &caller, request).await?)
+}
+
+async fn diagnose(State(service): App, Params(request): Params<DiagnoseRequest>) -> HttpResult {
+    reply::json(&diagnosis::diagnose(&service.diagnosis, request).await?)
+}
+
+async fn forecast(
+    State(service): App,
+    caller: Caller,
+    Params(request): Params<ForecastRequest>,
+) -> HttpResult {
+    reply::json(&planning::forecast(&service.queries, &caller, request).await?)
+}
+
+async fn forecast_posted(State(service): App, caller: Caller, uri: Uri, body: Bytes) -> HttpResult {
+    let request = match uri.query().filter(|query| !query.is_empty()) {
+        query if body.is_empty() => super::query::parse(query.unwrap_or_default(), &[])?,
+        Some(_) => {
+            Err(Status::invalid_argument("give the request in the body or in the query, not in both"))?
+        }
+        None => planning::request_from_json(&body)?,
+    };
+    reply::json(&planning::forecast(&service.queries, &caller, request).await?)
+}
+
+async fn advise(State(service): App, caller: Caller, Params(request): Params<AdviseRequest>) -> HttpResult {
+    reply::json(&planning::advise(&service.queries, &caller, request).await?)
+}
+
+pub(crate) fn paths() -> Vec<&'static str> {
+    table().into_iter().map(|(path, _)| path).collect()
+}
+
+/// `GET /metrics`, with a series for each task on `?tasks=true`.
+pub(crate) async fn metrics(State(service): App, RawQuery(query): RawQuery) -> HttpResult {
+    let with_tasks = match query.as_deref().unwrap_or("") {
+        "" | "tasks=false" => false,
+        "tasks" | "tasks=true" => true,
+        _ => return Err(Status::invalid_argument("the only parameter is tasks=true").into()),
+    };
+    let text = prometheus::render(&gather(&service.exporter, with_tasks).await?);
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
+}
+
+pub(crate) fn no_such_route(request: &Request) -> Status {
+    let path = request.uri().path();
+    if is_grpc(request) {
+        return Status::unimplemented(format!("Sidelight has no call {path}"));
+    }
+    Status::not_found(format!("Sidelight has no route {path}; the routes are {}", paths().join(", ")))
+}

@@ -1,0 +1,159 @@
+//! Counters by framework, app and agent, which keep what ended runs added to them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use sidelight_proto::v1::Finding;
+
+use super::families::Scope;
+use super::{Exporter, Family, Labels, MAX_SERIES};
+use crate::model::error::CallError;
+use crate::model::finding::limit_reached;
+use crate::model::grouping::{self, GroupId};
+use crate::model::hash::HashMap;
+use crate::model::run::Run;
+use crate::model::selection::Selection;
+use crate::state::live::{Agent, CounterDelta};
+use crate::store::background;
+
+/// Memory holds an ended run until it is collected, so this goes on with no scrapes too.
+const COLLECT_EVERY: Duration = Duration::from_secs(30);
+/// In a large cluster, only one of this many rounds takes in the agents whose runs can all wait.
+const ROUNDS_PER_WHOLE: u64 = 20;
+/// A series that has had no run for this long is dropped. If it returns, it starts from zero.
+const IDLE_LIFE: Duration = Duration::from_secs(3600);
+
+type Counter = (&'static str, &'static str, fn(&Totals) -> f64);
+
+const COUNTERS: [Counter; 5] = [
+    ("cpu_seconds_total", "CPU time, that of ended runs included.", |sum| sum.cpu_nanos as f64 / 1e9),
+    ("cpu_periods_total", "CPU quota periods.", |sum| sum.cpu_periods as f64),
+    ("cpu_throttled_periods_total", "CPU quota periods with throttling.", |sum| {
+        sum.cpu_throttled_periods as f64
+    }),
+    ("runs_ended_total", "Runs that ended.", |sum| sum.ends as f64),
+    ("oom_kills_total", "Runs that ended after an out-of-memory kill.", |sum| sum.oom_kills as f64),
+];
+
+#[derive(Default)]
+pub(crate) struct Counters(Mutex<[HashMap<GroupId<'static>, Series>; Scope::ALWAYS.len()]>);
+
+struct Series {
+    labels: Arc<Labels>,
+    sum: Totals,
+    seen: Instant,
+}
+
+/// Wider than one run's [`CounterDelta`]: 10,000 cores fill 64 bits of nanoseconds in three weeks.
+#[derive(Default)]
+struct Totals {
+    cpu_nanos: u128,
+    cpu_periods: u128,
+    cpu_throttled_periods: u128,
+    ends: u64,
+    oom_kills: u64,
+}
+
+impl Totals {
+    fn add(&mut self, growth: CounterDelta) {
+        self.cpu_nanos += u128::from(growth.cpu_nanos);
+        self.cpu_periods += u128::from(growth.cpu_periods);
+        self.cpu_throttled_periods += u128::from(growth.cpu_throttled_periods);
+        self.ends += u64::from(growth.ends);
+        self.oom_kills += u64::from(growth.oom_kills);
+    }
+}
+
+pub(crate) async fn collect_regularly(service: Arc<Exporter>) {
+    let mut rounds = 0u64;
+    while service.queries.shutdown.run_until_cancelled(tokio::time::sleep(COLLECT_EVERY)).await.is_some() {
+        rounds += 1;
+        let _ =
+            collect(&service, rounds.is_multiple_of(ROUNDS_PER_WHOLE) || !service.queries.live.is_large())
+                .await;
+    }
+}
+
+pub(super) async fn families(service: &Arc<Exporter>) -> Result<Vec<Family>, CallError> {
+    collect(service, true).await?;
+    let tables = service.counters.0.lock();
+    let of_scope = |(scope, table): (Scope, &HashMap<_, Series>)| {
+        COUNTERS.map(|(name, help, figure)| {
+            let series = table.values().map(|series| (series.labels.clone(), figure(&series.sum))).collect();
+            Family { scope: scope.name(), name, help, series }
+        })
+    };
+    Ok(Scope::ALWAYS.into_iter().zip(tables.iter()).flat_map(of_scope).collect())
+}
+
+async fn collect(service: &Arc<Exporter>, is_whole: bool) -> Result<(), CallError> {
+    let service = service.clone();
+    let work = move || {
+        let now = Instant::now();
+        for agent in service.queries.live.agents() {
+            let mut agent = agent.lock();
+            if is_whole || agent.connection.is_none() || !agent.runs.values().all(|live| can_wait(&live.run))
+            {
+                service.counters.take_from(&mut agent, now);
+            }
+        }
+        for table in service.counters.0.lock().iter_mut() {
+            table.retain(|_, series| now.saturating_duration_since(series.seen) < IDLE_LIFE);
+        }
+        Ok(())
+    };
+    Ok(background::run(work).await?)
+}
+
+/// Whether a run stays in memory, and in the same series, for now.
+fn can_wait(run: &Run) -> bool {
+    run.is_live() && !run.hosts_many_tasks()
+}
+
+impl Counters {
+    /// Says so if some series have no room, in a cluster of so many agents.
+    pub(crate) fn limit_finding(&self, agents: usize) -> Option<Finding> {
+        let is_full = agents > MAX_SERIES || self.0.lock().iter().any(|table| table.len() >= MAX_SERIES);
+        is_full.then(|| {
+            let problem =
+                format!("A metric has {MAX_SERIES} series, so further frameworks, apps or agents have none.");
+            limit_reached(problem, "Ask the API for those; its figures are whole.")
+        })
+    }
+
+    fn take_from(&self, agent: &mut Agent, now: Instant) {
+        let mut tables = self.0.lock();
+        let (everything, groupings) = (Selection::default(), Scope::ALWAYS.map(Scope::grouping));
+        agent.for_each_family(|family, runs| {
+            for ((scope, grouping), table) in Scope::ALWAYS.into_iter().zip(&groupings).zip(tables.iter_mut())
+            {
+                for placed in grouping.place(&everything, runs, agent.progress.time_ms - COLLECT_MARGIN_MS) {
+                    let group = grouping::owned(&placed.group);
+                    if table.len() >= MAX_SERIES && !table.contains_key(&group) {
+                        continue;
+                    }
+                    let labels = || {
+                        let (key, name) = grouping.describe(&placed);
+                        Arc::new(scope.labels(key, &name, &placed.run.record.framework_name))
+                    };
+                    let series = table.entry(group).or_insert_with(|| Series {
+                        labels: labels(),
+                        sum: Totals::default(),
+                        seen: now,
+                    });
+                    // The first label is a name, which can be learnt late.
+                    if series.labels[0].1.is_empty() {
+                        series.labels = labels();
+                    }
+                    series.sum.add(family[placed.carrier].growth);
+                    series.seen = now;
+                }
+            }
+        });
+        agent.runs.values_mut().for_each(|live| live.growth = CounterDelta::default());
+    }
+}
+
+/// A task that ended this long ago may still have growth to collect.
+const COLLECT_MARGIN_MS: i64 = 2 * COLLECT_EVERY.as_millis() as i64;

@@ -1,0 +1,36 @@
+//! The services behind the routes.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::access::Access;
+use super::descriptors::Places;
+use super::metrics::Exporter;
+use crate::ingest::Ingest;
+use crate::model::config::Config;
+use crate::query::diagnosis::Diagnosis;
+use crate::query::output::OutputQueries;
+use crate::query::queries::Queries;
+use crate::state::fleet::Fleet;
+use crate::store::Store;
+
+pub(crate) type App = State<Arc<Services>>;
+
+/// All that the port serves.
+pub(crate) struct Services {
+    pub(crate) config: Arc<Config>,
+    pub(crate) store: Store,
+    pub(crate) fleet: Arc<Fleet>,
+    pub(crate) access: Arc<Access>,
+    pub(crate) places: Arc<Places>,
+    pub(crate) queries: Arc<Queries>,
+    pub(crate) output: Arc<OutputQueries>,
+    pub(crate) diagnosis: Diagnosis,
+    pub(crate) exporter: Arc<Exporter>,
+    pub(crate) ingest: Arc<Ingest>,
+    pub(crate) shutdown: CancellationToken,
+    pub(crate) tasks: TaskTracker,
+}

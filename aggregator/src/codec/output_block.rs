@@ -1,0 +1,108 @@
+//! The format of a block of output.
+//!
+//! A block is `SLOB`, a version byte, and segments. A segment holds consecutive entries of one
+//! stream: a codec byte, then an `Entries` message, as it is or as a zstd frame. The database has
+//! each segment's place and CRC-32, so damage costs only the segments that it touches.
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+use sidelight_proto::v1::GapReason;
+
+use super::output_entry::{Entry, MAX_DATA_BYTES, PAGE_BYTES};
+
+pub(crate) const HEADER: &[u8] = b"SLOB\x01";
+const STORED: u8 = 0;
+const ZSTD: u8 = 1;
+const ZSTD_LEVEL: i32 = 1;
+/// A segment is closed once it passes a page, so it ends with at most one more entry.
+const MAX_SEGMENT_BYTES: usize = 2 * PAGE_BYTES + 2 * MAX_DATA_BYTES as usize;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Segment {
+    pub(crate) stream: i64,
+    pub(crate) first_sequence: i64,
+    pub(crate) last_sequence: i64,
+    pub(crate) start_offset: u64,
+    pub(crate) end_offset: u64,
+    pub(crate) line_start: u64,
+    /// Empty until the block has been written.
+    pub(crate) block: String,
+    pub(crate) position: u32,
+    pub(crate) length: u32,
+    pub(crate) checksum: u32,
+}
+
+#[derive(prost::Message)]
+struct Entries {
+    #[prost(message, repeated, tag = "1")]
+    entries: Vec<Entry>,
+}
+
+/// Lays out entries, each given with its stream, in order of sequence.
+pub(crate) fn encode(entries: Vec<(i64, Entry)>) -> (Vec<u8>, Vec<Segment>) {
+    let (mut block, mut segments) = (HEADER.to_vec(), Vec::new());
+    let mut open: BTreeMap<i64, (Vec<Entry>, usize)> = BTreeMap::new();
+    for (stream, entry) in entries {
+        let (entries, bytes) = open.entry(stream).or_default();
+        *bytes += entry.encoded_len();
+        entries.push(entry);
+        if *bytes >= PAGE_BYTES {
+            *bytes = 0;
+            segments.extend(write_segment(&mut block, stream, std::mem::take(entries)));
+        }
+    }
+    for (stream, (entries, _)) in open {
+        segments.extend(write_segment(&mut block, stream, entries));
+    }
+    (block, segments)
+}
+
+fn write_segment(block: &mut Vec<u8>, stream: i64, entries: Vec<Entry>) -> Option<Segment> {
+    let (first, last) = (entries.first()?, entries.last()?);
+    let mut segment = Segment {
+        stream,
+        first_sequence: first.sequence,
+        last_sequence: last.sequence,
+        start_offset: first.offset,
+        end_offset: last.end(),
+        line_start: first.line_start,
+        position: block.len() as u32,
+        ..Segment::default()
+    };
+    let packed_bytes: usize =
+        entries.iter().filter(|entry| entry.compressed).map(|entry| entry.bytes.len()).sum();
+    let message = Entries { entries }.encode_to_vec();
+    // What the sidecar compressed is not worth a second pass.
+    let frame = (packed_bytes < message.len() / 2).then(|| zstd::bulk::compress(&message, ZSTD_LEVEL).ok());
+    let (codec, body) = match frame.flatten() {
+        Some(frame) if frame.len() < message.len() => (ZSTD, frame),
+        _ => (STORED, message),
+    };
+    block.push(codec);
+    block.extend(body);
+    let written = &block[segment.position as usize..];
+    (segment.length, segment.checksum) = (written.len() as u32, crc32fast::hash(written));
+    Some(segment)
+}
+
+impl Segment {
+    /// Reads its entries from its bytes, unless they are damaged.
+    pub(crate) fn decode(&self, bytes: &[u8]) -> Option<Vec<Entry>> {
+        if crc32fast::hash(bytes) != self.checksum {
+            return None;
+        }
+        let message = match bytes.split_first()? {
+            (&STORED, message) => Entries::decode(message),
+            (&ZSTD, frame) => Entries::decode(&zstd::bulk::decompress(frame, MAX_SEGMENT_BYTES).ok()?[..]),
+            _ => return None,
+        };
+        Some(message.ok()?.entries)
+    }
+
+    /// What stands for its entries when they cannot be read.
+    pub(crate) fn as_gap(&self, reason: GapReason) -> Entry {
+        let gap = Entry::gap(self.start_offset, reason, Some(self.end_offset - self.start_offset));
+        Entry { sequence: self.last_sequence, line_start: self.line_start, ..gap }
+    }
+}

@@ -1,0 +1,99 @@
+//! The aggregator's settings.
+
+pub(crate) mod access;
+pub(crate) mod graphite;
+pub(crate) mod history;
+pub(crate) mod output;
+pub(crate) mod shared_store;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sidelight_mesos::credentials::Credentials;
+use sidelight_proto::address::DEFAULT_PORT;
+
+use self::history::HistoryConfig;
+
+/// How an aggregator runs. [`Config::new`] fills in the defaults.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The one address for gRPC and HTTP. Default `127.0.0.1:7450`.
+    pub listen: SocketAddr,
+    /// Holds the database and the blocks. It is made if it is missing.
+    pub data_dir: PathBuf,
+    /// With it, `data_dir` is not used, and any number of aggregators can serve one cluster.
+    pub shared_store: Option<shared_store::SharedStore>,
+    /// The Mesos masters' addresses, or one `zk://` address. With none, only agents that report are known.
+    pub masters: Vec<String>,
+    /// What it proves itself to the masters with.
+    pub master_credentials: Credentials,
+    /// How long a silent agent goes on lowering the coverage. Default one hour.
+    pub forget_agents_after: Duration,
+    /// What is archived of tasks' output, and for how long.
+    pub output: output::OutputConfig,
+    pub history: HistoryConfig,
+    /// Who may reach it.
+    pub access: access::AccessConfig,
+    /// Where to push metrics. Default nowhere.
+    pub graphite: Option<graphite::GraphiteConfig>,
+    /// For the demo: the page labels history before this time, in epoch milliseconds, as made up.
+    #[doc(hidden)]
+    pub made_up_until_ms: Option<i64>,
+}
+
+impl Config {
+    pub fn new(data_dir: impl Into<PathBuf>) -> Self {
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, DEFAULT_PORT).into(),
+            data_dir: data_dir.into(),
+            shared_store: None,
+            masters: Vec::new(),
+            master_credentials: Default::default(),
+            forget_agents_after: Duration::from_secs(3600),
+            output: Default::default(),
+            history: HistoryConfig::default(),
+            access: Default::default(),
+            graphite: None,
+            made_up_until_ms: None,
+        }
+    }
+
+    /// Zero reads as "no limit" to many, and would delete what is stored.
+    pub(crate) fn check_limits(&self) -> Result<(), String> {
+        let limits = [
+            ("--disk-budget", self.history.disk_budget_bytes, ""),
+            (
+                "--output-max-bytes",
+                self.output.max_bytes,
+                ", or archive nothing with --output-policy on-demand",
+            ),
+            (
+                "--output-max-readers",
+                self.output.max_readers.into(),
+                ", or show nothing with --output-policy off",
+            ),
+            ("--output-run-cap", self.output.run_cap_bytes.unwrap_or(1), ", or `none` for no cap"),
+        ];
+        match limits.into_iter().find(|(_, limit, _)| *limit == 0) {
+            Some((flag, _, instead)) => {
+                Err(format!("{flag} is 0, which allows nothing; give a larger value{instead}"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The disk that output may take. It leaves history its share of the disk budget, and room to work.
+    pub(crate) fn output_bytes_allowed(&self) -> u64 {
+        let budget = self.history.disk_budget_bytes;
+        self.output
+            .max_bytes
+            .min(budget - HistoryConfig::least_share_bytes(budget) - self.working_bytes(budget))
+    }
+
+    /// The part of a budget that a data directory needs beside its stored data.
+    pub(crate) fn working_bytes(&self, budget_bytes: u64) -> u64 {
+        if self.shared_store.is_some() { 0 } else { super::disk_space::working_bytes(budget_bytes) }
+    }
+}

@@ -1,0 +1,257 @@
+//! What is known of one run, and how news of it is merged in.
+
+use sidelight_proto::ingest::run_key;
+use sidelight_proto::ingest::v1::{RunKind, RunRecord, TaskRecord};
+use sidelight_proto::time::from_ms;
+use sidelight_proto::v1::{self, CpuAccuracy};
+
+use super::tally::LifetimeUsage;
+
+/// A run carries its live tasks and this many ended ones. The store keeps them all.
+pub(crate) const TASKS_PER_RUN: usize = 100;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Run {
+    pub(crate) record: RunRecord,
+    pub(crate) hostname: String,
+    pub(crate) tally: LifetimeUsage,
+}
+
+impl Run {
+    pub(crate) fn key(&self) -> u64 {
+        run_key(&self.record.container_id)
+    }
+
+    pub(crate) fn parent_key(&self) -> Option<u64> {
+        self.is_nested().then(|| run_key(&self.record.parent_container_id))
+    }
+
+    pub(crate) fn is_nested(&self) -> bool {
+        !self.record.parent_container_id.is_empty()
+    }
+
+    pub(crate) fn ended_at_ms(&self) -> Option<i64> {
+        self.record.end.map(|end| end.at_ms)
+    }
+
+    pub(crate) fn is_live(&self) -> bool {
+        self.record.end.is_none()
+    }
+
+    /// Whether Mesos is still fetching its files or pulling its image, so that it has no container yet.
+    pub(crate) fn is_launching(&self) -> bool {
+        let is_early = |task: &TaskRecord| {
+            // A task is without a state while it is queued, and then has its name, unlike one known by id alone.
+            matches!(&task.state[..], "TASK_STAGING" | "TASK_STARTING")
+                || (task.state.is_empty() && !task.name.is_empty())
+        };
+        !self.record.tasks.is_empty() && self.record.tasks.iter().all(is_early)
+    }
+
+    /// Whether its figures and files can be those of several tasks.
+    pub(crate) fn hosts_many_tasks(&self) -> bool {
+        self.record.kind() == RunKind::Custom || self.record.tasks.len() > 1
+    }
+
+    pub(crate) fn cpu_nanos(&self) -> Option<u64> {
+        match self.record.end {
+            Some(end) if end.cpu_exact && end.cpu_nanos.is_some() => end.cpu_nanos,
+            end => self.tally.cpu_nanos.max(end.and_then(|end| end.cpu_nanos)),
+        }
+    }
+
+    pub(crate) fn cpu_accuracy(&self) -> CpuAccuracy {
+        match self.record.end {
+            Some(end) if end.cpu_exact && end.cpu_nanos.is_some() => CpuAccuracy::Exact,
+            _ if self.cpu_nanos().is_some() => CpuAccuracy::LowerBound,
+            _ => CpuAccuracy::Unmeasured,
+        }
+    }
+
+    /// Merges news of this run. It returns false, and changes nothing, for news of another run
+    /// that has the same key, as an executor can choose the ids of its nested containers.
+    pub(crate) fn merge(&mut self, news: &RunRecord) -> bool {
+        let known = &mut self.record;
+        let ids = [
+            (&known.container_id, &news.container_id),
+            (&known.agent_id, &news.agent_id),
+            (&known.framework_id, &news.framework_id),
+        ];
+        if ids.iter().any(|(known, new)| !known.is_empty() && !new.is_empty() && known != new) {
+            return false;
+        }
+        for (known, new) in [
+            (&mut known.container_id, &news.container_id),
+            (&mut known.parent_container_id, &news.parent_container_id),
+            (&mut known.agent_id, &news.agent_id),
+            (&mut known.framework_id, &news.framework_id),
+            (&mut known.framework_name, &news.framework_name),
+            (&mut known.principal, &news.principal),
+            (&mut known.role, &news.role),
+            (&mut known.executor_id, &news.executor_id),
+            (&mut known.executor_name, &news.executor_name),
+        ] {
+            replace_unless_empty(known, new);
+        }
+        replace_unless_empty(&mut known.kind, &news.kind);
+        replace_unless_empty(&mut known.source, &news.source);
+        replace_unless_empty(&mut known.allocation, &news.allocation);
+        if news.started_at_ms != 0 {
+            known.start_is_unknown =
+                news.start_is_unknown && (known.start_is_unknown || known.started_at_ms == 0);
+        }
+        known.started_at_ms = earliest(known.started_at_ms, news.started_at_ms);
+        known.peak_total_bytes = known.peak_total_bytes.max(news.peak_total_bytes);
+        known.rejected_readings = known.rejected_readings.max(news.rejected_readings);
+        known.oom_killed |= news.oom_killed;
+        known.oom_unknown |= news.oom_unknown && known.end.is_none();
+        if known.unmeasured_reason == 0 {
+            known.unmeasured_reason = news.unmeasured_reason;
+        }
+        if let Some(new) = news.end {
+            let end = known.end.get_or_insert(new);
+            end.exit_code = end.exit_code.or(new.exit_code);
+            if new.cpu_exact {
+                (end.cpu_nanos, end.cpu_exact) = (new.cpu_nanos, true);
+            } else if !end.cpu_exact {
+                end.cpu_nanos = end.cpu_nanos.max(new.cpu_nanos);
+            }
+        }
+        self.merge_tasks(&news.tasks);
+        true
+    }
+
+    fn merge_tasks(&mut self, news: &[TaskRecord]) {
+        let tasks = &mut self.record.tasks;
+        for new in news {
+            match tasks.iter_mut().find(|task| task.task_id == new.task_id) {
+                Some(task) => merge_task(task, new),
+                None => tasks.push(new.clone()),
+            }
+        }
+        let mut surplus =
+            tasks.iter().filter(|task| task.ended_at_ms != 0).count().saturating_sub(TASKS_PER_RUN);
+        tasks.retain(|task| {
+            let drop = surplus > 0 && task.ended_at_ms != 0;
+            surplus -= usize::from(drop);
+            !drop
+        });
+    }
+
+    /// The run as the API shows it.
+    pub(crate) fn to_api(&self) -> v1::Run {
+        let record = &self.record;
+        let allocation = record.allocation.unwrap_or_default();
+        let allocated_cpus = self.tally.allocated_cpus.get().or(allocation.cpus);
+        let allocated_memory_bytes = self.tally.allocated_memory_bytes.get().or(allocation.memory_bytes);
+        let cpu_seconds = self.cpu_nanos().map(|nanos| nanos as f64 / 1e9);
+        let peak_rss_bytes = self.tally.peak_rss_bytes.map(|bytes| bytes as f64);
+        let mean_rss_bytes = self.tally.rss_bytes.get().or(peak_rss_bytes);
+        let life_seconds = (record.started_at_ms > 0 && !record.start_is_unknown).then(|| {
+            (self.ended_at_ms().unwrap_or(0).max(self.tally.sampled_until_ms()) - record.started_at_ms) as f64
+                / 1e3
+        });
+        v1::Run {
+            container_id: record.container_id.clone(),
+            parent_container_id: record.parent_container_id.clone(),
+            framework_id: record.framework_id.clone(),
+            framework_name: record.framework_name.clone(),
+            role: record.role.clone(),
+            executor_id: record.executor_id.clone(),
+            agent_id: record.agent_id.clone(),
+            hostname: self.hostname.clone(),
+            started_at: known_time(record.started_at_ms),
+            ended_at: self.ended_at_ms().map(from_ms),
+            executor_exit_code: record.end.and_then(|end| end.exit_code),
+            tasks: record.tasks[record.tasks.len().saturating_sub(TASKS_PER_RUN)..]
+                .iter()
+                .map(task_to_api)
+                .collect(),
+            cpu_seconds,
+            cpu_seconds_outside_history: (self.cpu_nanos().zip(self.tally.cpu_nanos_in_history()))
+                .map(|(all, in_history)| all.saturating_sub(in_history) as f64 / 1e9),
+            cpu_accuracy: self.cpu_accuracy().into(),
+            mean_rss_bytes,
+            peak_rss_bytes,
+            peak_total_bytes: record.peak_total_bytes.map(|bytes| bytes as f64),
+            allocated_cpus,
+            allocated_memory_bytes,
+            cpu_percent_of_allocated: percent(
+                cpu_seconds,
+                allocated_cpus.zip(life_seconds).map(|(a, s)| a * s),
+            ),
+            memory_percent_of_allocated: percent(mean_rss_bytes, allocated_memory_bytes),
+            cpu_throttled_percent: percent(
+                Some(self.tally.cpu_throttled_periods as f64),
+                Some(self.tally.cpu_periods as f64),
+            ),
+            oom_killed: record.oom_killed,
+            oom_unknown: record.oom_unknown && !record.oom_killed,
+            unmeasured_reason: if cpu_seconds.is_none() { record.unmeasured_reason } else { 0 },
+            source: record.source,
+            rejected_readings: record.rejected_readings,
+            crash_looping: false,
+            agent_silent: false,
+        }
+    }
+}
+
+/// Merges news of a task. An ended task stays ended unless its id was used for a later start.
+pub(crate) fn merge_task(known: &mut TaskRecord, news: &TaskRecord) {
+    let had_ended = known.ended_at_ms != 0;
+    if had_ended && news.started_at_ms > known.ended_at_ms {
+        *known = news.clone();
+        return;
+    }
+    replace_unless_empty(&mut known.name, &news.name);
+    replace_unless_empty(&mut known.app, &news.app);
+    replace_unless_empty(&mut known.labels, &news.labels);
+    known.started_at_ms = earliest(known.started_at_ms, news.started_at_ms);
+    if had_ended && news.ended_at_ms == 0 {
+        return;
+    }
+    if !news.state.is_empty() && news.state != known.state {
+        // The reason and message explained the state before.
+        (known.reason, known.message) = Default::default();
+    }
+    replace_unless_empty(&mut known.state, &news.state);
+    replace_unless_empty(&mut known.reason, &news.reason);
+    replace_unless_empty(&mut known.message, &news.message);
+    replace_unless_empty(&mut known.exit_code, &news.exit_code);
+    known.ended_at_ms = earliest(known.ended_at_ms, news.ended_at_ms);
+}
+
+pub(crate) fn task_to_api(task: &TaskRecord) -> v1::Task {
+    v1::Task {
+        task_id: task.task_id.clone(),
+        state: task.state.clone(),
+        reason: task.reason.clone(),
+        message: task.message.clone(),
+        exit_code: task.exit_code,
+        name: task.name.clone(),
+        app: task.app.clone(),
+        labels: task.labels.iter().map(|label| (label.key.clone(), label.value.clone())).collect(),
+        started_at: known_time(task.started_at_ms),
+        ended_at: known_time(task.ended_at_ms),
+    }
+}
+
+/// `part` as a percentage of `whole`, if both are known and `whole` is above zero.
+pub(crate) fn percent(part: Option<f64>, whole: Option<f64>) -> Option<f64> {
+    Some(100.0 * part? / whole.filter(|whole| *whole > 0.0)?)
+}
+
+fn known_time(ms: i64) -> Option<prost_types::Timestamp> {
+    (ms != 0).then(|| from_ms(ms))
+}
+
+/// The earlier of two times, where 0 is unknown.
+fn earliest(a: i64, b: i64) -> i64 {
+    if a == 0 || b == 0 { a.max(b) } else { a.min(b) }
+}
+
+fn replace_unless_empty<T: Clone + Default + PartialEq>(known: &mut T, new: &T) {
+    if *new != T::default() {
+        known.clone_from(new);
+    }
+}

@@ -1,0 +1,159 @@
+//! What forecasts and advice need of history.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use sidelight_proto::time::now_ms;
+use sidelight_proto::v1::{Key, Point, Selector};
+
+use super::answer::{Ask, MAX_POINTS, too_much};
+use super::query::{Group, Query, Reader};
+use crate::codec::series::Kind;
+use crate::model::distribution::Distribution;
+use crate::model::error::{CallError, ErrorKind};
+use crate::model::grouping::{Dimension, Grouping};
+use crate::model::selection::Selection;
+use crate::model::time::{HOUR_MS, Span, Steps, Tier, round_down, round_up};
+use crate::query::queries::Queries;
+
+const MAX_APPS: usize = 50_000;
+
+/// The selection's means and coverage in every step, holes included. It is refused as `GetHistory` is.
+pub(crate) async fn trace(
+    service: &Arc<Queries>,
+    selection: Selection,
+    since_ms: i64,
+    until_ms: i64,
+    step_ms: i64,
+) -> Result<Vec<Point>, CallError> {
+    let range = since_ms.clamp(0, until_ms)..until_ms;
+    let ask = Ask { selection, grouping: Grouping::default(), range, with_levels: false };
+    if ask.range.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut response = ask.answer(service, Some(step_ms.max(1))).await?;
+    Ok(response.series.pop().map(|series| series.points).unwrap_or_default())
+}
+
+/// A framework's id and an app's name.
+pub(crate) type App = (String, String);
+
+/// Narrows a selection to these apps, and to any of the same name in another of their frameworks.
+pub(crate) fn of_apps(selection: &Selection, apps: &[App]) -> Selection {
+    let (framework, app): (BTreeSet<_>, BTreeSet<_>) = apps.iter().cloned().unzip();
+    let (framework, app) = (Vec::from_iter(framework), Vec::from_iter(app));
+    let selector = Selector { framework, app, ..selection.selector.clone() };
+    Selection { selector, framework_names: Vec::new(), ..selection.clone() }
+}
+
+/// What `read` makes of the [`trace`] of each app. Every query reads all that the apps' agents have sent
+/// lately, so each takes as many apps as it can.
+pub(crate) async fn app_traces<T>(
+    service: &Arc<Queries>,
+    selection: &Selection,
+    apps: &[App],
+    (range, step_ms): (Span, i64),
+    read: impl Fn(&[Point]) -> T,
+) -> Result<Vec<T>, CallError> {
+    let steps = ((range.end - range.start) / step_ms).max(1) as usize;
+    let mut pending: Vec<_> = apps.chunks((MAX_POINTS / steps).max(1)).rev().collect();
+    let mut traces = Vec::new();
+    while let Some(some) = pending.pop() {
+        let (selection, range) = (of_apps(selection, some), range.clone());
+        match (Ask { selection, grouping: by_app(), range, with_levels: false })
+            .answer(service, Some(step_ms))
+            .await
+        {
+            Ok(response) => traces.extend(some.iter().map(|(framework_id, app)| {
+                let is_its = |key: &Key| key.framework_id == *framework_id && key.app == *app;
+                let series = response.series.iter().find(|series| series.key.as_ref().is_some_and(is_its));
+                read(series.map_or(&[], |series| &series.points))
+            })),
+            // Together they are past some limit.
+            Err(error) if error.kind() == ErrorKind::InvalidArgument && some.len() > 1 => {
+                let (first, second) = some.split_at(some.len() / 2);
+                pending.extend([second, first]);
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(traces)
+}
+
+fn by_app() -> Grouping {
+    Grouping { dimensions: vec![Dimension::Framework, Dimension::App] }
+}
+
+/// How the instances of an app have behaved.
+pub(crate) struct AppUsage {
+    pub(crate) framework_id: String,
+    pub(crate) app: String,
+    /// One instance's mean cores over ten seconds.
+    pub(crate) cpu: Distribution,
+    /// One instance's highest RSS in ten seconds.
+    pub(crate) memory: Distribution,
+    /// The time that its instances ran for, added up.
+    pub(crate) instance_seconds: f64,
+    /// The part of that for which CPU use is known.
+    pub(crate) measured_seconds: f64,
+    /// The time in which any instance ran.
+    pub(crate) span_seconds: f64,
+    /// For one instance.
+    pub(crate) mean_allocated_cpus: Option<f64>,
+    pub(crate) throttled_percent: Option<f64>,
+}
+
+/// Every app that has run since the start of the hour of `since_ms`. Only the selection's frameworks
+/// and apps are applied.
+pub(crate) async fn apps(
+    service: &Arc<Queries>,
+    selection: Selection,
+    since_ms: i64,
+) -> Result<Vec<AppUsage>, CallError> {
+    if selection.is_limited_by_role() {
+        return Err(CallError::permission_denied(
+            "advice rests on whole apps, which a token limited by role may not see; use one limited by framework id or principal",
+        ));
+    }
+    let Selector { framework, app, .. } = selection.selector;
+    let selection = Selection { selector: Selector { framework, app, ..Selector::default() }, ..selection };
+    let reader = Reader::begin(service, &selection).await?;
+    let now = now_ms();
+    let span = round_down(since_ms.clamp(0, now), HOUR_MS)..round_up(now + 1, HOUR_MS);
+    let query = Query {
+        selection,
+        grouping: by_app(),
+        steps: Steps { start_ms: span.start, step_ms: span.end - span.start },
+        step_count: 1,
+        parts: vec![(Tier::Hours, span)],
+        series: Some(Kind::App),
+        with_levels: false,
+        max_groups: MAX_APPS,
+    };
+    match reader.run(query).await {
+        Ok(answer) => Ok(answer.groups.into_iter().filter_map(|(_, group)| app_usage(group)).collect()),
+        Err(refusal) => {
+            let problem = too_much(refusal, false)?;
+            Err(CallError::invalid_argument(format!(
+                "{problem}; look back less far, or select a framework or an app"
+            )))
+        }
+    }
+}
+
+fn app_usage(mut group: Group) -> Option<AppUsage> {
+    let sums = group.cells.pop().filter(|_| !group.key.app.is_empty())?.sums;
+    let instance_seconds = sums.amounts.present_ms as f64 / 1e3;
+    let per_instance = |total: f64| (total > 0.0).then(|| total / instance_seconds);
+    Some(AppUsage {
+        framework_id: group.key.framework_id,
+        app: group.key.app,
+        cpu: sums.instances.cpu,
+        memory: sums.instances.memory,
+        instance_seconds,
+        measured_seconds: sums.amounts.cpu_ms as f64 / 1e3,
+        span_seconds: instance_seconds.min(sums.busy_ms as f64 / 1e3),
+        mean_allocated_cpus: per_instance(sums.amounts.allocated_core_seconds),
+        throttled_percent: sums.amounts.throttled_percent(),
+    })
+}

@@ -1,0 +1,261 @@
+//! Picks the one run that a selector and the fields of a task's status mean.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use sidelight_proto::ingest::run_key;
+use sidelight_proto::time::{from_ms, now_ms};
+use sidelight_proto::v1::{EndReason, Selector, Task};
+use tokio::time::{Instant, timeout_at};
+
+use super::attempt::Attempt;
+use super::state::State;
+use super::{OutputQueries, presence};
+use crate::model::error::CallError;
+use crate::model::run::Run;
+use crate::model::selection::Selection;
+use crate::store::run_search::RunSearch;
+
+/// A status can be stamped this long after its run ended: the agent makes that of a crashed executor
+/// only once it has noticed the exit and destroyed the container.
+const STATUS_DELAY_MS: i64 = 5000;
+/// Mesos's times are fractional seconds, which a scheduler and the sidecar may round differently.
+const ROUNDING_MS: i64 = 1;
+/// For a status older than this, having no run may mean that the run was never recorded or is gone.
+const RECENT_STATUS_MS: i64 = 600_000;
+const SEARCH_PAGE: usize = 100;
+/// The runs that one choice looks through.
+const MAX_SEARCHED: usize = 10_000;
+const MAX_LISTED: usize = 10;
+/// News of a run need not repeat the ids that a waiting reader watches, so it also looks this often.
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+
+pub(super) struct Wanted {
+    pub(crate) selection: Selection,
+    pub(super) when: When,
+    pub(crate) state: State,
+    pub(super) state_name: String,
+    /// How long to wait for the run to appear.
+    pub(super) wait: Duration,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum When {
+    Newest,
+    At(i64),
+    StartedAfter(i64),
+}
+
+/// The run, or why there is none.
+pub(super) type Choice = Result<Attempt, EndReason>;
+
+pub(super) async fn choose(service: &OutputQueries, wanted: &Wanted) -> Result<Choice, CallError> {
+    let selector = &wanted.selection.selector;
+    if wanted.selection.value_count() == 0 {
+        return Err(CallError::invalid_argument(
+            "the selector is empty; name a task, an executor or a run, or subscribe to follow many",
+        ));
+    }
+    let names_run = !selector.run.is_empty();
+    if wanted.state == State::Refused && !names_run {
+        return Ok(Err(EndReason::NeverLaunched));
+    }
+    let deadline = Instant::now() + wanted.wait;
+    let watcher = service.output.feed.watch(selector);
+    loop {
+        let is_last_look = Instant::now() >= deadline;
+        let choice = match wanted.when {
+            When::At(at_ms) if !names_run => {
+                choose_at(service, wanted, at_ms, deadline, is_last_look).await?
+            }
+            When::At(_) | When::Newest => {
+                let newest = only(wanted, candidates(service, wanted).await?)?.pop();
+                newest
+                    .map(Ok)
+                    .or_else(|| refused_task(service, wanted).map(|_| Err(EndReason::NeverLaunched)))
+            }
+            When::StartedAfter(after_ms) => {
+                let mut later = candidates(service, wanted).await?;
+                later.retain(|attempt| attempt.started_ms() > after_ms);
+                only(wanted, later)?.into_iter().next().map(Ok)
+            }
+        };
+        if let Some(choice) = choice.or(is_last_look.then_some(Err(EndReason::NeverSeen))) {
+            return Ok(choice);
+        }
+        let news = async {
+            while !watcher.take().run_changed {
+                watcher.notified().await;
+            }
+        };
+        let _ = timeout_at(deadline.min(Instant::now() + LOOK_EVERY), news).await;
+    }
+}
+
+/// The master's account of the wanted task, if that says that it never reached an executor.
+pub(super) fn refused_task(service: &OutputQueries, wanted: &Wanted) -> Option<Task> {
+    let Selector { framework, task, run, .. } = &wanted.selection.selector;
+    let ([framework_id], [task_id], []) = (&framework[..], &task[..], &run[..]) else { return None };
+    let task = service
+        .cluster
+        .ended_task(framework_id, task_id)
+        .filter(|_| wanted.selection.reaches_framework(framework_id))?;
+    State::parse(&task.state).is_ok_and(|state| state == State::Refused).then_some(task)
+}
+
+/// The choice for a status's timestamp, unless it is worth waiting for more news.
+async fn choose_at(
+    service: &OutputQueries,
+    wanted: &Wanted,
+    at_ms: i64,
+    deadline: Instant,
+    is_last_look: bool,
+) -> Result<Option<Choice>, CallError> {
+    let mut known = candidates(service, wanted).await?;
+    if let Some(own) = ended_at(&known, at_ms) {
+        return Ok(Some(Ok(own)));
+    }
+    let had_started = |attempt: &Attempt| attempt.started_ms() <= at_ms + ROUNDING_MS;
+    known.retain(had_started);
+    let agent_has_reported =
+        presence::await_reports(service, &wanted.selection, known.last(), at_ms, deadline).await?;
+
+    let known = candidates(service, wanted).await?;
+    if let Some(own) = ended_at(&known, at_ms) {
+        return Ok(Some(Ok(own)));
+    }
+    let (earlier, later): (Vec<_>, Vec<_>) = known.into_iter().partition(had_started);
+    let (current, mut past): (Vec<_>, Vec<_>) =
+        earlier.into_iter().partition(|attempt| can_be_meant(attempt, wanted, at_ms));
+    if let Some(attempt) = only(wanted, current)?.pop() {
+        return Ok(Some(Ok(attempt)));
+    }
+    // A task id that an executor has used again has only its later start, but the same file. And a
+    // status of a task that is still to run can come before its sandbox.
+    let fits = |attempt: &Attempt| attempt.run.record.started_at_ms <= at_ms || wanted.state == State::Active;
+    if let Some(attempt) = only(wanted, later.into_iter().filter(fits).collect())?.into_iter().next() {
+        return Ok(Some(Ok(attempt)));
+    }
+
+    let is_final = agent_has_reported && !matches!(wanted.state, State::NotGiven | State::Active);
+    let past = past.pop();
+    if is_final
+        && wanted.state == State::Stopped
+        && now_ms() - at_ms < RECENT_STATUS_MS
+        && past
+            .as_ref()
+            .is_none_or(|past| past.task_ended_ms().is_some_and(|ms| at_ms - ms > STATUS_DELAY_MS))
+    {
+        return Ok(Some(Err(EndReason::NeverLaunched)));
+    }
+    match past {
+        Some(past) if is_last_look || (wanted.state != State::Active && agent_has_reported) => {
+            Err(CallError::not_found(format!(
+                "no run was under way at {}; the one before had ended at {}: {}. To read it, select that run",
+                from_ms(at_ms),
+                from_ms(past.ended_ms().unwrap_or(0)),
+                past.describe()
+            )))
+        }
+        _ => Ok(is_final.then_some(Err(EndReason::NeverSeen))),
+    }
+}
+
+/// A task that ended at this very time is the one that the status is of.
+fn ended_at(attempts: &[Attempt], at_ms: i64) -> Option<Attempt> {
+    let ended_then =
+        |attempt: &&Attempt| attempt.task_ended_ms().is_some_and(|ms| (ms - at_ms).abs() <= ROUNDING_MS);
+    let mut own = attempts.iter().filter(ended_then);
+    own.next().filter(|_| own.next().is_none()).cloned()
+}
+
+/// Whether a status of this time can be about an attempt that had started by then.
+fn can_be_meant(attempt: &Attempt, wanted: &Wanted, at_ms: i64) -> bool {
+    let ended_otherwise = attempt.task.as_ref().is_some_and(|task| {
+        let is_other = match wanted.state {
+            State::Active => true,
+            state => state.is_over() && task.state != wanted.state_name,
+        };
+        is_other && (1..at_ms - ROUNDING_MS).contains(&task.ended_at_ms)
+    });
+    !ended_otherwise && attempt.ended_ms().is_none_or(|ended_ms| at_ms - ended_ms <= STATUS_DELAY_MS)
+}
+
+/// The attempts that may be meant, oldest first.
+async fn candidates(service: &OutputQueries, wanted: &Wanted) -> Result<Vec<Attempt>, CallError> {
+    let selection = &wanted.selection.renewed(&service.store).await?;
+    let selector = &selection.selector;
+    let mut runs = service.store.runs_by_key(selector.run.iter().map(|id| run_key(id)).collect()).await?;
+    runs.retain(|run| {
+        let may_host = matches!(&selector.task[..], [task_id] if Attempt::may_host(run, task_id));
+        selection.matches(run) || (may_host && selection.matches_run_fields(run))
+    });
+    if runs.is_empty() && (selector.run.is_empty() || selection.needs_task()) {
+        runs = search(service, selection, wanted).await?;
+    }
+    let mut attempts = Vec::new();
+    for run in runs.into_iter().rev() {
+        attempts.push(Attempt::load(run, selection, &service.store).await?);
+    }
+    attempts.sort_by_key(Attempt::started_ms);
+    Ok(attempts)
+}
+
+/// The newest matching runs that started by the wanted time, and all that started later.
+async fn search(
+    service: &OutputQueries,
+    selection: &Selection,
+    wanted: &Wanted,
+) -> Result<Vec<Run>, CallError> {
+    let mut search = RunSearch { selection: selection.clone(), ..RunSearch::default() };
+    let mut reach_ms = i64::MAX;
+    match wanted.when {
+        When::Newest => {}
+        When::At(at_ms) if wanted.state == State::Active => reach_ms = at_ms,
+        When::At(at_ms) => search.until_ms = Some(at_ms + ROUNDING_MS + 1),
+        When::StartedAfter(after_ms) => (search.since_ms, reach_ms) = (Some(after_ms), i64::MIN),
+    }
+    let (mut runs, mut place) = (Vec::new(), None);
+    for _ in 0..MAX_SEARCHED / SEARCH_PAGE {
+        let page = service.store.find_runs(search.clone(), place, SEARCH_PAGE).await?;
+        let is_last = page.len() < SEARCH_PAGE;
+        place = page.last().map(|(place, _)| *place);
+        // Without a task, it is an executor's own file that is meant.
+        runs.extend(
+            page.into_iter().map(|(_, run)| run).filter(|run| selection.needs_task() || !run.is_nested()),
+        );
+        if is_last || runs.last().is_some_and(|run| run.record.started_at_ms <= reach_ms) {
+            return Ok(runs);
+        }
+    }
+    Err(CallError::invalid_argument(format!(
+        "over {MAX_SEARCHED} runs match; narrow the selector, or give a later time"
+    )))
+}
+
+/// Passes the attempts on if they are all of one task, or one executor, or one run.
+fn only(wanted: &Wanted, attempts: Vec<Attempt>) -> Result<Vec<Attempt>, CallError> {
+    let selection = &wanted.selection;
+    let by_task = selection.needs_task();
+    // An executor id is unique only on its agent, so those that run side by side are different ones.
+    let side_by_side = !by_task && attempts.iter().filter(|attempt| attempt.run.is_live()).count() > 1;
+    let mut seen = HashSet::new();
+    let distinct = attempts.iter().rev().filter(|attempt| {
+        let record = &attempt.run.record;
+        let (name, agent) = match attempt.task_id() {
+            _ if !selection.selector.run.is_empty() => (&*record.container_id, ""),
+            task_id if by_task && !task_id.is_empty() => (task_id, ""),
+            _ => (&*record.executor_id, if side_by_side { &*record.agent_id } else { "" }),
+        };
+        seen.insert((&record.framework_id, name, agent))
+    });
+    let listed: Vec<_> = distinct.take(MAX_LISTED + 1).map(Attempt::describe).collect();
+    if listed.len() <= 1 {
+        return Ok(attempts);
+    }
+    let more = if listed.len() > MAX_LISTED { "\n  and more" } else { "" };
+    Err(CallError::invalid_argument(format!(
+        "the selector is ambiguous; add a framework id, task, agent or run to pick one of:\n  {}{more}",
+        listed[..listed.len().min(MAX_LISTED)].join("\n  ")
+    )))
+}

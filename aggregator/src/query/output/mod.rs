@@ -1,0 +1,96 @@
+//! The calls that read task output.
+
+mod archive;
+mod attempt;
+mod choose;
+pub(crate) mod cursor;
+mod file;
+mod lines;
+mod listing;
+mod piece;
+mod presence;
+pub(crate) mod read;
+mod refill;
+mod scan;
+mod state;
+mod subscribe;
+mod tail;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::stream::BoxStream;
+use futures_util::{Stream, StreamExt};
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::listing::list_files;
+pub(crate) use self::subscribe::subscribe;
+use crate::model::config::Config;
+use crate::model::config::output::OutputPolicy;
+use crate::model::error::{CallError, StoreError};
+use crate::model::run::Run;
+use crate::state::cluster::Cluster;
+use crate::state::fleet::Fleet;
+use crate::state::live::Live;
+use crate::state::output::Output;
+use crate::state::permits::Permit;
+use crate::store::Store;
+
+/// What reads and subscriptions are served from.
+pub(crate) struct OutputQueries {
+    pub(crate) config: Arc<Config>,
+    pub(crate) store: Store,
+    pub(crate) live: Arc<Live>,
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) fleet: Arc<Fleet>,
+    pub(crate) output: Arc<Output>,
+    pub(crate) shutdown: CancellationToken,
+}
+
+/// The run's policy, unless that hides its output.
+fn readable(service: &OutputQueries, run: &Run) -> Result<OutputPolicy, CallError> {
+    match service.config.output.policy(&run.record) {
+        OutputPolicy::Off => Err(CallError::permission_denied(format!(
+            "output is switched off for the framework {:?}; the aggregator's --output-policy can switch it on",
+            run.record.framework_id
+        ))),
+        policy => Ok(policy),
+    }
+}
+
+pub(crate) fn no_run() -> CallError {
+    CallError::not_found("no run that matches has been seen; `sidelight runs` lists those that are known")
+}
+
+fn run_deleted() -> CallError {
+    CallError::not_found("the run has just passed retention, and its output with it")
+}
+
+async fn unless_stopping<T>(
+    shutdown: &CancellationToken,
+    work: impl Future<Output = Result<T, CallError>>,
+) -> Result<T, CallError> {
+    shutdown.run_until_cancelled(work).await.ok_or(StoreError::Closed)?
+}
+
+/// Holds a reader's permit for as long as its stream lasts, and fails the stream at shutdown
+/// or when the shared database is lost.
+fn until_stopping<T: Send + 'static>(
+    service: &OutputQueries,
+    permit: Permit,
+    items: impl Stream<Item = Result<T, CallError>> + Send + 'static,
+) -> BoxStream<'static, Result<T, CallError>> {
+    let shutdown = service.shutdown.clone();
+    let guarded = async_stream::try_stream! {
+        let (_permit, mut items) = (permit, pin!(items));
+        while let Some(item) = unless_stopping(&shutdown, async { items.next().await.transpose() }).await? {
+            yield item;
+        }
+    };
+    match service.fleet.tether() {
+        Ok(tether) => tether.hold(guarded),
+        Err(away) => futures_util::stream::iter([Err(away)]).boxed(),
+    }
+}

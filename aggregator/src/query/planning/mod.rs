@@ -1,0 +1,33 @@
+//! `Forecast` and `Advise`: what tasks will use, and what to do about it.
+
+mod advice;
+mod forecast;
+mod outlook;
+mod past;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::advice::advise;
+pub(crate) use self::outlook::{forecast, request_from_json};
+use crate::model::error::{CallError, bounded};
+
+const DAY_SECONDS: f64 = 86_400.0;
+const DEFAULT_HORIZON_SECONDS: f64 = 3_600.0;
+/// For stored history, of which two weeks are looked at.
+const MAX_HORIZON_SECONDS: f64 = 7.0 * DAY_SECONDS;
+
+fn horizon_seconds(asked: Option<f64>) -> Result<f64, CallError> {
+    bounded("horizon_seconds", asked.unwrap_or(DEFAULT_HORIZON_SECONDS), 1.0, MAX_HORIZON_SECONDS)
+}
+
+/// Whether enough was measured to go by: nine in ten, and at least one.
+fn is_covered(measured: u32, expected: u32) -> bool {
+    measured > 0 && 10 * u64::from(measured) >= 9 * u64::from(expected)
+}
+
+/// Runs the forecaster away from the async threads.
+async fn compute(values: Vec<f64>, step_seconds: f64, steps: usize) -> Result<forecast::Forecast, CallError> {
+    let work = tokio::task::spawn_blocking(move || forecast::forecast(&values, step_seconds, steps));
+    work.await.map_err(|error| CallError::internal(error.to_string()))
+}

@@ -1,0 +1,171 @@
+//! Current usage, from memory.
+
+use std::sync::Arc;
+
+use sidelight_proto::time::now_ms;
+use sidelight_proto::v1::{Coverage, UsageRow};
+
+use super::Usage;
+use super::page::{Groups, Page};
+use super::unreported::{Unreported, holds_nothing};
+use crate::model::caller::Caller;
+use crate::model::error::CallError;
+use crate::model::grouping::{Dimension, GroupId, Grouping};
+use crate::model::run::Run;
+use crate::model::selection::Selection;
+use crate::query::queries::Queries;
+use crate::state::live::{Agent, LiveRun};
+use crate::state::overview::Round;
+use crate::state::usage_sums::{Figures, Sums, Total};
+
+/// What the selected runs use in the window that ends at each agent's newest sample, with every row.
+pub(crate) async fn current(
+    service: &Arc<Queries>,
+    selection: Selection,
+    grouping: Grouping,
+    window_ms: i64,
+) -> Result<Usage, CallError> {
+    current_page(service, &Caller::unlimited(), selection, grouping, window_ms, Page::default()).await
+}
+
+/// The same with the rows of one page, and perhaps some from before it.
+pub(super) async fn current_page(
+    service: &Arc<Queries>,
+    caller: &Caller,
+    selection: Selection,
+    grouping: Grouping,
+    window_ms: i64,
+    page: Page,
+) -> Result<Usage, CallError> {
+    let round = service.overview.answering(&selection, &grouping, window_ms);
+    let mut table = Table { selection, grouping, window_ms, groups: Groups::new(page), ..Table::default() };
+    if let Some(round) = round {
+        table.fill(service, |table| table.add_round(&round));
+        return Ok(table.into_usage(service));
+    }
+    let (permit, service) = (service.limits.scans.acquire(caller).await?, service.clone());
+    let gather = move || {
+        let _permit = permit;
+        table.fill(&service, |table| {
+            service.live.agents().iter().for_each(|agent| table.add_agent(&agent.lock()))
+        });
+        table.into_usage(&service)
+    };
+    tokio::task::spawn_blocking(gather).await.map_err(|error| CallError::internal(error.to_string()))
+}
+
+#[derive(Default)]
+struct Table {
+    selection: Selection,
+    grouping: Grouping,
+    window_ms: i64,
+    now_ms: i64,
+    groups: Groups,
+    /// With no agent reporting, finding nothing does not mean that nothing runs.
+    is_blind: bool,
+    total: Total,
+    unreported: Unreported,
+    coverage: Coverage,
+}
+
+impl Table {
+    fn fill(&mut self, service: &Queries, add_runs: impl Fn(&mut Self)) {
+        loop {
+            (self.total, self.coverage, self.now_ms) = (Total::default(), Coverage::default(), now_ms());
+            self.unreported = Unreported::new(service, &self.selection, &self.grouping);
+            add_runs(self);
+            self.is_blind = self.coverage.agents_reporting == 0 && self.groups.count() == 0;
+            self.add_unreported();
+            if !self.groups.begin_second_pass() {
+                return;
+            }
+        }
+    }
+
+    fn add_round(&mut self, round: &Round) {
+        self.coverage.agents_expected = round.agents.len() as u32;
+        self.coverage.agents_reporting = round.agents_reporting;
+        for (run, total) in round.owners.values() {
+            if let Some(placed) = self.grouping.place(&self.selection, &[run], 0).pop() {
+                self.total.merge(total);
+                self.unreported.subtract(&run.record.framework_id, total.sums.allocation());
+                self.groups.add(&self.grouping, &placed, &total.sums);
+            }
+        }
+    }
+
+    fn add_agent(&mut self, agent: &Agent) {
+        if self.selection.matches_agent(&agent.agent_id, &agent.hostname) {
+            self.coverage.agents_expected += 1;
+            self.coverage.agents_reporting += u32::from(agent.is_reporting(self.now_ms));
+        }
+        let until_ms = agent.window_end_ms();
+        agent.for_each_family(|family, runs| self.add_family(family, runs, agent, until_ms));
+    }
+
+    fn add_family(&mut self, family: &[&LiveRun], runs: &[&Run], agent: &Agent, until_ms: i64) {
+        let placements = self.grouping.place(&self.selection, runs, until_ms - self.window_ms);
+        let has_parent = placements.iter().any(|placed| placed.carrier == 0);
+        // With no task selected, the total has the executor's own share too, which no task's row has.
+        let is_whole =
+            has_parent || (!self.selection.needs_task() && self.selection.matches_run_fields(runs[0]));
+        let mut counted =
+            if is_whole { vec![0] } else { placements.iter().map(|placed| placed.carrier).collect() };
+        counted.sort_unstable();
+        counted.dedup();
+        let (window_ms, now_ms) = (self.window_ms, self.now_ms);
+        let figures = |carrier: usize| Figures::of(family[carrier], agent, window_ms, until_ms, now_ms);
+        for figures in counted.into_iter().filter_map(figures) {
+            self.total.add(&figures, agent);
+            self.unreported.subtract(&runs[0].record.framework_id, figures.allocation());
+        }
+        for placed in &placements {
+            if let Some(figures) = figures(placed.carrier) {
+                let mut part = Sums::default();
+                part.add(&figures);
+                self.groups.add(&self.grouping, placed, &part);
+            }
+        }
+    }
+
+    /// In an answer by framework alone, a framework that holds nothing gets a row of zeros.
+    fn add_unreported(&mut self) {
+        let (unreported, everything) = (std::mem::take(&mut self.unreported), Selection::default());
+        for run in unreported.stand_ins() {
+            let held = run.record.allocation.filter(|_| !holds_nothing(run));
+            held.into_iter().for_each(|held| self.total.sums.add_unreported(held));
+            if unreported.has_rows
+                && (held.is_some() || self.grouping.dimensions == [Dimension::Framework])
+                && let Some(placed) = self.grouping.place(&everything, &[run], 0).pop()
+            {
+                let mut part = Sums::default();
+                held.into_iter().for_each(|held| part.add_unreported(held));
+                self.groups.add(&self.grouping, &placed, &part);
+            }
+        }
+    }
+
+    fn into_usage(self, service: &Queries) -> Usage {
+        let Self { groups, is_blind, total, mut coverage, grouping, selection, now_ms, .. } = self;
+        coverage.agents_expected = (coverage.agents_expected
+            + service.cluster.agents_without_sidecar(&service.live, &selection))
+        .saturating_sub(service.cluster.replaced_agents_in_memory(&service.live, &selection));
+        coverage.outage = service.fleet.outage(&service.store).map(Into::into);
+        coverage.containers_starting = total.starting;
+        coverage.oldest_sample_age_seconds =
+            total.oldest_heard_ms.map(|ms| (now_ms - ms).max(0) as f64 / 1e3);
+        let (row_count, next_page, mut rows) = (groups.count(), groups.next_page(), groups.into_rows());
+        let total = if is_blind && !total.sums.has_unreported() {
+            Sums::unknown_row()
+        } else {
+            total.sums.into_row(UsageRow::default())
+        };
+        if grouping.dimensions.is_empty() && !rows.is_empty() {
+            let shared = rows[0].1.shared;
+            rows = vec![(GroupId::new(), UsageRow { shared, ..total.clone() })];
+        }
+        (coverage.containers_running, coverage.containers_measured) =
+            (total.containers, total.containers_measured);
+        Usage { rows, row_count, next_page, total, coverage }
+    }
+}

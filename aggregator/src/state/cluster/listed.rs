@@ -1,0 +1,117 @@
+//! The agents and frameworks that the master lists, set against those that sidecars report.
+
+use std::collections::HashMap;
+
+use sidelight_mesos::master;
+use sidelight_mesos::resources::Resources;
+use sidelight_proto::ingest::v1::{Allocation, RunRecord};
+use sidelight_proto::time::now_ms;
+
+use super::{Cluster, State};
+use crate::model::allocation::take_off;
+use crate::model::run::Run;
+use crate::model::selection::Selection;
+use crate::state::live::Live;
+
+/// The id that each replaced agent's host has now, by the old id.
+pub(super) type Successors<'a> = HashMap<&'a str, &'a str>;
+
+impl State {
+    /// A host that registers anew stays listed under its old id too, as inactive, until that times out.
+    /// A host can also run several agents, so one whose sidecar reports is never taken for replaced.
+    pub(crate) fn successors(&self, live: &Live) -> Successors<'_> {
+        let (agents, now) = (self.view.agents(), now_ms());
+        let is_reporting = |id: &str| live.by_id(id).is_some_and(|agent| agent.lock().is_reporting(now));
+        let away: Vec<_> =
+            agents.values().filter(|agent| !agent.active && !is_reporting(&agent.id)).collect();
+        if away.is_empty() {
+            return Successors::new();
+        }
+        let active = agents.values().filter(|agent| agent.active && !agent.hostname.is_empty());
+        let by_host: HashMap<&str, &str> = active.map(|agent| (&*agent.hostname, &*agent.id)).collect();
+        away.into_iter().filter_map(|old| Some((&*old.id, *by_host.get(&*old.hostname)?))).collect()
+    }
+
+    /// The agents that need a sidecar and have none.
+    pub(super) fn without_sidecar<'a>(&'a self, live: &'a Live) -> impl Iterator<Item = &'a master::Agent> {
+        let successors = self.successors(live);
+        let lacks_one = move |id: &str| live.by_id(id).is_none() && !successors.contains_key(id);
+        self.view.agents().values().filter(move |agent| lacks_one(&agent.id))
+    }
+}
+
+impl Cluster {
+    /// The selected agents that the master lists and no sidecar has lately reported for.
+    pub(crate) fn agents_without_sidecar(&self, live: &Live, selection: &Selection) -> u32 {
+        let state = self.state.read();
+        let selected = |agent: &&master::Agent| selection.matches_agent(&agent.id, &agent.hostname);
+        state.without_sidecar(live).filter(selected).count() as u32
+    }
+
+    /// The ids that the master still lists for hosts that have taken another.
+    pub(crate) fn replaced_agents(&self, live: &Live) -> Vec<String> {
+        self.state.read().successors(live).into_keys().map(str::to_owned).collect()
+    }
+
+    /// The selected agents that once reported, and will not again as their host has another id.
+    pub(crate) fn replaced_agents_in_memory(&self, live: &Live, selection: &Selection) -> u32 {
+        let is_selected = |id: &String| {
+            live.by_id(id).is_some_and(|agent| selection.matches_agent(id, &agent.lock().hostname))
+        };
+        self.replaced_agents(live).into_iter().filter(is_selected).count() as u32
+    }
+
+    /// A stand-in run for what is allocated on each selected agent and no sidecar has reported: all of it
+    /// if there is no sidecar, and what has come since if the sidecar is silent.
+    pub(crate) fn unreported_agents(&self, live: &Live, selection: &Selection) -> Vec<Run> {
+        let now = now_ms();
+        let stand_in = |agent: &master::Agent| {
+            let mut record = RunRecord { agent_id: agent.id.clone(), ..holding(agent.allocated) };
+            if let Some(known) = live.by_id(&agent.id) {
+                let known = Some(known.lock()).filter(|known| known.is_silent(now))?;
+                let runs = known.runs.values().map(|live| &live.run);
+                for run in runs.filter(|run| run.is_live() && known.is_top_level(run)) {
+                    take_off(
+                        record.allocation.get_or_insert_default(),
+                        run.record.allocation.unwrap_or_default(),
+                    );
+                }
+            }
+            Some(Run { record, hostname: agent.hostname.clone(), ..Run::default() })
+        };
+        let state = self.state.read();
+        let selected = |agent: &&master::Agent| selection.matches_agent(&agent.id, &agent.hostname);
+        state.view.agents().values().filter(selected).filter_map(stand_in).collect()
+    }
+
+    /// A stand-in run for all that is allocated to each framework that is selected as a whole.
+    pub(crate) fn selected_frameworks(&self, selection: &Selection) -> Vec<Run> {
+        let roles = &selection.selector.role;
+        let is_selected = |framework: &&master::Framework| {
+            let Resources { cpus, memory_bytes, .. } = framework.allocated;
+            let is_idle = cpus == Some(0.0) && memory_bytes == Some(0.0);
+            let has_role = framework.roles.iter().any(|own| roles.contains(own));
+            // What a framework holds may be charged to roles other than the selected ones.
+            let is_whole = is_idle || framework.roles.iter().all(|own| roles.contains(own));
+            (roles.is_empty() || has_role && is_whole)
+                && (framework.active || !is_idle)
+                && selection.reaches_framework(&framework.id)
+                && selection.matches_framework(&framework.id, &framework.name)
+        };
+        let stand_in = |framework: &master::Framework| {
+            let record = RunRecord {
+                framework_id: framework.id.clone(),
+                framework_name: framework.name.clone(),
+                role: if let [only] = &framework.roles[..] { only.clone() } else { String::new() },
+                ..holding(framework.allocated)
+            };
+            Run { record, ..Run::default() }
+        };
+        self.state.read().view.frameworks().values().filter(is_selected).map(stand_in).collect()
+    }
+}
+
+fn holding(Resources { cpus, memory_bytes, disk_bytes, .. }: Resources) -> RunRecord {
+    let allocation = Allocation { cpus, memory_bytes, disk_bytes, ..Allocation::default() };
+    RunRecord { allocation: Some(allocation), ..RunRecord::default() }
+}

@@ -1,0 +1,340 @@
+//! One agent in memory: applies its batches, and says what to commit.
+
+use std::collections::hash_map::Entry;
+
+use sidelight_proto::ingest::run_key;
+use sidelight_proto::ingest::v1::{AgentStatus, RunRecord, Sample, SidecarHealth, UsageBatch};
+use sidelight_proto::v1::Finding;
+
+use super::change::Followed;
+use super::live_run::{LiveRun, Pace};
+use super::{CounterDelta, Pending};
+use crate::codec::progress::Progress;
+use crate::model::finding::limit_reached;
+use crate::model::hash::HashMap;
+use crate::model::run::Run;
+use crate::model::tally::LifetimeUsage;
+use crate::model::time::{MAX_TIME_MS, MAX_WINDOW_MS};
+use crate::store::agent_state::StoredAgent;
+
+/// Runs of one agent that memory holds. Further ones are stored without their samples.
+pub(super) const MAX_RUNS: usize = 50_000;
+const RECENT_END_MS: i64 = 600_000;
+
+pub(crate) struct Agent {
+    pub(crate) row: i64,
+    pub(crate) agent_id: String,
+    pub(crate) hostname: String,
+    pub(crate) status: AgentStatus,
+    pub(crate) health: Option<SidecarHealth>,
+    pub(crate) progress: Progress,
+    /// `progress.described_until_ms`, once the runs that it speaks of are committed.
+    pub(crate) described_until_ms: i64,
+    /// Where windows ended at the last commit.
+    pub(crate) committed_until_ms: i64,
+    /// Of the newest usage stream that is known of.
+    pub(crate) epoch: i64,
+    /// The epoch of the usage stream while one is open, here or to another aggregator.
+    pub(crate) connection: Option<i64>,
+    /// Absent from when its sidecar connects here until another aggregator commits for it.
+    pub(crate) followed: Option<Followed>,
+    /// Memory is ahead of the store. Unless its next commit succeeds, it must be loaded anew.
+    pub(crate) uncommitted: bool,
+    /// Our clock less the agent's.
+    pub(crate) skew_ms: i64,
+    /// When a sidecar with another state directory last took over from one that was still connected.
+    pub(crate) contested_ms: Option<i64>,
+    /// The live runs, and those that ended within the longest window.
+    pub(crate) runs: HashMap<u64, Box<LiveRun>>,
+}
+
+impl Agent {
+    pub(crate) fn restore(stored: StoredAgent) -> Self {
+        let mut runs: HashMap<_, _> =
+            stored.runs.into_iter().map(|run| (run.key(), LiveRun::new(run))).collect();
+        for interval in &stored.intervals {
+            if let Some(run) = runs.get_mut(&interval.run_key) {
+                run.remember(interval);
+                if interval.has_readings() {
+                    run.heard_ms = Some(stored.progress.heard_ms);
+                }
+            }
+        }
+        let mut agent = Self {
+            row: stored.row,
+            agent_id: stored.agent_id,
+            hostname: stored.hostname,
+            status: stored.status,
+            health: None,
+            described_until_ms: stored.progress.described_until_ms,
+            progress: stored.progress,
+            committed_until_ms: 0,
+            epoch: stored.epoch,
+            connection: None,
+            followed: None,
+            uncommitted: false,
+            skew_ms: 0,
+            contested_ms: None,
+            runs,
+        };
+        agent.committed_until_ms = agent.window_end_ms();
+        agent
+    }
+
+    pub(crate) fn limit_finding(&self) -> Option<Finding> {
+        (self.runs.len() >= MAX_RUNS).then(|| {
+            let problem = format!(
+                "The agent has {MAX_RUNS} runs that are live or have just ended, so further ones are stored without their samples."
+            );
+            limit_reached(problem, "Spread the tasks over more agents.")
+        })
+    }
+
+    fn pace(&self) -> Pace {
+        Pace { interval_ms: self.progress.interval_ms.into() }
+    }
+
+    /// Data older than this is stale.
+    pub(crate) fn patience_ms(&self) -> i64 {
+        self.pace().patience_ms()
+    }
+
+    /// Whether its sidecar is connected and has a fresh view of it.
+    pub(crate) fn is_reporting(&self, now_ms: i64) -> bool {
+        self.connection.is_some() && !self.is_silent(now_ms)
+    }
+
+    /// Whether its data is stale. A sidecar that has only just lost its connection is not silent.
+    pub(crate) fn is_silent(&self, now_ms: i64) -> bool {
+        now_ms - self.progress.heard_ms > self.patience_ms()
+    }
+
+    /// Whether a run began too lately for its lack of readings to mean anything.
+    pub(crate) fn is_starting(&self, run: &Run) -> bool {
+        self.progress.time_ms - run.record.started_at_ms <= 2 * self.pace().interval_ms
+    }
+
+    /// Where windows end: at the newest sample, or at the newest batch if nothing is being sampled.
+    pub(crate) fn window_end_ms(&self) -> i64 {
+        let is_current = |run: &&LiveRun| {
+            run.run.is_live()
+                && run.heard_ms.is_some_and(|ms| self.progress.heard_ms - ms <= self.patience_ms())
+        };
+        self.runs
+            .values()
+            .map(Box::as_ref)
+            .filter(is_current)
+            .filter_map(LiveRun::newest_cpu_ms)
+            .max()
+            .unwrap_or(self.progress.time_ms)
+    }
+
+    /// Whether memory holds no run whose figures include this one's.
+    pub(crate) fn is_top_level(&self, run: &Run) -> bool {
+        run.parent_key().is_none_or(|parent| !self.runs.contains_key(&parent))
+    }
+
+    /// Visits each top-level run with the runs nested in it, the top-level one first.
+    pub(crate) fn for_each_family<'a>(&'a self, mut visit: impl FnMut(&[&'a LiveRun], &[&'a Run])) {
+        let mut children: HashMap<u64, Vec<&LiveRun>> = HashMap::default();
+        let mut heads = Vec::with_capacity(self.runs.len());
+        for (key, live) in &self.runs {
+            match live.run.parent_key().filter(|parent| self.runs.contains_key(parent)) {
+                Some(parent) => children.entry(parent).or_default().push(live),
+                None => heads.push((key, live.as_ref())),
+            }
+        }
+        for (key, head) in heads {
+            match children.remove(key) {
+                None => visit(&[head], &[&head.run]),
+                Some(mut family) => {
+                    family.insert(0, head);
+                    visit(&family, &family.iter().map(|live| &live.run).collect::<Vec<_>>());
+                }
+            }
+        }
+    }
+
+    pub(crate) fn tallies(&self) -> Vec<(u64, LifetimeUsage)> {
+        self.runs
+            .iter()
+            .filter(|(_, live)| live.run.is_live())
+            .map(|(key, live)| (*key, live.run.tally))
+            .collect()
+    }
+
+    /// Takes runs from the store that news is about to be applied to.
+    pub(crate) fn recall(&mut self, runs: Vec<Run>) {
+        for run in runs.into_iter().filter(|run| run.hostname == self.hostname) {
+            self.runs.entry(run.key()).or_insert_with(|| LiveRun::new(run));
+        }
+    }
+
+    /// Applies a batch that came at `now_ms`, and adds to `pending` what must be stored for it.
+    pub(crate) fn apply(&mut self, mut batch: UsageBatch, now_ms: i64, pending: &mut Pending) {
+        let heard_ms = self.advance(&batch, now_ms, &pending.state_id);
+        self.health = batch.health.or(self.health);
+        if let Some(status) = batch.status.take() {
+            self.status = status.clone();
+            pending.status = Some(status);
+        }
+        self.apply_runs(batch.runs, &batch.samples, batch.time_ms, heard_ms, pending);
+        if !batch.blind {
+            self.cover_unmeasured(batch.time_ms, pending);
+            pending.reports_ms.push(batch.time_ms);
+        }
+        if !pending.has_news() {
+            self.described_until_ms = self.progress.described_until_ms;
+        }
+    }
+
+    /// Applies descriptions, then samples, then ends. The samples' batch is of `batch_ms` on the
+    /// agent's clock and `heard_ms` on ours.
+    pub(crate) fn apply_runs(
+        &mut self,
+        mut records: Vec<RunRecord>,
+        samples: &[Sample],
+        batch_ms: i64,
+        heard_ms: i64,
+        pending: &mut Pending,
+    ) {
+        let ends: Vec<_> = records.iter_mut().map(|record| record.end.take()).collect();
+        let accepted: Vec<bool> = records.iter().map(|record| self.describe(record, pending)).collect();
+
+        let pace = self.pace();
+        pending.intervals.expect_runs(samples.len().min(self.runs.len()));
+        let is_replay = self.progress.state_id != pending.state_id;
+        for sample in samples {
+            let Some(live) = self.runs.get_mut(&sample.run_key).filter(|live| live.run.is_live()) else {
+                continue;
+            };
+            let time_ms = batch_ms.saturating_add(sample.time_offset_ms);
+            // The backlog of a second sidecar repeats time that the first has reported.
+            let repeats = (is_replay || sample.cpu_nanos == Some(0) && sample.rss_bytes.is_none())
+                && live.run.tally.cpu_nanos.is_some()
+                && time_ms <= live.run.tally.until_ms;
+            if !repeats && (1..MAX_TIME_MS).contains(&time_ms) {
+                pending.intervals.add(live.sample(sample, time_ms, pace));
+                live.heard_ms = Some(heard_ms);
+            }
+        }
+
+        for ((mut record, end), accepted) in records.into_iter().zip(ends).zip(accepted) {
+            record.end = end;
+            let tally = if accepted { self.finish(&mut record, pending) } else { None };
+            pending.runs.push((record, tally));
+        }
+    }
+
+    /// Drops ended runs that no window reaches any more, once the exported counters have had them.
+    pub(super) fn let_go(&mut self) {
+        let oldest_ms = self.progress.heard_ms - MAX_WINDOW_MS - self.patience_ms();
+        self.runs.retain(|_, live| {
+            live.run.is_live() || live.heard_ms >= Some(oldest_ms) || live.growth != CounterDelta::default()
+        });
+    }
+
+    /// Our clock has stepped forward, which makes no data older.
+    pub(crate) fn follow_our_clock(&mut self, step_ms: i64, now_ms: i64) {
+        self.skew_ms += step_ms;
+        let of_runs = self.runs.values_mut().filter_map(|live| live.heard_ms.as_mut());
+        for heard_ms in of_runs.chain([&mut self.progress.heard_ms]).filter(|ms| **ms > 0) {
+            *heard_ms = now_ms.min(*heard_ms + step_ms);
+        }
+    }
+
+    /// Moves the agent's clocks on, and gives the batch's time on our own.
+    fn advance(&mut self, batch: &UsageBatch, now_ms: i64, state_id: &str) -> i64 {
+        let step_ms = batch.time_ms - self.progress.time_ms;
+        if self.progress.state_id != state_id {
+            // Until this sidecar has passed the one before, or caught up with its own clock, it is
+            // replaying a backlog.
+            if step_ms <= 0 && now_ms - (batch.time_ms + self.skew_ms) > self.progress.interval_ms.into() {
+                return self.progress.heard_ms;
+            }
+            state_id.clone_into(&mut self.progress.state_id);
+        } else if step_ms < -1000 {
+            self.skew_ms -= step_ms;
+            self.runs.values_mut().filter(|live| !live.run.is_live()).for_each(|live| live.heard_ms = None);
+        }
+        // A clock that runs slow is followed by a millisecond each second, so that its data never looks old.
+        self.skew_ms +=
+            (batch.time_ms / 1000 - self.progress.time_ms / 1000).clamp(0, self.patience_ms() / 1000);
+        // No batch arrives before it was made, so the agent's clock must have stepped forward.
+        self.skew_ms = self.skew_ms.min(now_ms - batch.time_ms);
+        let heard_ms = batch.time_ms + self.skew_ms;
+        self.progress.time_ms = batch.time_ms;
+        self.progress.described_until_ms = batch.described_until_ms;
+        if !batch.blind {
+            self.progress.heard_ms = heard_ms;
+        }
+        heard_ms
+    }
+
+    /// Merges a record, and says whether memory holds its run.
+    fn describe(&mut self, record: &RunRecord, pending: &mut Pending) -> bool {
+        let has_room = self.runs.len() < MAX_RUNS;
+        match self.runs.entry(run_key(&record.container_id)) {
+            Entry::Occupied(mut known) => {
+                let oom_kill = CounterDelta::of_late_oom_kill(&known.get().run.record, record);
+                let is_merged = known.get_mut().run.merge(record);
+                pending.growth.extend(oom_kill.filter(|_| is_merged).map(|growth| (*known.key(), growth)));
+                known.get_mut().note_description();
+                is_merged
+            }
+            Entry::Vacant(place) if has_room && !record.agent_id.is_empty() => {
+                let mut run = Run { hostname: self.hostname.clone(), ..Run::default() };
+                run.merge(record);
+                place.insert(LiveRun::new(run));
+                true
+            }
+            Entry::Vacant(_) => false,
+        }
+    }
+
+    /// Applies a record's end, if it has one, and gives the run's final tally.
+    fn finish(&mut self, record: &mut RunRecord, pending: &mut Pending) -> Option<LifetimeUsage> {
+        let (mut end, pace) = (record.end?, self.pace());
+        let live = self.runs.get_mut(&run_key(&record.container_id))?;
+        if live.run.is_live() {
+            let until_ms = live.run.tally.until_ms;
+            // A sidecar that outlives its host's crash has only the sandbox's times to go by.
+            let is_last_sign = end.time_is_unknown && until_ms > 0;
+            end.at_ms =
+                if is_last_sign { until_ms } else { end.at_ms.max(live.run.tally.sampled_until_ms()) };
+            record.end = Some(end);
+            // An old sandbox that a sidecar finds at its first start is no news.
+            if self.progress.time_ms - end.at_ms < RECENT_END_MS {
+                pending.growth.push((live.run.key(), CounterDelta::of_end(&live.run.record)));
+            }
+            // A run with no samples at all was there, and its use at any one time is unknown.
+            if until_ms == 0 {
+                pending.intervals.add(live.unmeasured_until(end.at_ms, live.run.record.started_at_ms, pace));
+            }
+            // The sample that held the final counter may have been thinned out of the spool.
+            if end.cpu_nanos > live.run.tally.cpu_nanos {
+                let last = Sample { run_key: live.run.key(), cpu_nanos: end.cpu_nanos, ..Default::default() };
+                pending.intervals.add(live.sample(&last, end.at_ms.max(until_ms), pace));
+            }
+            // After the last sample, a moment is not worth calling unmeasured.
+            if end.at_ms - live.run.tally.until_ms > pace.patience_ms() {
+                pending.intervals.add(live.unmeasured_until(end.at_ms, live.run.record.started_at_ms, pace));
+            }
+        }
+        live.run.merge(&RunRecord { end: Some(end), ..RunRecord::default() });
+        Some(live.run.tally)
+    }
+
+    /// Writes down the allocation of live runs that have never been sampled.
+    fn cover_unmeasured(&mut self, time_ms: i64, pending: &mut Pending) {
+        let pace = self.pace();
+        let step_ms = pace.patience_ms() / 2;
+        for live in self.runs.values_mut().filter(|live| live.run.is_live() && live.heard_ms.is_none()) {
+            let Run { tally, record, .. } = &live.run;
+            let since_ms = if tally.until_ms == 0 { record.started_at_ms } else { tally.until_ms };
+            if tally.cpu_nanos.is_none() && since_ms > 0 && time_ms - since_ms >= step_ms {
+                pending.intervals.add(live.unmeasured_until(time_ms, since_ms.max(time_ms - step_ms), pace));
+            }
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! One run in memory: turns its samples into intervals, and keeps its recent readings.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
+use sidelight_proto::ingest::v1::Sample;
+
+use super::CounterDelta;
+use super::readings::{Counter, Readings};
+use super::window::{CpuUse, CpuWindow};
+use crate::model::interval::Interval;
+use crate::model::run::Run;
+use crate::model::time::MAX_WINDOW_MS;
+
+/// How often an agent's sidecar samples.
+#[derive(Clone, Copy)]
+pub(crate) struct Pace {
+    pub(crate) interval_ms: i64,
+}
+
+impl Pace {
+    /// A sample stands for at most this long. After that, data is stale.
+    pub(crate) fn patience_ms(self) -> i64 {
+        (3 * self.interval_ms).max(10_000)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct LiveRun {
+    pub(crate) run: Run,
+    /// When the sidecar last sent a sample of it, on our clock.
+    pub(crate) heard_ms: Option<i64>,
+    pub(crate) growth: CounterDelta,
+    pub(crate) readings: Readings,
+    /// The same for all runs of one framework, with its name and principal, and one role.
+    pub(crate) owner: u64,
+    cpu: CpuWindow,
+    /// When the newest RSS was read.
+    rss_ms: i64,
+}
+
+// One byte more would take the allocator's next size, which is 128 bytes more for every run.
+const _: () = assert!(size_of::<LiveRun>() <= 896);
+
+impl LiveRun {
+    /// Boxed, as a table of them is up to half empty.
+    pub(crate) fn new(run: Run) -> Box<Self> {
+        let mut live = Box::new(Self {
+            run,
+            heard_ms: None,
+            growth: CounterDelta::default(),
+            readings: Readings::default(),
+            owner: 0,
+            cpu: CpuWindow::default(),
+            rss_ms: 0,
+        });
+        live.note_description();
+        live
+    }
+
+    /// To be called when a sidecar's record has been merged.
+    pub(super) fn note_description(&mut self) {
+        // With a secret key, so that no framework can choose a name that makes it another.
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let record = &mut self.run.record;
+        self.owner =
+            HASHER.hash_one([&record.framework_id, &record.framework_name, &record.principal, &record.role]);
+        if record.tasks.len() == 1 {
+            record.tasks.shrink_to_fit();
+        }
+    }
+
+    /// Takes a sample, and gives the interval that it closes.
+    pub(super) fn sample(&mut self, sample: &Sample, time_ms: i64, pace: Pace) -> Option<Interval> {
+        let tally = self.run.tally;
+        let spent = sample.cpu_nanos.zip(tally.cpu_nanos).map(|(now, before)| now.saturating_sub(before));
+        let is_first = tally.cpu_nanos.is_none() && tally.peak_rss_bytes.is_none();
+        let (end_ms, length_ms) = match time_ms - tally.until_ms {
+            _ if tally.until_ms == 0 => (time_ms, 0),
+            // Its time so far has been written down as unmeasured.
+            ..0 if is_first => (tally.until_ms, 0),
+            0 if !is_first && spent.unwrap_or(0) == 0 && time_ms == self.readings.time_ms() => return None,
+            // Two readings in one millisecond, or a little out of order.
+            -999..=0 if !is_first => (tally.until_ms + 1, 1),
+            // The clock has stepped back.
+            ..0 => (time_ms, pace.interval_ms),
+            length_ms => (time_ms, length_ms),
+        };
+        let rise = |now: Option<u64>, counter| {
+            now.zip(self.readings.count(counter)).map_or(0, |(now, before)| now.saturating_sub(before))
+        };
+        let interval = Interval {
+            cpu_nanos: spent,
+            cpu_baseline_nanos: sample.cpu_nanos.filter(|_| spent.is_none()),
+            rss_bytes: sample.rss_bytes,
+            cpu_periods: rise(sample.cpu_periods, Counter::Periods),
+            cpu_throttled_periods: rise(sample.cpu_throttled_periods, Counter::ThrottledPeriods),
+            ..self.interval(sample.run_key, end_ms, length_ms, pace)
+        };
+        self.run.tally.add(&interval);
+        self.remember(&interval);
+        self.readings.note(sample, end_ms);
+        Some(interval)
+    }
+
+    /// Gives an interval of allocation alone, for time up to `end_ms` that no sample covers.
+    pub(super) fn unmeasured_until(
+        &mut self,
+        end_ms: i64,
+        first_seen_ms: i64,
+        pace: Pace,
+    ) -> Option<Interval> {
+        let start_ms = if self.run.tally.until_ms == 0 { first_seen_ms } else { self.run.tally.until_ms };
+        if self.run.is_nested() || start_ms <= 0 || end_ms <= start_ms {
+            return None;
+        }
+        let interval = self.interval(self.run.key(), end_ms, end_ms - start_ms, pace);
+        self.run.tally.add(&interval);
+        Some(interval)
+    }
+
+    /// Puts an interval in the window, and leaves the tally alone.
+    pub(super) fn remember(&mut self, interval: &Interval) {
+        if let Some(baseline) = interval.cpu_baseline_nanos {
+            self.cpu.begin(interval.end_ms, baseline == 0);
+        } else if let Some(spent) = interval.cpu_nanos {
+            self.cpu.add(interval.start_ms(), interval.end_ms, spent);
+        }
+        // A figure that later samples go on lacking is unknown again.
+        let is_stale = |time_ms: i64| interval.end_ms - time_ms > MAX_WINDOW_MS;
+        if self.cpu.newest_ms().is_some_and(is_stale) {
+            self.cpu = CpuWindow::default();
+        }
+        if interval.rss_bytes.is_some() || is_stale(self.rss_ms) {
+            self.readings.set_rss(interval.rss_bytes);
+            self.rss_ms = interval.end_ms;
+        }
+    }
+
+    fn interval(&self, run_key: u64, end_ms: i64, length_ms: i64, pace: Pace) -> Interval {
+        let allocation = self.run.record.allocation.unwrap_or_default();
+        Interval {
+            run_key,
+            end_ms,
+            length_ms,
+            bridged: length_ms > pace.patience_ms(),
+            allocated_cpus: allocation.cpus,
+            allocated_memory_bytes: allocation.memory_bytes,
+            ..Interval::default()
+        }
+    }
+
+    /// The time of the newest CPU reading, on the agent's clock.
+    pub(crate) fn newest_cpu_ms(&self) -> Option<i64> {
+        self.cpu.newest_ms()
+    }
+
+    /// CPU use in the window. `until_ms` is the agent's newest sample.
+    pub(crate) fn cpu_use(&self, window_ms: i64, until_ms: i64) -> Option<CpuUse> {
+        if self.run.is_live() {
+            self.cpu.of_live_run(window_ms)
+        } else {
+            self.cpu.of_ended_run(window_ms, until_ms)
+        }
+    }
+}

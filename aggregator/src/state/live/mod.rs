@@ -1,0 +1,236 @@
+//! What every agent is running now. It is held in memory and rebuilt from the store.
+
+mod agent;
+mod change;
+mod counter_delta;
+mod live_run;
+mod pending;
+mod pending_intervals;
+mod readings;
+#[cfg(test)]
+mod tests;
+mod window;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, stream};
+use parking_lot::{Mutex, RwLock};
+use sidelight_proto::ingest::run_key;
+use sidelight_proto::ingest::v1::RunRecord;
+use sidelight_proto::time::now_ms;
+use tokio::sync::broadcast;
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::agent::Agent;
+use self::change::Followed;
+pub(crate) use self::counter_delta::CounterDelta;
+pub(crate) use self::live_run::{LiveRun, Pace};
+pub(crate) use self::pending::Pending;
+pub(crate) use self::readings::{Counter, Size};
+pub(crate) use self::window::CpuUse;
+use crate::model::error::StoreError;
+use crate::model::hash::HashMap;
+use crate::model::time::MAX_WINDOW_MS;
+use crate::store::Store;
+use crate::store::agent_state::StoredAgent;
+
+/// News that a slow listener may fall behind by before it is told that it lagged.
+const NEWS_QUEUE: usize = 4096;
+/// From this many agents on, some work is put off or done in advance, and some answers are seconds older.
+pub(crate) const LARGE_CLUSTER: usize = 200;
+/// Agents that are being loaded at a time.
+const LOADS_AT_ONCE: usize = 4;
+const MAX_UNNOTICED_STEP_MS: i64 = 1000;
+
+pub(crate) type SharedAgent = Arc<Mutex<Agent>>;
+
+pub(crate) struct Live {
+    agents: RwLock<Agents>,
+    forget_after_ms: i64,
+    news: broadcast::Sender<Arc<RunRecord>>,
+    /// Memory began with the store's changes up to this one.
+    pub(crate) restored_change: i64,
+}
+
+#[derive(Default)]
+struct Agents {
+    by_row: HashMap<i64, SharedAgent>,
+    rows_by_id: HashMap<String, i64>,
+}
+
+impl Live {
+    pub(crate) async fn restore(store: &Store, forget_after: Duration) -> Result<Self, StoreError> {
+        let mut live = Self {
+            agents: RwLock::default(),
+            forget_after_ms: forget_after.as_millis().try_into().unwrap_or(i64::MAX),
+            news: broadcast::Sender::new(NEWS_QUEUE),
+            restored_change: 0,
+        };
+        // A full disk must not stop the aggregator from starting and making room.
+        if let Err(error) = store.settle_silent_agents(live.forget_before_ms()).await {
+            tracing::warn!(%error, "cannot save the figures of live runs");
+        }
+        live.restored_change = live.load_all(store).await?;
+        Ok(live)
+    }
+
+    /// Loads the agents that are expected to report. Gives a change that all of them include.
+    pub(crate) async fn load_all(&self, store: &Store) -> Result<i64, StoreError> {
+        let change = store.newest_change().await?;
+        let mut agents = store.agent_progress().await?;
+        agents.retain(|(_, progress)| progress.heard_ms >= self.forget_before_ms());
+        let loads = stream::iter(agents).map(|(row, _)| store.load_agent(row, MAX_WINDOW_MS));
+        let mut loads = loads.buffer_unordered(LOADS_AT_ONCE);
+        while let Some(stored) = loads.next().await {
+            if let Some(stored) = stored? {
+                self.insert_followed(stored);
+            }
+        }
+        Ok(change)
+    }
+
+    /// Adds an agent whose sidecar has connected here, in place of any with the same row. It fails
+    /// if a newer stream has come meanwhile.
+    pub(crate) fn insert(&self, agent: Agent) -> Option<SharedAgent> {
+        let epoch = agent.epoch;
+        self.insert_unless(agent, |known| known.epoch > epoch)
+    }
+
+    /// Adds an agent as it is stored, unless its newest stream is one of ours.
+    pub(crate) fn insert_followed(&self, stored: StoredAgent) {
+        let (epoch, followed) =
+            (stored.epoch, Some(Followed { loaded: stored.change, changed_ms: now_ms() }));
+        let is_ours = |known: &Agent| known.followed.is_none() && known.epoch >= epoch;
+        self.insert_unless(Agent { followed, ..Agent::restore(stored) }, is_ours);
+    }
+
+    fn insert_unless(
+        &self,
+        mut agent: Agent,
+        keeps_its_place: impl Fn(&Agent) -> bool,
+    ) -> Option<SharedAgent> {
+        let mut agents = self.agents.write();
+        if let Some(known) = agents.by_row.get(&agent.row) {
+            let mut before = known.lock();
+            if keeps_its_place(&before) {
+                return None;
+            }
+            before.connection = None;
+            for (key, live) in &mut before.runs {
+                let growth = std::mem::take(&mut live.growth);
+                agent.runs.entry(*key).and_modify(|live| live.growth = growth);
+            }
+            // A commit whose reply was lost may have been stored, with news that nobody has heard.
+            if before.uncommitted {
+                self.announce_runs(&agent);
+            }
+        }
+        let row = agent.row;
+        agents.rows_by_id.insert(agent.agent_id.clone(), row);
+        let agent = Arc::new(Mutex::new(agent));
+        agents.by_row.insert(row, agent.clone());
+        Some(agent)
+    }
+
+    pub(crate) fn remove(&self, row: i64) {
+        self.remove_if(row, |_| true);
+    }
+
+    pub(crate) fn remove_unless_connected_here(&self, row: i64) {
+        self.remove_if(row, |agent| agent.followed.is_some() || agent.connection.is_none());
+    }
+
+    fn remove_if(&self, row: i64, is_to_go: impl Fn(&Agent) -> bool) {
+        let mut agents = self.agents.write();
+        if agents.by_row.get(&row).is_some_and(|agent| is_to_go(&agent.lock()))
+            && let Some(agent) = agents.by_row.remove(&row)
+        {
+            agents.rows_by_id.remove(&agent.lock().agent_id);
+        }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.agents.read().by_row.len()
+    }
+
+    pub(crate) fn is_large(&self) -> bool {
+        self.count() >= LARGE_CLUSTER
+    }
+
+    pub(crate) fn by_row(&self, row: i64) -> Option<SharedAgent> {
+        self.agents.read().by_row.get(&row).cloned()
+    }
+
+    pub(crate) fn by_id(&self, agent_id: &str) -> Option<SharedAgent> {
+        let agents = self.agents.read();
+        agents.by_row.get(agents.rows_by_id.get(agent_id)?).cloned()
+    }
+
+    /// The agents that are expected to report.
+    pub(crate) fn agents(&self) -> Vec<SharedAgent> {
+        self.agents.read().by_row.values().cloned().collect()
+    }
+
+    fn forget_before_ms(&self) -> i64 {
+        now_ms().saturating_sub(self.forget_after_ms)
+    }
+
+    /// Stops expecting agents that have been silent for too long. Their runs stay in the store.
+    async fn forget_silent(&self, store: &Store) {
+        let (now, before_ms) = (now_ms(), self.forget_before_ms());
+        let is_lost = |agent: &Agent| agent.connection.is_none() && agent.progress.heard_ms < before_ms;
+        let mut lost = Vec::new();
+        for agent in self.agents() {
+            let mut agent = agent.lock();
+            // An aggregator that dies says nothing of its connections.
+            if agent.followed.is_some_and(|followed| now - followed.changed_ms > agent.patience_ms()) {
+                agent.connection = None;
+            }
+            lost.extend(is_lost(&agent).then_some(agent.row));
+        }
+        if !lost.is_empty() && store.settle_silent_agents(before_ms).await.is_ok() {
+            lost.into_iter().for_each(|row| self.remove_if(row, is_lost));
+        }
+    }
+
+    /// Hears of every run record from now on, once it is committed. A record may be partial.
+    pub(crate) fn subscribe(&self) -> broadcast::Receiver<Arc<RunRecord>> {
+        self.news.subscribe()
+    }
+
+    pub(crate) fn announce(&self, record: Arc<RunRecord>) {
+        let _ = self.news.send(record);
+    }
+
+    /// Takes in the master's news of a run, once that is committed.
+    pub(crate) fn amend(&self, record: RunRecord) {
+        if let Some(agent) = self.by_id(&record.agent_id)
+            && let Some(live) = agent.lock().runs.get_mut(&run_key(&record.container_id))
+        {
+            live.growth += CounterDelta::of_late_oom_kill(&live.run.record, &record).unwrap_or_default();
+            live.run.merge(&record);
+        }
+        self.announce(Arc::new(record));
+    }
+
+    pub(crate) fn announce_runs(&self, agent: &Agent) {
+        agent.runs.values().for_each(|live| self.announce(Arc::new(live.run.record.clone())));
+    }
+}
+
+/// Follows steps of this machine's clock, and forgets silent agents as time passes.
+pub(crate) async fn tidy(live: Arc<Live>, store: Store, shutdown: CancellationToken) {
+    let mut ticks = tokio::time::interval(Duration::from_secs(2));
+    let mut before = (Instant::now(), now_ms());
+    while shutdown.run_until_cancelled(ticks.tick()).await.is_some() {
+        let now = (Instant::now(), now_ms());
+        let step_ms = now.1 - before.1 - (now.0 - before.0).as_millis() as i64;
+        before = now;
+        // A step back mends itself, as no batch can seem to come from the future.
+        if step_ms > MAX_UNNOTICED_STEP_MS {
+            live.agents().iter().for_each(|agent| agent.lock().follow_our_clock(step_ms, now.1));
+        }
+        shutdown.run_until_cancelled(live.forget_silent(&store)).await;
+    }
+}

@@ -1,0 +1,108 @@
+//! Loads all that memory needs of an agent: its progress, its live runs and their recent intervals.
+
+use sidelight_proto::ingest::v1::AgentStatus;
+
+use super::Result;
+use super::runs::{self, SELECT_RUNS, message};
+use super::sql::{Connection, Row};
+use crate::codec::interval_log;
+use crate::codec::progress::Progress;
+use crate::model::hash::HashMap;
+use crate::model::interval::Interval;
+use crate::model::run::Run;
+use crate::model::tally::LifetimeUsage;
+
+/// All that memory holds of an agent, as it was committed.
+pub(crate) struct StoredAgent {
+    pub(crate) row: i64,
+    pub(crate) agent_id: String,
+    pub(crate) hostname: String,
+    pub(crate) progress: Progress,
+    pub(crate) status: AgentStatus,
+    /// Of its newest usage stream.
+    pub(crate) epoch: i64,
+    /// The newest row of `usage_changes`. All up to it is included.
+    pub(crate) change: i64,
+    /// The live runs with their whole tallies, and the ended ones that `intervals` mention.
+    pub(crate) runs: Vec<Run>,
+    /// Recent ones, in order.
+    pub(crate) intervals: Vec<Interval>,
+}
+
+pub(super) fn load_agent(db: &Connection, row: i64, recent_ms: i64) -> Result<Option<StoredAgent>> {
+    let read = |found: &Row| {
+        let (agent_id, hostname, epoch, change, tallied_batch) = found.try_into()?;
+        let (progress, status) = (message(found, 5)?, message(found, 6)?);
+        let (runs, intervals) = Default::default();
+        Ok((
+            StoredAgent { row, agent_id, hostname, progress, status, epoch, change, runs, intervals },
+            tallied_batch,
+        ))
+    };
+    let found = db
+        .prepare_cached(
+            "SELECT agent_id, hostname, usage_epoch, (SELECT max(id) FROM usage_changes), tallied_batch, progress, status
+             FROM agents WHERE id = ?",
+        )?
+        .query_optional([row], read)?;
+    let Some((mut agent, tallied_batch)) = found else { return Ok(None) };
+
+    let saved = saved_tallies(db, row)?;
+    let live = runs::load_all(db, &format!("{SELECT_RUNS} WHERE r.agent = ? AND r.ended_at IS NULL"), [row])?;
+    let mut live: HashMap<u64, Run> = live.into_iter().map(|(_, run)| (run.key(), run)).collect();
+    for (key, run) in &mut live {
+        run.tally = saved.get(key).copied().unwrap_or(run.tally);
+    }
+    let mut ended = Vec::new();
+    for (id, intervals) in recent_batches(db, row, tallied_batch, recent_ms)?.into_iter().rev() {
+        for interval in &intervals {
+            match live.get_mut(&interval.run_key) {
+                Some(run) if id > tallied_batch => run.tally.add(interval),
+                Some(_) => {}
+                None => ended.push(interval.run_key),
+            }
+        }
+        agent.intervals.extend(intervals);
+    }
+    ended.sort_unstable();
+    ended.dedup();
+    agent.runs = live.into_values().chain(runs::load_each(db, ended)?).collect();
+    Ok(Some(agent))
+}
+
+/// The id and the intervals of each batch that is untallied or less than `recent_ms` old, the newest first.
+fn recent_batches(
+    db: &Connection,
+    agent: i64,
+    tallied: i64,
+    recent_ms: i64,
+) -> Result<Vec<(i64, Vec<Interval>)>> {
+    let mut statement = db
+        .prepare_cached("SELECT id, end_ms, intervals FROM usage_batches WHERE agent = ? ORDER BY id DESC")?;
+    let mut rows = statement.stream([agent])?;
+    let (mut batches, mut newest_ms) = (Vec::new(), None);
+    while let Some(row) = rows.next()? {
+        let (id, end_ms): (i64, i64) = row.try_into()?;
+        if end_ms < *newest_ms.get_or_insert(end_ms) - recent_ms && id <= tallied {
+            break;
+        }
+        // History names a damaged batch.
+        batches.push((id, interval_log::read(row.blob(2)?).unwrap_or_default()));
+    }
+    Ok(batches)
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub(super) struct Tallies {
+    #[prost(fixed64, repeated, tag = "1")]
+    pub(super) run_keys: Vec<u64>,
+    #[prost(message, repeated, tag = "2")]
+    pub(super) tallies: Vec<LifetimeUsage>,
+}
+
+/// By run key. A run that is not among them has its tally in its own row.
+fn saved_tallies(db: &Connection, agent: i64) -> Result<HashMap<u64, LifetimeUsage>> {
+    let mut statement = db.prepare_cached("SELECT tallies FROM live_tallies WHERE agent = ?")?;
+    let saved: Tallies = statement.query_optional([agent], |row| message(row, 0))?.unwrap_or_default();
+    Ok(saved.run_keys.into_iter().zip(saved.tallies).collect())
+}
