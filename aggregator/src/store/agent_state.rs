@@ -7,7 +7,7 @@ use super::runs::{self, SELECT_RUNS, message};
 use super::sql::{Connection, Row};
 use crate::codec::interval_log;
 use crate::codec::progress::Progress;
-use crate::model::hash::HashMap;
+use crate::model::hash::{HashMap, HashSet};
 use crate::model::interval::Interval;
 use crate::model::run::Run;
 use crate::model::tally::LifetimeUsage;
@@ -47,26 +47,26 @@ pub(super) fn load_agent(db: &Connection, row: i64, recent_ms: i64) -> Result<Op
         .query_optional([row], read)?;
     let Some((mut agent, tallied_batch)) = found else { return Ok(None) };
 
-    let saved = saved_tallies(db, row)?;
-    let live = runs::load_all(db, &format!("{SELECT_RUNS} WHERE r.agent = ? AND r.ended_at IS NULL"), [row])?;
-    let mut live: HashMap<u64, Run> = live.into_iter().map(|(_, run)| (run.key(), run)).collect();
-    for (key, run) in &mut live {
+    let (saved, batches) = (saved_tallies(db, row)?, recent_batches(db, row, tallied_batch, recent_ms)?);
+    let own = runs::load_all(db, &format!("{SELECT_RUNS} WHERE r.agent = ? AND r.ended_at IS NULL"), [row])?;
+    let mut runs: HashMap<u64, Run> = own.into_iter().map(|(_, run)| (run.key(), run)).collect();
+    // These have ended, or are live and stored under an earlier id of the same host.
+    let sampled = batches.iter().flat_map(|(_, intervals)| intervals).map(|interval| interval.run_key);
+    let others: HashSet<u64> =
+        sampled.chain(saved.keys().copied()).filter(|key| !runs.contains_key(key)).collect();
+    runs.extend(runs::load_each(db, others)?.into_iter().map(|run| (run.key(), run)));
+    for (key, run) in runs.iter_mut().filter(|(_, run)| run.is_live()) {
         run.tally = saved.get(key).copied().unwrap_or(run.tally);
     }
-    let mut ended = Vec::new();
-    for (id, intervals) in recent_batches(db, row, tallied_batch, recent_ms)?.into_iter().rev() {
-        for interval in &intervals {
-            match live.get_mut(&interval.run_key) {
-                Some(run) if id > tallied_batch => run.tally.add(interval),
-                Some(_) => {}
-                None => ended.push(interval.run_key),
+    for (id, intervals) in batches.into_iter().rev() {
+        for interval in intervals.iter().filter(|_| id > tallied_batch) {
+            if let Some(run) = runs.get_mut(&interval.run_key).filter(|run| run.is_live()) {
+                run.tally.add(interval);
             }
         }
         agent.intervals.extend(intervals);
     }
-    ended.sort_unstable();
-    ended.dedup();
-    agent.runs = live.into_values().chain(runs::load_each(db, ended)?).collect();
+    agent.runs = runs.into_values().collect();
     Ok(Some(agent))
 }
 

@@ -77,7 +77,7 @@ pub(super) fn save(db: &Connection, agents: &[(i64, &[(u64, LifetimeUsage)])]) -
     mark_tallied(db, agents.iter().map(|(agent, _)| *agent))
 }
 
-/// The whole tally of a live run that is about to move to this agent's row from another.
+/// The whole tally of a live run that this agent reports, if the run is stored under another agent's row.
 pub(super) fn hand_over(db: &Connection, key: i64, agent: i64) -> Result<Option<LifetimeUsage>> {
     let mut statement = db.prepare_cached("SELECT agent FROM runs WHERE key = ? AND agent <> ?")?;
     let Some(before) = statement.query_optional([key, agent], |row| row.get(0))? else { return Ok(None) };

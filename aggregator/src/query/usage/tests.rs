@@ -540,3 +540,19 @@ async fn a_run_keeps_its_figures_when_a_new_sidecar_ends_it_under_its_hosts_new_
         assert_near(server.json("/v1/runs").await["runs"][0]["cpu_seconds"].as_f64(), 2.5);
     }
 }
+
+#[tokio::test]
+async fn a_run_that_is_sampled_under_two_ids_of_its_host_is_counted_once_through_a_crash() {
+    let (server, now) = (TestServer::start().await, now_ms());
+    let run = command_run("s0", "web", "t", "c", now - 5000);
+    let first = vec![start_sample("c", now - 5000), sample("c", now - 4000, 1.0, 64)];
+    server.sidecar("s0").await.send(now - 4000, vec![run.clone()], first).await;
+    let mut greeting = hello("s1");
+    greeting.identity.as_mut().unwrap().hostname = "host-s0".into();
+    let second = vec![sample("c", now - 2000, 2.5, 64)];
+    server.sidecar_with(greeting.clone()).await.send(now - 2000, vec![run.clone()], second).await;
+
+    let server = server.crash().await;
+    server.sidecar_with(greeting).await.send(now, vec![ended(run, now, "TASK_LOST")], vec![]).await;
+    assert_near(server.json("/v1/runs").await["runs"][0]["cpu_seconds"].as_f64(), 2.5);
+}
