@@ -165,6 +165,8 @@ impl Tracker {
         record.started_at_ms = made_at_ms.map_or(now, |made| made.min(now));
         record.start_is_unknown = made_at_ms.is_none();
 
+        // No scan finds a nested run, so after a reboot only the ledger can lead to the rest of its output.
+        self.must_save |= !ancestors.is_empty();
         let mut run = Run::new(ancestors, record, sandbox);
         if let Some(made) = made_at_ms.filter(|made| self.has_looked && now - made < JUST_BEGUN_MS) {
             run.began_after(made.min(now));

@@ -94,7 +94,14 @@ impl Witness {
         let unended = async || {
             let heard = self.heard.lock().unwrap();
             let has_ended = |id: &String| heard.outputs.get(id).is_some_and(|output| output.end.is_some());
-            ids.iter().filter(|id| !has_ended(id)).collect::<Vec<_>>()
+            let describe = |id: &&String| {
+                (
+                    id.to_string(),
+                    self.runs.get(*id).cloned(),
+                    heard.outputs.get(*id).map(|output| output.bytes.len()),
+                )
+            };
+            ids.iter().filter(|id| !has_ended(id)).map(describe).collect::<Vec<_>>()
         };
         until(unended, Vec::is_empty).await;
     }
