@@ -1,44 +1,50 @@
 //! Asks the agent what it runs, by the best routes that it offers.
 
+mod errors;
 mod withheld;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+pub(crate) use errors::is_refusal;
+use errors::{aborts_poll, means_route_is_missing};
 use sidelight_mesos::agent::{Agent, Container, Listing, Settings, State};
-use sidelight_mesos::http::{Error, Problem};
+use sidelight_mesos::http::Error;
 use sidelight_mesos::task::Task;
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::Finding;
 use withheld::{Request, Withheld};
 
 /// How long a route that was missing or refused is left alone.
-const RETRY_REFUSED: Duration = Duration::from_secs(60);
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The oldest version that Clusterd has called itself.
 const FIRST_CLUSTERD: (u32, u32) = (1, 11);
 
-/// The answers of one round of questions.
+type ContainersReply = Result<Vec<Container>, Error>;
+
+/// The agent's replies to one poll.
 #[derive(Debug)]
 pub(crate) struct Poll {
     pub(crate) began: Instant,
     pub(crate) began_ms: i64,
     pub(crate) settings: Option<Settings>,
-    /// `None` if they were not asked for. They are read before the state, which so knows them all.
-    pub(crate) containers: Option<Result<Vec<Container>, Error>>,
+    /// This is `None` if they were not requested. They are read before the state, so the state knows them
+    /// all.
+    pub(crate) containers: Option<ContainersReply>,
     /// The route that gave the containers.
     pub(crate) listing: Listing,
     /// Ended tasks have their reason and message the first time that they appear.
     pub(crate) state: Result<State, Error>,
     /// The v1 API wants credentials or forbids our calls.
     pub(crate) v1_refusal: Option<Error>,
-    /// Names the requests that are no longer sent.
+    /// This finding names the requests that are no longer sent.
     pub(crate) withheld: Option<Finding>,
 }
 
 /// A task's framework, its id, and the time of the status that ended it.
-type Ending = (String, String, Option<i64>);
+type TaskEnd = (String, String, Option<i64>);
 
 pub(crate) struct Poller {
     agent: Agent,
@@ -54,7 +60,7 @@ pub(crate) struct Poller {
     /// When the better routes are tried again.
     retry_at: Instant,
     /// Hashes of the endings in the last state whose reasons have been asked for.
-    explained: HashSet<u64>,
+    ends_with_reasons: HashSet<u64>,
 }
 
 impl Poller {
@@ -71,17 +77,17 @@ impl Poller {
             v1_refusal: None,
             has_get_state: true,
             retry_at: Instant::now(),
-            explained: HashSet::new(),
+            ends_with_reasons: HashSet::new(),
         }
     }
 
     pub(crate) async fn poll(&mut self, with_containers: bool) -> Poll {
         let (began, began_ms) = (Instant::now(), now_ms());
         if began >= self.retry_at {
-            self.retry_at = began + RETRY_REFUSED;
+            self.retry_at = began + RETRY_INTERVAL;
             (self.missing_listings, self.has_get_state) = (Vec::new(), true);
         }
-        let (containers, state) = self.ask(with_containers).await;
+        let (containers, state) = self.fetch(with_containers).await;
         Poll {
             began,
             began_ms,
@@ -94,32 +100,29 @@ impl Poller {
         }
     }
 
-    /// Every round begins with `/flags`. It shows that the agent is up, so that a connection which is
+    /// Every poll begins with `/flags`. It shows that the agent is up, so that a connection which is
     /// dropped later can be put down to its request, and that the agent has not come back with Docker.
-    async fn ask(
-        &mut self,
-        with_containers: bool,
-    ) -> (Option<Result<Vec<Container>, Error>>, Result<State, Error>) {
+    async fn fetch(&mut self, with_containers: bool) -> (Option<ContainersReply>, Result<State, Error>) {
         let lacks_docker = match self.agent.settings().await {
             Ok(settings) => !self.settings.insert(settings).flags.has_docker(),
             // A master is asked for nothing more: its state can be very large.
-            Err(error) if ends_the_round(&error) => {
+            Err(error) if aborts_poll(&error) => {
                 return (with_containers.then(|| Err(error.clone())), Err(error));
             }
             Err(_) => false,
         };
-        self.withheld.begin_round().await;
+        self.withheld.begin_poll().await;
         let containers = if with_containers { Some(self.containers(lacks_docker).await) } else { None };
         let mut state = self.withheld.send(Request::State, self.agent.state()).await;
         if let Ok(state) = &mut state {
-            self.notice_restart(state);
-            self.explain_endings(state).await;
+            self.detect_restart(state);
+            self.fetch_end_reasons(state).await;
         }
         (containers, state)
     }
 
     /// A restarted agent can have other routes and another version.
-    fn notice_restart(&mut self, state: &State) {
+    fn detect_restart(&mut self, state: &State) {
         self.predates_clusterd = predates_clusterd(state);
         let before = std::mem::replace(&mut self.agent_started_at_ms, state.started_at_ms);
         if before.is_some() && before != state.started_at_ms {
@@ -127,7 +130,7 @@ impl Poller {
         }
     }
 
-    /// The agent may have been upgraded since the last round.
+    /// The agent may have been upgraded since the last poll.
     async fn still_predates_clusterd(&mut self) -> bool {
         let state = self.withheld.send(Request::State, self.agent.state()).await;
         state.is_ok_and(|state| predates_clusterd(&state))
@@ -145,7 +148,7 @@ impl Poller {
         }
     }
 
-    async fn containers(&mut self, lacks_docker: bool) -> Result<Vec<Container>, Error> {
+    async fn containers(&mut self, lacks_docker: bool) -> ContainersReply {
         let mut listings = self.listings(lacks_docker).to_vec();
         listings.sort_by_key(|listing| self.missing_listings.contains(listing));
         let (mut failed, mut errors) = (Vec::new(), Vec::new());
@@ -155,19 +158,20 @@ impl Poller {
             }
             match self.withheld.send(Request::Containers(listing), self.agent.containers(listing)).await {
                 Ok(containers) => {
-                    // Only now, since an agent that is starting answers 404 to everything.
+                    // Routes count as missing only now, since an agent that is starting answers 404 to
+                    // everything.
                     self.missing_listings.extend(failed);
                     self.missing_listings.retain(|missing| *missing != listing);
                     self.v1_refusal.take_if(|_| listing == Listing::GetContainers);
                     self.listing = listing;
                     return Ok(containers);
                 }
-                Err(error) if ends_the_round(&error) => return Err(error),
+                Err(error) if aborts_poll(&error) => return Err(error),
                 Err(error) => {
                     if listing == Listing::GetContainers && is_refusal(&error) {
                         self.v1_refusal = Some(error.clone());
                     }
-                    if !matches!(error.problem(), Problem::Unavailable | Problem::Withheld) {
+                    if means_route_is_missing(&error) {
                         failed.push(listing);
                     }
                     errors.push(error);
@@ -178,21 +182,18 @@ impl Poller {
     }
 
     /// Only `GET_STATE` says why a task ended, so it is called when one has newly done so.
-    async fn explain_endings(&mut self, state: &mut State) {
+    async fn fetch_end_reasons(&mut self, state: &mut State) {
         let executors = state.frameworks.iter_mut().flat_map(|framework| &mut framework.executors);
-        let ended: Vec<_> = executors
-            .flat_map(|executor| &mut executor.tasks)
-            .filter_map(|task| Some((ending(task)?, task)))
-            .collect();
+        let tasks = executors.flat_map(|executor| &mut executor.tasks);
+        let ended: Vec<_> = tasks.filter_map(|task| Some((ending(task)?, task))).collect();
         let hashes: HashSet<_> = ended.iter().map(|(ending, _)| hash(ending)).collect();
-        if !self.has_get_state || hashes.is_subset(&self.explained) {
+        if !self.has_get_state || hashes.is_subset(&self.ends_with_reasons) {
             return;
         }
         let tasks = match self.withheld.send(Request::Tasks, self.agent.tasks()).await {
             Ok(tasks) => tasks,
             Err(error) => {
-                self.has_get_state = ends_the_round(&error)
-                    || matches!(error.problem(), Problem::Unavailable | Problem::Withheld);
+                self.has_get_state = !means_route_is_missing(&error);
                 self.v1_refusal = Some(error).filter(is_refusal).or(self.v1_refusal.take());
                 return;
             }
@@ -204,11 +205,11 @@ impl Poller {
                 (status.reason, status.message) = (detail.reason.clone(), detail.message.clone());
             }
         }
-        (self.explained, self.v1_refusal) = (hashes, None);
+        (self.ends_with_reasons, self.v1_refusal) = (hashes, None);
     }
 }
 
-fn ending(task: &Task) -> Option<Ending> {
+fn ending(task: &Task) -> Option<TaskEnd> {
     Some((task.framework_id.clone(), task.id.clone(), task.ending()?.time_ms))
 }
 
@@ -222,25 +223,9 @@ pub(crate) fn version(text: &str) -> Option<(u32, u32)> {
     numbers.next()?.zip(numbers.next()?)
 }
 
-fn hash(ending: &Ending) -> u64 {
+fn hash(ending: &TaskEnd) -> u64 {
     use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
     BuildHasherDefault::<DefaultHasher>::default().hash_one(ending)
-}
-
-/// Whether other routes would fare no better, or would only add to a stuck agent's queue.
-fn ends_the_round(error: &Error) -> bool {
-    matches!(
-        error.problem(),
-        Problem::Unreachable(_)
-            | Problem::Tls(..)
-            | Problem::TimedOut(_)
-            | Problem::WrongDaemon
-            | Problem::Redirected(_)
-    )
-}
-
-pub(crate) fn is_refusal(error: &Error) -> bool {
-    matches!(error.problem(), Problem::Unauthenticated | Problem::Forbidden)
 }
 
 #[cfg(test)]

@@ -19,7 +19,7 @@ pub struct Config {
     pub aggregator: String,
     /// What it proves itself to the aggregator with.
     pub credentials: Credentials,
-    /// Holds the sidecar's id and what it has not delivered yet. It is made if it is missing.
+    /// This directory holds the sidecar's id and what it has not delivered yet. It is made if it is missing.
     pub state_dir: PathBuf,
     /// The time between samples, from 10 ms to 10 minutes. Default: 1 second.
     pub interval: Duration,
@@ -55,17 +55,12 @@ impl Config {
     }
 
     pub(crate) fn check(&self) -> Result<(), String> {
-        if !(Duration::from_millis(10)..=Duration::from_secs(600)).contains(&self.interval) {
-            return Err(format!(
-                "an interval of {:?} is out of range; give one from 10ms to 10m",
-                self.interval
-            ));
+        let Self { interval, spool_bytes, .. } = self;
+        if !(Duration::from_millis(10)..=Duration::from_secs(600)).contains(interval) {
+            return Err(format!("an interval of {interval:?} is out of range; give one from 10ms to 10m"));
         }
-        if self.spool_bytes < 64 << 10 {
-            return Err(format!(
-                "a spool of {} bytes is too small; give it at least 64 KiB",
-                self.spool_bytes
-            ));
+        if *spool_bytes < 64 << 10 {
+            return Err(format!("a spool of {spool_bytes} bytes is too small; give it at least 64 KiB"));
         }
         Ok(())
     }

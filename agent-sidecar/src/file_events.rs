@@ -16,14 +16,17 @@ pub(crate) use rustix::fs::inotify::WatchFlags;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags};
 use rustix::io::Errno;
 
-/// Holds several hundred events.
+/// The buffer holds several hundred events.
 const BUFFER_BYTES: usize = 16 << 10;
 
 const SMALLEST_EVENT_BYTES: u64 = 16;
 
-/// The rest after a round that held nothing but writes. The kernel merges repeated events
+/// The thread sleeps this long after a batch of nothing but writes. The kernel merges repeated events
 /// meanwhile, so a task that writes a byte at a time does not wake us for each.
-const WRITE_PAUSE: Duration = Duration::from_millis(1);
+const WRITE_DEBOUNCE: Duration = Duration::from_millis(1);
+
+/// The events by which a name appears in a directory.
+pub(crate) const ARRIVAL: WatchFlags = WatchFlags::CREATE.union(WatchFlags::MOVED_TO);
 
 /// What a watcher is told.
 #[derive(Clone, Copy, Debug)]
@@ -37,15 +40,22 @@ pub(crate) enum FileEvent<'a> {
 }
 
 /// Why a path cannot be watched. Callers poll instead.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug)]
 pub(crate) enum WatchError {
-    #[error("inotify is unavailable ({0}); raise the sysctl fs.inotify.max_user_instances")]
-    Unavailable(Arc<str>),
-    #[error("inotify is out of watches; raise the sysctl fs.inotify.max_user_watches")]
-    OutOfWatches,
-    /// The path's own fault: it is missing, say, or may not be read.
-    #[error(transparent)]
-    Path(io::Error),
+    Inotify(InotifyFailure),
+    /// The path is missing, say, or may not be read.
+    Path,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct InotifyFailure {
+    pub(crate) problem: String,
+    pub(crate) remedy: &'static str,
+}
+
+fn unavailable(error: io::Error) -> InotifyFailure {
+    let remedy = "raise the sysctl fs.inotify.max_user_instances";
+    InotifyFailure { problem: format!("inotify is unavailable ({error})"), remedy }
 }
 
 type Callback = Arc<dyn Fn(FileEvent<'_>) + Send + Sync>;
@@ -66,14 +76,14 @@ struct Instance {
     inotify: OwnedFd,
     stop: OwnedFd,
     watchers: Mutex<Watchers>,
-    /// Held while events are on their way from the kernel to the callbacks.
+    /// This is locked while events are on their way from the kernel to the callbacks.
     delivering: Mutex<()>,
 }
 
 /// Stops the thread when the last handle and watch are gone.
-struct Running(Arc<Instance>);
+struct StopGuard(Arc<Instance>);
 
-impl Drop for Running {
+impl Drop for StopGuard {
     fn drop(&mut self) {
         let _ = rustix::io::write(&self.0.stop, &1u64.to_ne_bytes());
     }
@@ -81,77 +91,81 @@ impl Drop for Running {
 
 /// A handle on the instance. Clones share it.
 #[derive(Clone)]
-pub(crate) struct FileEvents(Result<Arc<Running>, Arc<str>>);
+pub(crate) struct FileEvents(Result<Arc<StopGuard>, InotifyFailure>);
 
 impl FileEvents {
     /// Starts the thread. If that fails, every `watch` says why.
     pub(crate) fn start() -> Self {
-        Self(Self::spawn().map_err(|error| error.to_string().into()))
+        Self(Self::spawn().map_err(unavailable))
     }
 
-    /// One on which every `watch` fails, as on a host without inotify.
+    /// Returns a handle on which every `watch` fails, as on a host without inotify.
     #[cfg(test)]
     pub(crate) fn switched_off() -> Self {
-        Self(Err("switched off".into()))
+        Self(Err(unavailable(io::Error::other("switched off"))))
     }
 
-    fn spawn() -> io::Result<Arc<Running>> {
+    fn spawn() -> io::Result<Arc<StopGuard>> {
         let instance = Arc::new(Instance {
             inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
             stop: eventfd(0, EventfdFlags::CLOEXEC)?,
             watchers: Mutex::default(),
             delivering: Mutex::default(),
         });
-        let running = Arc::new(Running(instance.clone()));
+        let guard = Arc::new(StopGuard(instance.clone()));
         thread::Builder::new().name("file-events".into()).spawn(move || instance.serve())?;
-        Ok(running)
+        Ok(guard)
     }
 
     /// Calls `callback` for the events in `interest` until the watch is dropped. Scan the directory
     /// after this returns, or changes made just before are missed.
     ///
-    /// Callbacks run one at a time, so they must only pass the news on. They may add and drop
-    /// watches, and one call can still come just after the drop.
+    /// Callbacks run one at a time, so they must only forward the event. They may add and drop watches, and
+    /// one call can still come just after the drop.
     pub(crate) fn watch(
         &self,
         path: &Path,
         interest: WatchFlags,
         callback: impl Fn(FileEvent<'_>) + Send + Sync + 'static,
     ) -> Result<Watch, WatchError> {
-        let running = self.0.clone().map_err(WatchError::Unavailable)?;
-        // Held across the call, so that the first event finds its watcher.
-        let mut watchers = running.0.watchers.lock();
-        let descriptor = match inotify::add_watch(&running.0.inotify, path, interest | WatchFlags::MASK_ADD) {
+        let guard = self.0.clone().map_err(WatchError::Inotify)?;
+        // The lock is held across the call, so that the first event finds its watcher.
+        let mut watchers = guard.0.watchers.lock();
+        let descriptor = match inotify::add_watch(&guard.0.inotify, path, interest | WatchFlags::MASK_ADD) {
             Ok(descriptor) => descriptor,
-            Err(Errno::NOSPC | Errno::NOMEM) => return Err(WatchError::OutOfWatches),
-            Err(errno) => return Err(WatchError::Path(errno.into())),
+            Err(Errno::NOSPC | Errno::NOMEM) => {
+                let (problem, remedy) =
+                    ("inotify is out of watches".into(), "raise the sysctl fs.inotify.max_user_watches");
+                return Err(WatchError::Inotify(InotifyFailure { problem, remedy }));
+            }
+            Err(_) => return Err(WatchError::Path),
         };
         watchers.next_id += 1;
         let id = watchers.next_id;
         let watcher = Watcher { id, interest, callback: Arc::new(callback) };
         watchers.by_descriptor.entry(descriptor).or_default().push(watcher);
         drop(watchers);
-        Ok(Watch { running, descriptor, id })
+        Ok(Watch { guard, descriptor, id })
     }
 }
 
 /// Ends the watch when dropped.
 pub(crate) struct Watch {
-    running: Arc<Running>,
+    guard: Arc<StopGuard>,
     descriptor: i32,
     id: u64,
 }
 
 impl Watch {
-    /// Returns once all that happened before has been told to its watchers. Not for use in a callback.
-    pub(crate) fn catch_up(&self) {
-        self.running.0.deliver();
+    /// Returns once every earlier event has reached its watchers. A callback must not call it.
+    pub(crate) fn flush(&self) {
+        self.guard.0.deliver();
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        let instance = &self.running.0;
+        let instance = &self.guard.0;
         let mut watchers = instance.watchers.lock();
         let Some(sharing) = watchers.by_descriptor.get_mut(&self.descriptor) else { return };
         let removed = sharing.extract_if(.., |watcher| watcher.id == self.id).next();
@@ -173,7 +187,7 @@ impl Instance {
                 return;
             }
             if self.deliver() == ReadFlags::MODIFY {
-                thread::sleep(WRITE_PAUSE);
+                thread::sleep(WRITE_DEBOUNCE);
             }
         }
     }
@@ -184,7 +198,7 @@ impl Instance {
         let mut buffer = [MaybeUninit::uninit(); BUFFER_BYTES];
         let mut reader = inotify::Reader::new(&self.inotify, &mut buffer);
         let mut kinds = ReadFlags::empty();
-        // Counted, because under a flood the queue need never be empty.
+        // The events are counted, because under a flood the queue need never be empty.
         let mut events = rustix::io::ioctl_fionread(&self.inotify).unwrap_or(u64::MAX) / SMALLEST_EVENT_BYTES;
         while events > 0 || !reader.is_buffer_empty() {
             let Ok(event) = reader.next() else { break };
@@ -198,7 +212,7 @@ impl Instance {
     fn dispatch(&self, event: &inotify::Event<'_>) {
         let mut watchers = self.watchers.lock();
         let callback = |watcher: &Watcher| watcher.callback.clone();
-        let (news, callbacks): (_, Vec<_>) = if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
+        let (notification, callbacks): (_, Vec<_>) = if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
             (FileEvent::Rescan, watchers.by_descriptor.values().flatten().map(callback).collect())
         } else if event.events().contains(ReadFlags::IGNORED) {
             let ended = watchers.by_descriptor.remove(&event.wd()).unwrap_or_default();
@@ -212,7 +226,7 @@ impl Instance {
         };
         drop(watchers);
         for callback in callbacks {
-            callback(news);
+            callback(notification);
         }
     }
 }
@@ -225,18 +239,18 @@ mod tests {
     use super::*;
 
     fn listen(events: &FileEvents, path: &Path, interest: WatchFlags) -> (Watch, Receiver<String>) {
-        let (sender, heard) = mpsc::channel();
+        let (sender, received) = mpsc::channel();
         let watch = events.watch(path, interest, move |event| {
             let _ = sender.send(match event {
                 FileEvent::Changed { name, .. } => name.to_string_lossy().into_owned(),
                 other => format!("{other:?}"),
             });
         });
-        (watch.unwrap(), heard)
+        (watch.unwrap(), received)
     }
 
-    fn next(heard: &Receiver<String>) -> String {
-        heard.recv_timeout(Duration::from_secs(60)).unwrap()
+    fn next(received: &Receiver<String>) -> String {
+        received.recv_timeout(Duration::from_secs(60)).unwrap()
     }
 
     #[test]
@@ -259,7 +273,7 @@ mod tests {
         let limit = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
         let (events, busy, quiet) =
             (FileEvents::start(), tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let (_quiet, heard) = listen(&events, quiet.path(), WatchFlags::CREATE);
+        let (_quiet, received) = listen(&events, quiet.path(), WatchFlags::CREATE);
         let gate = Arc::new(Mutex::new(()));
         let shut = gate.lock();
         let stalled = gate.clone();
@@ -270,14 +284,14 @@ mod tests {
             rustix::io::pwrite(&files[count % 2], b"x", 0).unwrap();
         }
         drop(shut);
-        assert_eq!(next(&heard), "Rescan");
+        assert_eq!(next(&received), "Rescan");
     }
 
     #[test]
     fn a_missing_path_is_told_apart_from_missing_inotify() {
         let dir = tempfile::tempdir().unwrap();
         let watch = |events: FileEvents| events.watch(&dir.path().join("absent"), WatchFlags::CREATE, |_| ());
-        assert!(matches!(watch(FileEvents::start()), Err(WatchError::Path(_))));
-        assert!(matches!(watch(FileEvents::switched_off()), Err(WatchError::Unavailable(_))));
+        assert!(matches!(watch(FileEvents::start()), Err(WatchError::Path)));
+        assert!(matches!(watch(FileEvents::switched_off()), Err(WatchError::Inotify(_))));
     }
 }

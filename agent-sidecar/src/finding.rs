@@ -16,3 +16,7 @@ pub(crate) fn finding(
         ..Finding::default()
     }
 }
+
+pub(crate) fn warning(code: &str, problem: impl Into<String>, remedy: impl Into<String>) -> Finding {
+    finding(Severity::Warning, code, problem, remedy)
+}

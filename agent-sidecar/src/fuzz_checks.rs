@@ -1,6 +1,5 @@
 //! What must hold of any input to this crate's parsers. Each check panics if it does not.
 
-use std::path::Path;
 use std::time::Duration;
 
 use sidelight_proto::ingest::v1::UsageBatch;
@@ -11,9 +10,7 @@ use crate::state_dir::{SEQUENCES_PER_START, continue_identity, frame, unframe};
 
 /// An identity is refused or leaves room to count.
 pub fn identity(input: &[u8]) {
-    if let Ok(Some((_, first))) =
-        continue_identity(&String::from_utf8_lossy(input), Duration::ZERO, Path::new(""))
-    {
+    if let Some((_, first)) = continue_identity(&String::from_utf8_lossy(input), Duration::ZERO) {
         assert!(first > SEQUENCES_PER_START && i64::try_from(first).is_ok());
     }
 }

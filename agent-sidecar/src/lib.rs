@@ -6,9 +6,6 @@ mod config;
 mod delivery;
 mod file_events;
 mod finding;
-#[cfg(test)]
-#[path = "../../tests/src/fuzz.rs"]
-mod fuzz;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzz_checks;
@@ -18,6 +15,7 @@ mod limits;
 mod link;
 mod output;
 mod runs;
+mod sandbox;
 mod state_dir;
 
 use std::time::Duration;
@@ -35,15 +33,15 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::agent_poll::Poller;
-use crate::delivery::{Outlook, Pusher};
+use crate::delivery::{AgentSnapshot, MAX_HOLD, Pusher};
 use crate::file_events::FileEvents;
-use crate::handoff::{NOTICE_QUEUE, OutputLinks};
+use crate::finding::finding;
+use crate::handoff::{NOTICE_QUEUE, OutputChannels};
 use crate::link::Link;
-use crate::runs::{Event, Inbox, Outlets, Service};
-use crate::state_dir::{StateDir, StateError};
+use crate::runs::{Event, Inbox, Service, ServiceChannels, Watches};
 
 /// How long a sidecar that is stopping tries to deliver its usage. The rest waits in the spool.
-const DRAIN_TIME: Duration = Duration::from_secs(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a sidecar could not start, or had to stop. The message names the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -66,51 +64,52 @@ pub async fn run(config: Config, shutdown: CancellationToken) -> Result<(), Erro
     let poller = Poller::new(agent(address, &config).await?, Some(&config.state_dir));
     let link = Link::new(&config.aggregator, config.credentials.clone()).map_err(Error::new)?;
     let (interval, output_config) = (config.interval, config.output.clone());
-    let service = spawn_blocking(move || open(config)).await.map_err(Error::new)?.map_err(Error::new)?;
-    let (spool, first_sequence) = (service.spool.clone(), service.first_sequence);
 
     let (inbox, events) = runs::inbox();
     let (polls, poll_requests) = mpsc::channel(1);
-    let (appended, appended_seen) = watch::channel(0);
-    let (outlook, outlook_seen) = watch::channel(Outlook::default());
-    let (host, host_seen) = watch::channel(None);
-    let (notices, notices_seen) = mpsc::channel(NOTICE_QUEUE);
+    let (appended, appended_receiver) = watch::channel(0);
+    let (snapshot, snapshot_receiver) = watch::channel(AgentSnapshot::default());
+    let (host, host_receiver) = watch::channel(None);
+    let (notices, notice_receiver) = mpsc::channel(NOTICE_QUEUE);
     let (findings, output_findings) = watch::channel(Vec::new());
-    let outlets = Outlets { polls, appended, outlook, host, notices, output_findings };
-    let output_links = OutputLinks { host: host_seen, notices: notices_seen, findings };
+    let channels = ServiceChannels { polls, appended, snapshot, host, notices, output_findings };
+    let output_channels = OutputChannels { host: host_receiver, notices: notice_receiver, findings };
+    let file_events = FileEvents::start();
+    let watches = Watches::new(file_events.clone(), inbox.clone());
+    let service = blocking(move || Service::open(config, watches, channels)).await?.map_err(Error::new)?;
+    let spool = service.spool.clone();
     let pusher = Pusher {
         link: link.clone(),
         spool: spool.clone(),
-        outlook: outlook_seen,
-        appended: appended_seen,
+        snapshot: snapshot_receiver,
+        appended: appended_receiver,
         tracker: inbox.clone(),
         interval,
-        first_sequence,
+        first_sequence: service.next_sequence,
+        max_hold: MAX_HOLD,
     };
 
     // Either half's failure stops the other, as does dropping this future.
     let stop = shutdown.child_token();
     let _stop_on_drop = stop.drop_guard_ref();
-    let file_events = FileEvents::start();
-    tokio::spawn(poll_agent(poller, poll_requests, inbox.clone(), stop.clone()));
+    tokio::spawn(poll_agent(poller, poll_requests, inbox, stop.clone()));
     let pushing = AbortOnDropHandle::new(tokio::spawn(pusher.run()));
-    let watched = file_events.clone();
-    let tracking = spawn_blocking(move || service.run(inbox, &events, watched, outlets));
+    let tracking = spawn_blocking(move || service.run(&events));
 
     let usage = async {
-        let state = tracking.await;
+        let locks = tracking.await;
         stop.cancel();
-        let _ = timeout(DRAIN_TIME, pushing).await;
-        spawn_blocking(move || spool.lock().close()).await.map_err(Error::new)?;
-        state.map_err(Error::new)?.map_err(|error| Error(format!("cannot watch for exits: {error}")))
+        let _ = timeout(DRAIN_TIMEOUT, pushing).await;
+        blocking(move || spool.lock().close()).await?;
+        locks.map(drop).map_err(Error::new)
     };
     let output = async {
-        let result = output::run(output_config, link, file_events, output_links, stop.clone()).await;
+        let result = output::run(output_config, link, file_events, output_channels, stop.clone()).await;
         stop.cancel();
         result.map_err(|error| Error(format!("cannot follow output: {error}")))
     };
-    let (state, output) = tokio::join!(usage, output);
-    state.and(output)
+    let (usage, output) = tokio::join!(usage, output);
+    usage.and(output)
 }
 
 /// Checks one host, with no aggregator. The gravest findings come first.
@@ -119,39 +118,30 @@ pub async fn run(config: Config, shutdown: CancellationToken) -> Result<(), Erro
 pub async fn diagnose(config: Config) -> Vec<Finding> {
     let failure = |code: &str, error: Error| {
         let (problem, remedy) = error.0.split_once("; ").unwrap_or((&error.0, "try again"));
-        let (code, problem, remedy) = (code.to_owned(), problem.to_owned(), remedy.to_owned());
-        vec![Finding { severity: Severity::Error.into(), code, problem, remedy, ..Finding::default() }]
+        vec![finding(Severity::Error, code, problem, remedy)]
     };
     let address = match Address::parse(&config.agent, Daemon::Agent) {
         Ok(address) => address,
         Err(error) => return failure("wrong-agent-address", Error::new(error)),
     };
+    let state_dir = Some(config.state_dir.clone()).filter(|path| !path.as_os_str().is_empty());
+    if let Some(Err(error)) = state_dir.as_deref().map(state_dir::refuse_newer) {
+        return failure("check-failed", Error::new(error));
+    }
     let poll = match agent(address, &config).await {
-        Ok(agent) => {
-            Poller::new(agent, Some(&*config.state_dir).filter(|path| !path.as_os_str().is_empty()))
-                .poll(true)
-                .await
-        }
+        Ok(agent) => Poller::new(agent, state_dir.as_deref()).poll(true).await,
         Err(error) => return failure("unusable-credentials", error),
     };
-    let findings = spawn_blocking(move || runs::examine(config, poll)).await;
-    findings.unwrap_or_else(|error| failure("check-failed", Error::new(error)))
+    blocking(move || runs::examine(config, poll)).await.unwrap_or_else(|error| failure("check-failed", error))
 }
 
 async fn agent(address: Address, config: &Config) -> Result<Agent, Error> {
     let credentials = config.agent_credentials.clone();
-    let agent = spawn_blocking(|| Agent::new(address, LIMITS, credentials)).await.map_err(Error::new)?;
-    agent.map_err(Error::new)
+    blocking(|| Agent::new(address, LIMITS, credentials)).await?.map_err(Error::new)
 }
 
-fn descriptor_limit() -> usize {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-    limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
-}
-
-fn open(config: Config) -> Result<Service, StateError> {
-    let path = config.state_dir.clone();
-    Service::open(config, StateDir::open(&path)?).map_err(|error| StateError::Io(path, error))
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
+    spawn_blocking(work).await.map_err(Error::new)
 }
 
 /// Polls whenever the tracker asks, and tells it when to stop.
@@ -161,20 +151,12 @@ async fn poll_agent(
     tracker: Inbox,
     stop: CancellationToken,
 ) {
-    let tracker = StopOnDrop(tracker);
+    // The tracker's thread must stop even when the runtime is shut down under it.
+    scopeguard::defer!(tracker.send(Event::Stop));
     let serve = async {
         while let Some(with_containers) = requests.recv().await {
-            tracker.0.send(Event::Poll(Box::new(poller.poll(with_containers).await)));
+            tracker.send(Event::Poll(Box::new(poller.poll(with_containers).await)));
         }
     };
     stop.run_until_cancelled(serve).await;
-}
-
-/// Stops the tracker's thread even when the runtime is shut down under it.
-struct StopOnDrop(Inbox);
-
-impl Drop for StopOnDrop {
-    fn drop(&mut self) {
-        self.0.send(Event::Stop);
-    }
 }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use sidelight_proto::v1::{Finding, Severity};
+use sidelight_proto::v1::Finding;
 
-use crate::finding::finding;
+use crate::finding::warning;
 
 /// How long a limit is reported after it was last reached.
-const REPORTED_FOR: Duration = Duration::from_secs(86_400);
+const REPORT_TTL: Duration = Duration::from_secs(86_400);
 
 /// What a limit costs when it is reached, and what to do about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,16 +19,16 @@ pub(crate) struct Limit {
 
 impl Limit {
     pub(crate) fn finding(self, detail: &str) -> Finding {
-        finding(Severity::Warning, "limit-reached", format!("{} ({detail})", self.problem), self.remedy)
+        warning("limit-reached", format!("{} ({detail})", self.problem), self.remedy)
     }
 }
 
-/// When each limit was last reached, and the figure and the place.
+/// When each limit was last reached, with the details.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Reached(BTreeMap<Limit, (Instant, String)>);
+pub(crate) struct LimitLog(BTreeMap<Limit, (Instant, String)>);
 
-impl Reached {
-    pub(crate) fn note(&mut self, limit: Limit, detail: String) {
+impl LimitLog {
+    pub(crate) fn record(&mut self, limit: Limit, detail: String) {
         self.0.insert(limit, (Instant::now(), detail));
     }
 
@@ -41,7 +41,13 @@ impl Reached {
     }
 
     pub(crate) fn findings(&self) -> Vec<Finding> {
-        let recent = self.0.iter().filter(|(_, (at, _))| at.elapsed() < REPORTED_FOR);
+        let recent = self.0.iter().filter(|(_, (at, _))| at.elapsed() < REPORT_TTL);
         recent.map(|(limit, (_, detail))| limit.finding(detail)).collect()
     }
+}
+
+/// The most files that this process may have open.
+pub(crate) fn descriptor_limit() -> usize {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
 }

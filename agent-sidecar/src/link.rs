@@ -20,18 +20,18 @@ use tonic::{Code, Status};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// For the reply to a call, or the first message of a stream.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+/// This applies to the reply to a call, and to the first message of a stream.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A silent connection is pinged this often, and given up when a ping goes unanswered as long.
 const KEEP_ALIVE: Duration = Duration::from_secs(20);
 
-/// The same for the usage stream and for connecting, when there are other aggregators to turn to.
+/// This replaces the usage stream's keep-alive and the connect timeout when there are other aggregators.
 /// Acknowledgements count as signs of life, so a stream that gets them this often sends no pings.
-const SHORT_PATIENCE: Duration = Duration::from_secs(2);
+const FAILOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// For this long after a failure, an aggregator comes after the others.
-const SHUN_FOR: Duration = Duration::from_secs(30);
+const FAILURE_PENALTY: Duration = Duration::from_secs(30);
 
 pub(crate) type Client = IngestServiceClient<InterceptedService<Channel, Bearer>>;
 
@@ -45,7 +45,7 @@ pub(crate) struct LinkError {
     /// Another sidecar has taken over this agent's stream.
     pub(crate) fenced: bool,
     /// How many aggregators there are to choose from.
-    pub(crate) choices: u32,
+    pub(crate) candidates: u32,
 }
 
 /// The way to the aggregators. Its clones agree on which one is in use.
@@ -60,7 +60,7 @@ pub(crate) struct Link {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Choice {
     target: Target,
-    among: u32,
+    candidates: u32,
 }
 
 impl Link {
@@ -73,12 +73,12 @@ impl Link {
     /// Chooses an aggregator anew, and connects to it.
     pub(crate) async fn connect(&self) -> Result<Client, LinkError> {
         let choice = self.choose().await;
-        let keep_alive = if choice.among > 1 { SHORT_PATIENCE } else { KEEP_ALIVE };
+        let keep_alive = if choice.candidates > 1 { FAILOVER_TIMEOUT } else { KEEP_ALIVE };
         self.dial(choice, keep_alive).await
     }
 
     /// The aggregator in use has failed, so the next choice is another one if there is any.
-    pub(crate) fn shun(&self) {
+    pub(crate) fn mark_failed(&self) {
         let chosen = self.chosen.borrow().clone();
         self.failures.lock().extend(chosen.map(|choice| (choice.target, Instant::now())));
     }
@@ -93,12 +93,12 @@ impl Link {
     }
 
     /// Makes a second connection to the aggregator in use.
-    pub(crate) async fn join(&self, choice: &Choice) -> Result<Client, LinkError> {
+    pub(crate) async fn connect_to(&self, choice: &Choice) -> Result<Client, LinkError> {
         self.dial(choice.clone(), KEEP_ALIVE).await
     }
 
     /// Returns when another aggregator has been chosen.
-    pub(crate) async fn moved_from(&self, choice: &Choice) {
+    pub(crate) async fn changed_from(&self, choice: &Choice) {
         let is_other = |now: &Option<Choice>| now.as_ref().is_some_and(|now| now.target != choice.target);
         let _ = self.chosen.subscribe().wait_for(is_other).await;
     }
@@ -106,19 +106,15 @@ impl Link {
     async fn choose(&self) -> Choice {
         let mut targets = self.servers.targets().await;
         let mut failures = self.failures.lock();
-        failures.retain(|_, at| at.elapsed() < SHUN_FOR);
+        failures.retain(|_, at| at.elapsed() < FAILURE_PENALTY);
         targets.sort_by_key(|target| failures.get(target).copied());
-        let choice = Choice { among: targets.len() as u32, target: targets.swap_remove(0) };
+        let choice = Choice { candidates: targets.len() as u32, target: targets.swap_remove(0) };
         self.chosen.send_replace(Some(choice.clone()));
         choice
     }
 
     /// Makes a connection that is shared with nothing, so one stream cannot hold up another.
-    async fn dial(
-        &self,
-        Choice { target, among }: Choice,
-        keep_alive: Duration,
-    ) -> Result<Client, LinkError> {
+    async fn dial(&self, choice: Choice, keep_alive: Duration) -> Result<Client, LinkError> {
         let unreachable = |error: &(dyn Error + 'static)| {
             self.error(
                 format!("cannot connect: {}", root_cause(error)),
@@ -126,11 +122,10 @@ impl Link {
                  that this host can reach; for https://, check --ca-file and --client-cert",
             )
         };
-        // Read anew each time, so that renewed tokens and certificates need no restart.
+        // They are read anew each time, so that renewed tokens and certificates need no restart.
         let credentials = self.credentials.clone();
-        let loaded = tokio::task::spawn_blocking(move || credentials.load_target(&target))
-            .await
-            .map_err(|_| self.closed())?;
+        let loading = tokio::task::spawn_blocking(move || credentials.load_target(&choice.target));
+        let loaded = loading.await.map_err(|_| self.closed())?;
         let (endpoint, bearer) =
             loaded.map_err(|error| self.error(error.to_string(), "it is read again at the next try"))?;
         let endpoint = endpoint
@@ -138,8 +133,8 @@ impl Link {
             .http2_keep_alive_interval(keep_alive)
             .keep_alive_timeout(keep_alive)
             .keep_alive_while_idle(true);
-        let patience = if among > 1 { SHORT_PATIENCE } else { CONNECT_TIMEOUT };
-        let channel = tokio::time::timeout(patience, endpoint.connect())
+        let timeout = if choice.candidates > 1 { FAILOVER_TIMEOUT } else { CONNECT_TIMEOUT };
+        let channel = tokio::time::timeout(timeout, endpoint.connect())
             .await
             .map_err(|late| unreachable(&late))?
             .map_err(|error| unreachable(&error))?;
@@ -149,17 +144,17 @@ impl Link {
     }
 
     /// Waits a limited time for a call's reply, or for a stream's first message.
-    pub(crate) async fn answer<T>(
+    pub(crate) async fn with_timeout<T>(
         &self,
         call: impl Future<Output = Result<T, Status>>,
     ) -> Result<T, LinkError> {
-        let late = || Status::deadline_exceeded(format!("no answer in {} s", ANSWER_TIMEOUT.as_secs()));
-        let answer = tokio::time::timeout(ANSWER_TIMEOUT, call).await;
-        answer.unwrap_or_else(|_| Err(late())).map_err(|status| self.explain(&status))
+        let late = || Status::deadline_exceeded(format!("no answer in {} s", REPLY_TIMEOUT.as_secs()));
+        let answer = tokio::time::timeout(REPLY_TIMEOUT, call).await;
+        answer.unwrap_or_else(|_| Err(late())).map_err(|status| self.status_error(&status))
     }
 
     /// Puts a failed call or stream into words.
-    pub(crate) fn explain(&self, status: &Status) -> LinkError {
+    pub(crate) fn status_error(&self, status: &Status) -> LinkError {
         let remedy = match status.code() {
             Code::Aborted => "run only one sidecar for each agent",
             Code::Unauthenticated | Code::PermissionDenied => "give --token-file a token with the right push",
@@ -179,22 +174,17 @@ impl Link {
         LinkError { fenced: status.code() == Code::Aborted, ..self.error(problem, remedy) }
     }
 
-    /// For a stream that the aggregator ended without an error.
+    /// Returns the error for a stream that the aggregator ended without one.
     pub(crate) fn closed(&self) -> LinkError {
-        self.explain(&Status::unavailable("it closed the stream"))
+        self.status_error(&Status::unavailable("it closed the stream"))
     }
 
     fn error(&self, problem: String, remedy: &'static str) -> LinkError {
-        let chosen = self.chosen.borrow();
-        let url =
-            chosen.as_ref().map_or_else(|| self.servers.to_string(), |choice| choice.target.to_string());
-        LinkError {
-            url,
-            problem,
-            remedy,
-            fenced: false,
-            choices: chosen.as_ref().map_or(1, |choice| choice.among),
-        }
+        let (url, candidates) = match &*self.chosen.borrow() {
+            Some(choice) => (choice.target.to_string(), choice.candidates),
+            None => (self.servers.to_string(), 1),
+        };
+        LinkError { url, problem, remedy, fenced: false, candidates }
     }
 }
 
@@ -214,7 +204,7 @@ mod tests {
     async fn failure(address: &str) -> String {
         let link = Link::new(address, Credentials::default()).unwrap();
         let call =
-            async { link.answer(link.connect().await?.report_trouble(TroubleReport::default())).await };
+            async { link.with_timeout(link.connect().await?.report_trouble(TroubleReport::default())).await };
         call.await.unwrap_err().to_string()
     }
 
@@ -243,24 +233,40 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_silent_aggregator_is_left_after_four_seconds_if_there_is_another() {
+        // The kernel accepts connections for them, and nothing ever answers.
+        let listeners = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+        let addresses = listeners.each_ref().map(|listener| listener.local_addr().unwrap().to_string());
+        let link = Link::new(&addresses.join(","), Credentials::default()).unwrap();
+        let dialled = tokio::time::Instant::now();
+        let mut client = link.connect().await.unwrap();
+
+        tokio::time::pause();
+        let connected = tokio::time::Instant::now();
+        link.with_timeout(client.report_trouble(TroubleReport::default())).await.unwrap_err();
+        assert!(dialled.elapsed() >= Duration::from_secs(4), "{:?}", dialled.elapsed());
+        assert!(connected.elapsed() < Duration::from_millis(4100), "{:?}", connected.elapsed());
+    }
+
+    #[tokio::test]
     async fn each_failure_leads_to_the_aggregator_that_failed_longest_ago_and_output_follows() {
         let link = Link::new("127.0.0.1:1,127.0.0.1:2,127.0.0.1:3", Credentials::default()).unwrap();
         let mut chosen = vec![link.current().await];
         assert_eq!(link.choose().await, chosen[0]);
         for _ in 0..5 {
-            link.shun();
+            link.mark_failed();
             chosen.push(link.choose().await);
         }
         assert!(chosen[0] != chosen[1] && chosen[1] != chosen[2] && chosen[2] != chosen[0]);
         assert_eq!(chosen[..3], chosen[3..]);
-        assert!(tokio::time::timeout(Duration::ZERO, link.moved_from(&chosen[0])).await.is_ok());
-        assert!(tokio::time::timeout(Duration::ZERO, link.moved_from(&chosen[5])).await.is_err());
+        assert!(tokio::time::timeout(Duration::ZERO, link.changed_from(&chosen[0])).await.is_ok());
+        assert!(tokio::time::timeout(Duration::ZERO, link.changed_from(&chosen[5])).await.is_err());
     }
 
     #[test]
     fn only_an_aborted_stream_counts_as_fenced() {
         let link = Link::new("box", Credentials::default()).unwrap();
-        assert!(link.explain(&Status::aborted("a newer stream took over")).fenced);
+        assert!(link.status_error(&Status::aborted("a newer stream took over")).fenced);
         assert!(!link.closed().fenced);
     }
 }

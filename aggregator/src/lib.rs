@@ -2,9 +2,6 @@
 
 mod api;
 mod codec;
-#[cfg(test)]
-#[path = "../../tests/src/fuzz.rs"]
-mod fuzz;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzz_checks;
@@ -12,10 +9,6 @@ mod ingest;
 mod jobs;
 mod model;
 mod query;
-#[cfg(test)]
-#[path = "../../tests/src/servers.rs"]
-#[allow(unreachable_pub)]
-mod servers;
 mod state;
 mod store;
 #[cfg(test)]
@@ -49,7 +42,7 @@ pub struct Aggregator {
     address: SocketAddr,
     services: Arc<Services>,
     #[cfg(test)]
-    compactor: Arc<jobs::compactor::Compactor>,
+    compactor: Arc<jobs::Compactor>,
     _stop_on_drop: DropGuard,
 }
 
@@ -64,7 +57,7 @@ impl Aggregator {
             .transpose()
             .map_err(Error)?;
         let access = Access::load(&config.access, config.listen)?;
-        let follower = state::cluster::follower(&config).await?;
+        let follower = jobs::master::follower(&config).await?;
         let cannot_listen = |error| {
             Error(format!(
                 "cannot listen on {}: {error}; choose another address with --listen",
@@ -80,15 +73,13 @@ impl Aggregator {
             None => TcpListener::bind(config.listen).await.map_err(cannot_listen)?,
         };
         let address = listener.local_addr().map_err(cannot_listen)?;
-        let (services, findings) = handles.services(access);
+        let services = handles.services(access);
         let compactor = handles.compactor();
-        handles.join_fleet(findings, address).await;
-        handles.spawn_followers(follower);
+        handles.join_peers(services.diagnosis.findings.clone(), address.port()).await;
+        handles.spawn_followers(follower, services.access.clone());
         handles.spawn_compaction(&compactor);
         handles.spawn_exports(&services.exporter, graphite);
-        services
-            .tasks
-            .spawn(api::access::reload_regularly(services.access.clone(), services.shutdown.clone()));
+
         let routes = api::routes(&services).await;
         services.tasks.spawn(api::serve(listener, routes, services.clone()));
         let data_dir =

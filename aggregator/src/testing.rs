@@ -16,9 +16,9 @@ use tonic::{Status, Streaming};
 
 use crate::Aggregator;
 use crate::api::services::Services;
-use crate::jobs::compactor::Compactor;
-use crate::model::config::Config;
-use crate::query::queries::Queries;
+use crate::jobs::Compactor;
+use crate::model::{Caller, Config, TokenScope};
+use crate::query::Queries;
 use crate::store::Store;
 
 pub(crate) const MIB: u64 = 1 << 20;
@@ -34,7 +34,7 @@ impl TestServer {
     }
 
     pub(crate) async fn with(adjust: impl FnOnce(&mut Config)) -> Self {
-        Self::on(crate::servers::store_for_every_test(), adjust).await
+        Self::on(sidelight_test_support::servers::store_for_every_test(), adjust).await
     }
 
     /// For a test of the data directory itself.
@@ -42,9 +42,9 @@ impl TestServer {
         Self::on(None, adjust).await
     }
 
-    /// On a new store in PostgreSQL and S3. Without those servers it says that the test is skipped.
-    pub(crate) async fn on_shared_store(adjust: impl FnOnce(&mut Config)) -> Option<Self> {
-        Some(Self::on(Some(crate::servers::fresh_store()?), adjust).await)
+    /// On a new store in PostgreSQL and S3.
+    pub(crate) async fn on_shared_store(adjust: impl FnOnce(&mut Config)) -> Self {
+        Self::on(Some(sidelight_test_support::servers::fresh_store()), adjust).await
     }
 
     /// One more aggregator on the same shared store.
@@ -162,7 +162,7 @@ impl TestServer {
 }
 
 pub(crate) fn http_client() -> reqwest::ClientBuilder {
-    let _ = sidelight_proto::secret_file::crypto().install_default();
+    let _ = sidelight_common::secret_file::crypto().install_default();
     reqwest::Client::builder().no_proxy().tls_certs_only([])
 }
 
@@ -298,4 +298,11 @@ pub(crate) async fn eventually<T>(mut ask: impl AsyncFnMut() -> Option<T>) -> T 
         }
     };
     tokio::time::timeout(Duration::from_secs(60), poll).await.expect("the condition never came true")
+}
+
+impl Caller {
+    pub(crate) fn limited_to(framework_id: &str) -> Self {
+        let token_scope = TokenScope { framework_ids: vec![framework_id.into()], ..TokenScope::default() };
+        Self { token_scope: Some(token_scope.into()), token: Some(framework_id.into()), ..Self::unlimited() }
+    }
 }

@@ -1,43 +1,41 @@
 //! Builds each service from the handles that it uses, and starts the work in the background.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use sidelight_mesos::master::Follower;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::api::access::Access;
-use crate::api::descriptors::Places;
+use crate::api::access::{self, Access};
+use crate::api::connection_limit::ConnectionLimit;
 use crate::api::metrics::graphite::{self, PushFailure};
-use crate::api::metrics::{self, Exporter};
+use crate::api::metrics::{Counters, Exporter};
 use crate::api::services::Services;
 use crate::ingest::{Committer, Ingest};
-use crate::jobs;
-use crate::jobs::compactor::Compactor;
 use crate::jobs::follow::PeerFollower;
-use crate::jobs::heartbeat::{self, Heartbeat};
-use crate::model::config::Config;
-use crate::model::config::graphite::GraphiteConfig;
-use crate::model::error::StoreError;
+use crate::jobs::heartbeat::Heartbeat;
+use crate::jobs::master::MasterFollower;
+use crate::jobs::relay::RelayWorker;
+use crate::jobs::{self, Compactor};
+use crate::model::{Config, GraphiteConfig, Result, StoreError};
 use crate::query::concurrency::ConcurrencyLimits;
-use crate::query::diagnosis::Diagnosis;
-use crate::query::output::OutputQueries;
-use crate::query::queries::Queries;
-use crate::state::cluster::{self, Cluster, MasterFollower};
-use crate::state::disk::Disk;
-use crate::state::findings::Findings;
-use crate::state::fleet::Fleet;
-use crate::state::history::History;
-use crate::state::live::{self, Live};
-use crate::state::output::relay::RelayWorker;
-use crate::state::output::{self, Output};
-use crate::state::overview::{self, Overview};
-use crate::store::duties::Duty;
-use crate::store::{Result, Store};
+use crate::query::{Diagnosis, OutputQueries, Queries};
+use crate::state::{
+    Cluster, Disk, Findings, ForeignRuns, History, Live, Output, Peers, TroubleReports, UsageCache, live,
+    usage_cache,
+};
+use crate::store::{Duty, Store};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// Builds a service from clones of the named handles, and from any further fields after the semicolon.
+macro_rules! service {
+    ($handles:ident => $service:ident { $($handle:ident),* $(; $($fields:tt)*)? }) => {
+        $service { $($handle: $handles.$handle.clone(),)* $($($fields)*)? }
+    };
+}
 
 /// The store and all that memory holds. It lives only while the aggregator starts.
 pub(crate) struct Handles {
@@ -45,11 +43,15 @@ pub(crate) struct Handles {
     store: Store,
     live: Arc<Live>,
     cluster: Arc<Cluster>,
-    fleet: Arc<Fleet>,
-    overview: Arc<Overview>,
+    peers: Arc<Peers>,
+    usage_cache: Arc<UsageCache>,
     history: Arc<History>,
     output: Arc<Output>,
     disk: Arc<Disk>,
+    trouble_reports: Arc<TroubleReports>,
+    foreign_runs: Arc<ForeignRuns>,
+    counters: Arc<Counters>,
+    graphite_failure: Arc<PushFailure>,
     shutdown: CancellationToken,
     tasks: TaskTracker,
 }
@@ -59,175 +61,92 @@ impl Handles {
         let (store, live, output) = open_store(&config).await?;
         Ok(Self {
             config: Arc::new(config),
-            fleet: Arc::new(Fleet::new(store.is_shared())),
+            peers: Arc::new(Peers::new(store.is_shared())),
             store,
             live: Arc::new(live),
             output: Arc::new(output),
             cluster: Arc::default(),
-            overview: Arc::default(),
+            usage_cache: Arc::default(),
             history: Arc::default(),
             disk: Arc::default(),
+            trouble_reports: Arc::default(),
+            foreign_runs: Arc::new(ForeignRuns::new()),
+            counters: Arc::default(),
+            graphite_failure: Arc::default(),
             shutdown: CancellationToken::new(),
             tasks: TaskTracker::new(),
         })
     }
 
-    /// What the port serves, and the findings that the heartbeat passes on too.
-    pub(crate) fn services(&self, access: Access) -> (Arc<Services>, Arc<Findings>) {
-        let (access, places) = (Arc::new(access), Arc::new(Places::of_this_process()));
-        let queries = Arc::new(Queries {
-            config: self.config.clone(),
-            store: self.store.clone(),
-            live: self.live.clone(),
-            cluster: self.cluster.clone(),
-            fleet: self.fleet.clone(),
-            overview: self.overview.clone(),
-            history: self.history.clone(),
-            shutdown: self.shutdown.clone(),
+    /// What the port serves.
+    pub(crate) fn services(&self, access: Access) -> Arc<Services> {
+        let (access, connection_limit) = (Arc::new(access), Arc::new(ConnectionLimit::of_this_process()));
+        let queries = Arc::new(service!(self => Queries {
+            config, store, live, cluster, peers, usage_cache, history, shutdown;
             limits: ConcurrencyLimits::default(),
-        });
-        let output = Arc::new(OutputQueries {
-            config: self.config.clone(),
-            store: self.store.clone(),
-            live: self.live.clone(),
-            cluster: self.cluster.clone(),
-            fleet: self.fleet.clone(),
-            output: self.output.clone(),
-            shutdown: self.shutdown.clone(),
-        });
-        let ingest = Arc::new(Ingest {
-            config: self.config.clone(),
-            store: self.store.clone(),
-            live: self.live.clone(),
-            overview: self.overview.clone(),
-            output: self.output.clone(),
-            disk: self.disk.clone(),
-            fleet: self.fleet.clone(),
-            shutdown: self.shutdown.clone(),
-            tasks: self.tasks.clone(),
+        }));
+        let output =
+            service!(self => OutputQueries { config, store, live, cluster, peers, output, shutdown });
+        let ingest = Arc::new(service!(self => Ingest {
+            config, store, live, usage_cache, output, disk, peers, trouble_reports, foreign_runs, shutdown, tasks;
             committer: Committer::start(self.store.clone()),
-            troubles: Arc::default(),
-            foreign_runs: Arc::default(),
-        });
-        let exporter = Arc::new(Exporter {
-            queries: queries.clone(),
-            output: self.output.clone(),
-            counters: Arc::default(),
-            graphite_failure: Arc::default(),
-        });
-        let findings =
-            self.findings(&ingest, access.clone(), places.clone(), exporter.graphite_failure.clone());
-        let counters = exporter.counters.clone();
+        }));
+        let exporter = Arc::new(service!(self => Exporter { output, counters; queries: queries.clone() }));
+        let counters = self.counters.clone();
         let diagnosis = Diagnosis {
             queries: queries.clone(),
-            findings: findings.clone(),
-            of_metrics: Box::new(move |agents| counters.limit_finding(agents)),
+            findings: self.findings(access.clone(), connection_limit.clone()),
+            metrics_finding: Box::new(move |agents| counters.limit_finding(agents)),
         };
-        let services = Services {
-            config: self.config.clone(),
-            store: self.store.clone(),
-            fleet: self.fleet.clone(),
-            shutdown: self.shutdown.clone(),
-            tasks: self.tasks.clone(),
-            access,
-            places,
-            queries,
-            output,
-            diagnosis,
-            exporter,
-            ingest,
-        };
-        (Arc::new(services), findings)
+        Arc::new(service!(self => Services {
+            config, store, peers, shutdown, tasks;
+            access, connection_limit, queries, output: Arc::new(output), diagnosis, exporter, ingest,
+        }))
     }
 
-    fn findings(
-        &self,
-        ingest: &Ingest,
-        access: Arc<Access>,
-        places: Arc<Places>,
-        graphite: Arc<PushFailure>,
-    ) -> Arc<Findings> {
-        let fleet = self.fleet.clone();
-        let of_api = move || {
-            let of_graphite = graphite.finding().filter(|_| fleet.holds(Duty::Graphite));
-            places.finding().into_iter().chain(of_graphite).chain(access.findings()).collect()
+    fn findings(&self, access: Arc<Access>, connection_limit: Arc<ConnectionLimit>) -> Arc<Findings> {
+        let (peers, graphite) = (self.peers.clone(), self.graphite_failure.clone());
+        let api_findings = move || {
+            let of_graphite = graphite.finding().filter(|_| peers.holds(Duty::Graphite));
+            connection_limit.finding().into_iter().chain(of_graphite).chain(access.findings()).collect()
         };
-        Arc::new(Findings {
-            store: self.store.clone(),
-            fleet: self.fleet.clone(),
-            cluster: self.cluster.clone(),
-            disk: self.disk.clone(),
-            history: self.history.clone(),
-            output: self.output.clone(),
-            troubles: ingest.troubles.clone(),
-            foreign_runs: ingest.foreign_runs.clone(),
-            of_api: Box::new(of_api),
-        })
+        Arc::new(service!(self => Findings {
+            store, peers, cluster, disk, history, output, trouble_reports, foreign_runs;
+            api_findings: Box::new(api_findings),
+        }))
     }
 
     pub(crate) fn compactor(&self) -> Arc<Compactor> {
-        Arc::new(Compactor {
-            config: self.config.clone(),
-            store: self.store.clone(),
-            live: self.live.clone(),
-            history: self.history.clone(),
-            output: self.output.clone(),
-            disk: self.disk.clone(),
-            shutdown: self.shutdown.clone(),
-        })
+        Arc::new(service!(self => Compactor { config, store, live, history, output, disk, shutdown }))
     }
 
-    pub(crate) async fn join_fleet(&self, findings: Arc<Findings>, address: SocketAddr) {
-        let service = Heartbeat {
-            config: self.config.clone(),
-            store: self.store.clone(),
-            fleet: self.fleet.clone(),
-            cluster: self.cluster.clone(),
-            output: self.output.clone(),
-            shutdown: self.shutdown.clone(),
-            tasks: self.tasks.clone(),
-            findings,
-        };
-        heartbeat::start(&Arc::new(service), address).await;
-    }
-
-    /// Keeps memory up with the clock, the store, the other aggregators and the master.
-    pub(crate) fn spawn_followers(&self, master: Option<Follower>) {
-        let Self { store, live, output, shutdown, tasks, .. } = self;
-        tasks.spawn(live::tidy(live.clone(), store.clone(), shutdown.clone()));
-        tasks.spawn(overview::refresh_regularly(self.overview.clone(), live.clone(), shutdown.clone()));
-        tasks.spawn(output::feed::run(output.clone(), store.clone(), shutdown.clone(), live.subscribe()));
-        if store.is_shared() {
-            let peers = PeerFollower {
-                store: self.store.clone(),
-                live: self.live.clone(),
-                overview: self.overview.clone(),
-                shutdown: self.shutdown.clone(),
-            };
-            tasks.spawn(jobs::follow::follow(Arc::new(peers)));
-            let relay = RelayWorker {
-                store: self.store.clone(),
-                fleet: self.fleet.clone(),
-                output: self.output.clone(),
-                shutdown: self.shutdown.clone(),
-                tasks: self.tasks.clone(),
-            };
-            tasks.spawn(output::relay::run(Arc::new(relay)));
-            tasks.spawn(output::others::forget_expired_damage(
-                output.clone(),
-                store.clone(),
-                shutdown.clone(),
-            ));
+    /// On a shared store, starts all that keeps this aggregator in touch with the others.
+    pub(crate) async fn join_peers(&self, findings: Arc<Findings>, port: u16) {
+        if !self.store.is_shared() {
+            return;
         }
+        let heartbeat = service!(self => Heartbeat {
+            config, store, peers, cluster, output;
+            findings, member: Default::default(),
+        });
+        self.tasks.spawn(heartbeat.run(port, self.shutdown.clone()));
+        self.peers.await_joining().await;
+        self.spawn(jobs::follow::follow(service!(self => PeerFollower { store, live, usage_cache })));
+        let relay = service!(self => RelayWorker { store, peers, output, shutdown, tasks });
+        self.spawn(jobs::relay::run(Arc::new(relay)));
+        self.spawn(jobs::output::forget_expired_damage(self.output.clone(), self.store.clone()));
+    }
+
+    /// Keeps memory up with the clock, the store, the master and the files of the access settings.
+    pub(crate) fn spawn_followers(&self, master: Option<Follower>, access: Arc<Access>) {
+        let Self { store, live, output, usage_cache, .. } = self;
+        self.spawn(live::maintain(live.clone(), store.clone()));
+        self.spawn(usage_cache::refresh_regularly(usage_cache.clone(), live.clone()));
+        self.spawn(jobs::notify::run(output.clone(), store.clone(), live.subscribe()));
+        self.spawn(access::reload_regularly(access));
         if let Some(master) = master {
-            let service = MasterFollower {
-                store: self.store.clone(),
-                live: self.live.clone(),
-                cluster: self.cluster.clone(),
-                fleet: self.fleet.clone(),
-                shutdown: self.shutdown.clone(),
-            };
-            tasks.spawn(cluster::follow(Arc::new(service), master));
+            let service = service!(self => MasterFollower { store, live, cluster, peers });
+            self.spawn(jobs::master::follow(Arc::new(service), master));
         }
     }
 
@@ -239,13 +158,22 @@ impl Handles {
 
     /// `push_to` is the settings for Graphite, with the address that they give.
     pub(crate) fn spawn_exports(&self, exporter: &Arc<Exporter>, push_to: Option<(GraphiteConfig, String)>) {
-        self.tasks.spawn(metrics::collect_regularly(exporter.clone()));
+        self.spawn(self.counters.clone().collect_regularly(self.live.clone()));
         if let Some((to, address)) = push_to {
-            let push = move |exporter| graphite::push_regularly(exporter, to.clone(), address.clone());
+            let failure = self.graphite_failure.clone();
+            let push = move |exporter| {
+                graphite::push_regularly(exporter, to.clone(), address.clone(), failure.clone())
+            };
             self.spawn_duty(Duty::Graphite, exporter, push);
         }
     }
 
+    /// Runs a task that is dropped at shutdown.
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.shutdown.clone().run_until_cancelled_owned(task.boxed()));
+    }
+
+    /// Runs `work` whenever this aggregator holds the duty. It must return by itself at shutdown.
     fn spawn_duty<S: Send + Sync + 'static, F: Future<Output = ()> + Send + 'static>(
         &self,
         duty: Duty,
@@ -253,8 +181,8 @@ impl Handles {
         work: impl Fn(Arc<S>) -> F + Send + 'static,
     ) {
         let service = service.clone();
-        self.tasks
-            .spawn(self.fleet.clone().run_duty(duty, self.shutdown.clone(), move || work(service.clone())));
+        let work = move || work(service.clone());
+        self.tasks.spawn(self.peers.clone().run_duty(duty, self.shutdown.clone(), work).boxed());
     }
 }
 

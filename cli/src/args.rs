@@ -1,23 +1,17 @@
 //! The command tree, and the rules that hold for every flag.
 
-use std::{env, time::Duration};
+use std::env;
 
-use clap::{
-    Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum,
-    builder::BoolishValueParser,
-};
+use clap::builder::BoolishValueParser;
+use clap::{Arg, ArgAction, ColorChoice, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
-use sidelight_proto::time::{self, ParseError, Timestamp};
 
-use crate::{
-    commands::{
-        advise, backup, cluster, doctor, files, forecast, history, logs, move_store, runs, token, usage,
-    },
-    config_file,
-    daemon::{aggregator, demo, sidecar},
-    error::{EXIT_CODES, Exit, Result},
-    terminal, top,
+use crate::commands::{
+    advise, backup, cluster, doctor, files, forecast, history, logs, move_store, runs, token, usage,
 };
+use crate::daemon::{aggregator, demo, sidecar};
+use crate::error::{EXIT_CODES, Exit, Result};
+use crate::{config_file, terminal, top};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -35,7 +29,7 @@ pub(crate) struct Cli {
     pub(crate) command: Command,
     /// When to use colour; auto means on a terminal, unless NO_COLOR is set
     #[arg(long, global = true, value_name = "WHEN", default_value = "auto", display_order = 900)]
-    pub(crate) color: Color,
+    color: ColorChoice,
 }
 
 #[derive(Subcommand)]
@@ -70,22 +64,22 @@ Examples:
 impl Command {
     pub(crate) fn run(self) -> Result {
         match self {
-            Self::Usage(args) => query(usage::run(args)),
-            Self::Top(args) => query(top::run(args)),
-            Self::Cluster(args) => query(cluster::run(args)),
-            Self::Runs(args) => query(runs::run(args)),
-            Self::History(args) => query(history::run(args)),
-            Self::Logs(args) => query(logs::run(args)),
-            Self::Files(args) => query(files::run(args)),
-            Self::Forecast(args) => query(forecast::run(args)),
-            Self::Advise(args) => query(advise::run(args)),
-            Self::Doctor(args) => query(doctor::run(args)),
+            Self::Usage(args) => run_client(usage::run(args)),
+            Self::Top(args) => run_client(top::run(args)),
+            Self::Cluster(args) => run_client(cluster::run(args)),
+            Self::Runs(args) => run_client(runs::run(args)),
+            Self::History(args) => run_client(history::run(args)),
+            Self::Logs(args) => run_client(logs::run(args)),
+            Self::Files(args) => run_client(files::run(args)),
+            Self::Forecast(args) => run_client(forecast::run(args)),
+            Self::Advise(args) => run_client(advise::run(args)),
+            Self::Doctor(args) => run_client(doctor::run(args)),
             Self::Aggregator(args) => aggregator::run(args),
             Self::Sidecar(args) => sidecar::run(args),
             Self::Token(args) => token::run(args),
             Self::Backup(args) => backup::run(&args),
-            Self::Move(args) => query(move_store::run(args)),
-            Self::Demo(args) => demo::run(args),
+            Self::Move(args) => run_client(move_store::run(args)),
+            Self::Demo(args) => demo::run(&args),
             Self::Completions { shell } => {
                 // The generator panics on a closed pipe, so it writes to memory.
                 let mut script = Vec::new();
@@ -98,54 +92,47 @@ impl Command {
 
 /// Runs a client command on the main thread, where it may block on a slow reader of its output,
 /// while a worker keeps the connection alive.
-fn query(command: impl Future<Output = Result>) -> Result {
+fn run_client(command: impl Future<Output = Result>) -> Result {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-    let outcome = runtime.block_on(command);
+    let result = runtime.block_on(command);
     // A name lookup that timed out may still hold a thread.
     runtime.shutdown_background();
-    outcome
+    result
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum Color {
-    Auto,
-    Always,
-    Never,
-}
-
-impl Color {
-    pub(crate) fn write_global(self) {
-        match self {
-            Self::Auto => anstream::ColorChoice::Auto,
-            Self::Always => anstream::ColorChoice::Always,
-            Self::Never => anstream::ColorChoice::Never,
+impl Cli {
+    pub(crate) fn set_color_choice(&self) {
+        match self.color {
+            ColorChoice::Auto => anstream::ColorChoice::Auto,
+            ColorChoice::Always => anstream::ColorChoice::Always,
+            ColorChoice::Never => anstream::ColorChoice::Never,
         }
         .write_global();
     }
 }
 
 pub(crate) fn parse() -> Cli {
-    let (command, mut words) = (command(), env::args_os().collect::<Vec<_>>());
-    match config_file::flags(&command, &words) {
-        Ok(flags) => words.extend(flags.into_iter().map(Into::into)),
+    let (command, mut argv) = (command(), env::args_os().collect::<Vec<_>>());
+    match config_file::flags(&command, &argv) {
+        Ok(flags) => argv.extend(flags.into_iter().map(Into::into)),
         Err(error) => {
             terminal::error(error.to_string());
             std::process::exit(Exit::BadRequest as i32);
         }
     }
-    Cli::from_arg_matches(&command.get_matches_from(words)).unwrap_or_else(|error| error.exit())
+    Cli::from_arg_matches(&command.get_matches_from(argv)).unwrap_or_else(|error| error.exit())
 }
 
 fn command() -> clap::Command {
-    with_variables(Cli::command())
+    with_env_vars(Cli::command())
 }
 
 /// Gives each flag that names no variable of its own the variable `SIDELIGHT_<FLAG>`.
-fn with_variables(command: clap::Command) -> clap::Command {
-    command.mut_args(with_variable).mut_subcommands(with_variables)
+fn with_env_vars(command: clap::Command) -> clap::Command {
+    command.mut_args(with_env_var).mut_subcommands(with_env_vars)
 }
 
-fn with_variable(arg: Arg) -> Arg {
+fn with_env_var(arg: Arg) -> Arg {
     let Some(long) = arg.get_long() else { return arg };
     let name = arg.get_env().map_or_else(
         || format!("SIDELIGHT_{}", long.to_uppercase().replace('-', "_")).into(),
@@ -162,50 +149,6 @@ fn with_variable(arg: Arg) -> Arg {
     }
 }
 
-/// Parses a flag's time.
-pub(crate) fn moment(text: &str) -> std::result::Result<Timestamp, ParseError> {
-    time::parse_time(text, time::now_ms()).map(time::from_ms)
-}
-
-/// Parses a flag's duration, which must not be zero.
-pub(crate) fn period(text: &str) -> std::result::Result<Duration, String> {
-    match time::parse_duration(text) {
-        Ok(Duration::ZERO) => Err("it must be longer than zero".to_owned()),
-        other => other.map_err(|error| error.to_string()),
-    }
-}
-
-/// Parses a flag's size, such as `512MiB` or `1.5G`. Every unit is a power of 1,024, as in Mesos.
-pub(crate) fn size(text: &str) -> std::result::Result<u64, &'static str> {
-    let text = text.trim().to_lowercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit =
-        unit.strip_suffix("ib").filter(|unit| !unit.is_empty()).or(unit.strip_suffix('b')).unwrap_or(unit);
-    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == unit);
-    let bytes = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .zip(power)
-        .map(|(number, power)| number * 1024_f64.powi(power as i32));
-    bytes
-        .filter(|bytes| (0.0..i64::MAX as f64).contains(bytes))
-        .map(|bytes| bytes as u64)
-        .ok_or("write a size like 512MiB or 10GiB")
-}
-
-/// A duration as the API takes it.
-pub(crate) fn seconds(duration: Option<Duration>) -> Option<f64> {
-    duration.map(|duration| duration.as_secs_f64())
-}
-
-/// Parses one command's flags, without the variables.
-#[cfg(test)]
-pub(crate) fn parse_alone<A: clap::Args>(flags: &str) -> A {
-    let command = A::augment_args(clap::Command::new("test").no_binary_name(true));
-    A::from_arg_matches(&command.try_get_matches_from(flags.split_whitespace()).unwrap()).unwrap()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -213,14 +156,6 @@ mod tests {
     #[test]
     fn the_command_tree_is_consistent() {
         command().debug_assert();
-    }
-
-    #[test]
-    fn sizes_are_read_as_people_type_them() {
-        for (text, bytes) in [("4096", 4096), ("64MiB", 64 << 20), ("1.5 g", 3 << 29), ("2KB", 2048)] {
-            assert_eq!(size(text), Ok(bytes));
-        }
-        assert!(["", "GiB", "-1M", "1,5G", "3 parsecs", "99999999T"].iter().all(|text| size(text).is_err()));
     }
 
     #[test]
@@ -242,8 +177,8 @@ mod tests {
             let help = command.get_after_help().expect("every command has examples").to_string();
             for example in help.lines().filter_map(|line| line.strip_prefix("  sidelight ")) {
                 let example = example.split("  ").next().unwrap().split(['>', '|']).next().unwrap();
-                let words = ["sidelight"].into_iter().chain(example.split_whitespace());
-                if let Err(error) = root.clone().try_get_matches_from(words) {
+                let argv = ["sidelight"].into_iter().chain(example.split_whitespace());
+                if let Err(error) = root.clone().try_get_matches_from(argv) {
                     panic!("{example}: {error}");
                 }
             }

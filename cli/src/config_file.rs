@@ -2,14 +2,14 @@
 //!
 //! The file is turned into flags, so it can say all that they can and is checked by the same parsers.
 
-use std::{
-    error::Error as _,
-    ffi::OsString,
-    path::{Path, PathBuf},
-};
+use std::collections::HashSet;
+use std::error::Error as _;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
-use clap::{Arg, ArgAction, Command, parser::ValueSource};
-use sidelight_proto::secret_file::{self, FileError};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, Command};
+use sidelight_common::secret_file::{self, FileError};
 use toml::de::{DeTable, DeValue};
 
 const CONFIG: &str = "config";
@@ -21,10 +21,10 @@ pub(crate) struct ConfigArgs {
     _config: Option<PathBuf>,
 }
 
-/// The flags that stand for the file's settings, less those that `words` or a variable give.
-pub(crate) fn flags(root: &Command, words: &[OsString]) -> Result<Vec<String>, FileError> {
+/// The flags that stand for the file's settings, less those that `argv` or a variable give.
+pub(crate) fn flags(root: &Command, argv: &[OsString]) -> Result<Vec<String>, FileError> {
     // A required flag may be in the file. Other mistakes are reported when all is parsed again.
-    let given = root.clone().ignore_errors(true).try_get_matches_from(words).unwrap_or_default();
+    let given = root.clone().ignore_errors(true).try_get_matches_from(argv).unwrap_or_default();
     let Some((name, given)) = given.subcommand() else { return Ok(Vec::new()) };
     let (Some(command), Ok(Some(path))) = (root.find_subcommand(name), given.try_get_one::<PathBuf>(CONFIG))
     else {
@@ -33,17 +33,14 @@ pub(crate) fn flags(root: &Command, words: &[OsString]) -> Result<Vec<String>, F
     let is_unset = |arg: &Arg| {
         given.value_source(arg.get_id().as_str()).is_none_or(|source| source == ValueSource::DefaultValue)
     };
-    Ok(read(command, path)?
-        .into_iter()
-        .filter(|(arg, _)| is_unset(arg))
-        .flat_map(|(_, flags)| flags)
-        .collect())
+    read(command, path, is_unset)
 }
 
-fn read<'a>(command: &'a Command, path: &Path) -> Result<Vec<(&'a Arg, Vec<String>)>, FileError> {
+/// Checks every setting, and gives the flags of those that are `wanted`.
+fn read(command: &Command, path: &Path, wanted: impl Fn(&Arg) -> bool) -> Result<Vec<String>, FileError> {
     let text = secret_file::text(path)?;
     // A value is not quoted, since `master` can hold ZooKeeper's password.
-    let mistake = |offset: usize, problem: &str| {
+    let invalid = |offset: usize, problem: &str| {
         let index = text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
         let line = text.lines().nth(index).unwrap_or_default().trim_start();
         let key =
@@ -52,28 +49,29 @@ fn read<'a>(command: &'a Command, path: &Path) -> Result<Vec<(&'a Arg, Vec<Strin
     };
     let table = DeTable::parse(&text).map_err(|error| {
         let problem = format!("{}; write each setting once, like log-level = \"debug\"", error.message());
-        mistake(error.span().unwrap_or_default().start, &problem)
+        invalid(error.span().unwrap_or_default().start, &problem)
     })?;
-    let mut settings: Vec<(&Arg, _)> = Vec::new();
+    let (mut seen, mut flags) = (HashSet::new(), Vec::new());
     for (key, value) in table.get_ref() {
-        let mistake = |problem: &str| mistake(key.span().start, problem);
+        let invalid = |problem: &str| invalid(key.span().start, problem);
         let long = key.get_ref().replace('_', "-");
         let arg = command.get_arguments().find(|arg| arg.get_long() == Some(long.as_str()) && long != CONFIG);
         let arg = arg.ok_or_else(|| {
-            mistake(&format!(
+            invalid(&format!(
                 "no such key; the keys are the flags of `sidelight {command} --help`, with no sections"
             ))
         })?;
-        if settings.iter().any(|(earlier, _)| earlier.get_id() == arg.get_id()) {
-            return Err(mistake("it is set twice; delete one"));
+        if !seen.insert(arg.get_id()) {
+            return Err(invalid("it is set twice; delete one"));
         }
-        settings.push((arg, as_flags(arg, &long, value.get_ref()).map_err(|problem| mistake(&problem))?));
+        let setting = as_flags(arg, &long, value.get_ref()).map_err(|problem| invalid(&problem))?;
+        flags.extend(setting.into_iter().filter(|_| wanted(arg)));
     }
-    Ok(settings)
+    Ok(flags)
 }
 
 fn as_flags(arg: &Arg, long: &str, value: &DeValue) -> Result<Vec<String>, String> {
-    let one = |value: &DeValue| Ok(format!("--{long}={}", checked(arg, value)?));
+    let one = |value: &DeValue| Ok(format!("--{long}={}", validate(arg, value)?));
     match (arg.get_action(), value) {
         (ArgAction::SetTrue, DeValue::Boolean(true)) => Ok(vec![format!("--{long}")]),
         (ArgAction::SetTrue, DeValue::Boolean(false)) => Ok(Vec::new()),
@@ -86,7 +84,7 @@ fn as_flags(arg: &Arg, long: &str, value: &DeValue) -> Result<Vec<String>, Strin
 }
 
 /// A value as it would be typed, once the flag's own parser has taken it.
-fn checked(arg: &Arg, value: &DeValue) -> Result<String, String> {
+fn validate(arg: &Arg, value: &DeValue) -> Result<String, String> {
     let text = match value {
         DeValue::String(text) if text.trim().is_empty() => return Err("it is empty; delete the line".into()),
         DeValue::String(text) => text.to_string(),

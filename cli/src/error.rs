@@ -40,7 +40,7 @@ impl Error {
     }
 
     /// A failure with no message, as the command has said all that there is to say.
-    pub(crate) fn already_told(exit: Exit) -> Self {
+    pub(crate) fn silent(exit: Exit) -> Self {
         Self::new(exit, "")
     }
 
@@ -57,7 +57,7 @@ impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             // A reader such as `head` has all that it wants.
-            io::ErrorKind::BrokenPipe => Self::already_told(Exit::Success),
+            io::ErrorKind::BrokenPipe => Self::silent(Exit::Success),
             _ => Self::failure(error),
         }
     }

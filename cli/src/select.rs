@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sidelight_proto::v1::{ListRunsRequest, ListRunsResponse, Run, Selector};
 
-use crate::{
-    client::Client,
-    error::{Error, Exit, Result},
-    terminal::{self, table::Table, text, units},
-};
+use crate::client::Client;
+use crate::error::{Error, Exit, Result};
+use crate::terminal::table::Table;
+use crate::terminal::{self, text, units};
 
 const PAGE_SIZE: u32 = 1_000;
 /// A prefix that fits more runs than these pages hold is refused, not expanded in part.
@@ -51,7 +50,7 @@ pub(crate) struct SelectorArgs {
 }
 
 impl SelectorArgs {
-    pub(crate) fn typed(&self) -> Selector {
+    pub(crate) fn unresolved(&self) -> Selector {
         Selector {
             framework: self.framework.clone(),
             role: self.role.clone(),
@@ -67,17 +66,17 @@ impl SelectorArgs {
     /// The selector with each prefix replaced by all that it fits. A value that matches exactly
     /// stays, and so does one that matches nothing, as it may name a task that is yet to start.
     pub(crate) async fn resolve(&self, client: &Client) -> Result<Selector> {
-        let mut typed = self.typed();
+        let mut unresolved = self.unresolved();
         if self.exact {
-            return Ok(typed);
+            return Ok(unresolved);
         }
-        let mut resolved = Selector { label: typed.label.clone(), ..Default::default() };
+        let mut resolved = Selector { label: unresolved.label.clone(), ..Default::default() };
         for field in Field::ALL {
             let mut values = BTreeSet::new();
-            for value in std::mem::take(field.of(&mut typed)) {
+            for value in std::mem::take(field.in_selector(&mut unresolved)) {
                 values.extend(expand(client, &resolved, field, value).await?);
             }
-            field.of(&mut resolved).extend(values);
+            field.in_selector(&mut resolved).extend(values);
         }
         Ok(resolved)
     }
@@ -95,7 +94,7 @@ enum Field {
 }
 
 impl Field {
-    /// Widest first, so that each narrows the search for the next.
+    /// The widest comes first, so that each narrows the search for the next.
     const ALL: [Self; 7] =
         [Self::Framework, Self::Role, Self::Agent, Self::App, Self::Executor, Self::Task, Self::Run];
 
@@ -103,7 +102,7 @@ impl Field {
         ["framework", "role", "agent", "app", "executor", "task", "run"][self as usize]
     }
 
-    fn of(self, selector: &mut Selector) -> &mut Vec<String> {
+    fn in_selector(self, selector: &mut Selector) -> &mut Vec<String> {
         match self {
             Self::Framework => &mut selector.framework,
             Self::Role => &mut selector.role,
@@ -130,17 +129,17 @@ impl Field {
 }
 
 async fn list(client: &Client, request: ListRunsRequest) -> Result<ListRunsResponse> {
-    client.ask(client.usage().list_runs(request)).await
+    client.call(client.usage().list_runs(request)).await
 }
 
 async fn expand(client: &Client, within: &Selector, field: Field, value: String) -> Result<BTreeSet<String>> {
     let name = field.name();
     if value.is_empty() {
-        // Most often an unset shell variable, which as a prefix would select everything.
+        // It is most often an unset shell variable, which as a prefix would select everything.
         return Err(Error::bad_request(format!("the {name} is empty; give an id or the start of one")));
     }
     let mut selector = within.clone();
-    field.of(&mut selector).push(value.clone());
+    field.in_selector(&mut selector).push(value.clone());
     let mut request = ListRunsRequest { selector: Some(selector), page_size: 1, ..Default::default() };
     if !list(client, request.clone()).await?.runs.is_empty() {
         return Ok([value].into());
@@ -152,10 +151,10 @@ async fn expand(client: &Client, within: &Selector, field: Field, value: String)
     for _ in 0..MAX_PAGES {
         let mut page = list(client, request.clone()).await?;
         // The server took the fields that are settled as prefixes too.
-        for settled in Field::ALL {
-            let wanted = settled.of(&mut within);
+        for other in Field::ALL {
+            let wanted = other.in_selector(&mut within);
             page.runs
-                .retain(|run| wanted.is_empty() || settled.values(run).iter().any(|id| wanted.contains(id)));
+                .retain(|run| wanted.is_empty() || other.values(run).iter().any(|id| wanted.contains(id)));
         }
         found.extend(
             page.runs.iter().flat_map(|run| field.values(run)).filter(|id| id.starts_with(&value)).cloned(),
@@ -193,7 +192,7 @@ pub(crate) async fn require_one(client: &Client, selector: &Selector, advice: &s
     }
     let mut table = Table::new([&kind.name().to_uppercase(), "FRAMEWORK", "FRAMEWORK ID", "STARTED"]);
     for ((_, id), run) in found.iter().take(MAX_CANDIDATES_SHOWN) {
-        let cells = [id, &run.framework_name, &run.framework_id, &units::moment(run.started_at)];
+        let cells = [id, &run.framework_name, &run.framework_id, &units::timestamp(run.started_at)];
         table.row(cells.map(Into::into));
     }
     let mut listing = anstream::adapter::strip_str(&table.render(None)).to_string();
@@ -212,9 +211,9 @@ fn candidates<'a>(
     let mut selector = selector.clone();
     let named = [Field::Run, Field::Task, Field::Executor]
         .into_iter()
-        .find(|field| !field.of(&mut selector).is_empty());
+        .find(|field| !field.in_selector(&mut selector).is_empty());
     let kind = named.unwrap_or(Field::Task);
-    let wanted = kind.of(&mut selector);
+    let wanted = kind.in_selector(&mut selector);
     let mut found = BTreeMap::new();
     for run in runs {
         for id in kind.values(run).into_iter().filter(|id| wanted.is_empty() || wanted.contains(id)) {

@@ -2,39 +2,15 @@
 
 use std::sync::Arc;
 
-use crate::cluster::Agent;
+use crate::agent::Agent;
 use crate::host::executor;
 use crate::model::{ExecutorInfo, Identity};
-use crate::state::Shared;
+use crate::state::Context;
 use crate::task::{Executor, Status, Task};
-
-/// What a framework registers with.
-#[derive(Clone, Debug)]
-pub struct FrameworkInfo {
-    pub(crate) name: String,
-    pub(crate) role: String,
-    pub(crate) checkpoint: bool,
-}
-
-impl FrameworkInfo {
-    /// A framework in the role `*` that does not checkpoint.
-    pub fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), role: "*".to_owned(), checkpoint: false }
-    }
-
-    pub fn role(self, role: &str) -> Self {
-        Self { role: role.to_owned(), ..self }
-    }
-
-    /// Its executors survive an agent's restart, and are described under `meta/`.
-    pub fn checkpoint(self) -> Self {
-        Self { checkpoint: true, ..self }
-    }
-}
 
 /// A registered framework. It needs no offers. A launch that Mesos would refuse gives `TASK_ERROR`.
 pub struct Framework {
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) context: Arc<Context>,
     pub(crate) identity: Arc<Identity>,
 }
 
@@ -59,16 +35,16 @@ impl Framework {
     }
 
     fn submit(&self, agent: &Agent, executor: ExecutorInfo, tasks: Vec<Task>) {
-        executor::launch(&self.shared, &self.identity, agent.index, executor, tasks);
+        executor::launch(&self.context, &self.identity, agent.index, executor, tasks);
     }
 
     pub fn kill(&self, task_id: &str) {
-        self.shared.state.lock().kill(self.id(), task_id);
+        self.context.state.lock().kill(self.id(), task_id);
     }
 
     /// Ends the framework and all that it runs.
     pub fn teardown(self) {
-        self.shared.state.lock().remove_framework(self.id());
+        self.context.state.lock().remove_framework(self.id());
     }
 
     /// The task's next `TASK_RUNNING`. Each status is handed out once.
@@ -82,11 +58,11 @@ impl Framework {
     }
 
     async fn take_status(&self, wanted: impl Fn(&Status) -> bool) -> Status {
-        let mut changes = self.shared.state.lock().status_arrived.subscribe();
+        let mut changes = self.context.state.lock().status_notifier.subscribe();
         loop {
-            let found = self.shared.state.lock().framework_mut(self.id()).and_then(|framework| {
-                let position = framework.mailbox.iter().position(&wanted)?;
-                framework.mailbox.remove(position)
+            let found = self.context.state.lock().framework_mut(self.id()).and_then(|framework| {
+                let position = framework.updates.iter().position(&wanted)?;
+                framework.updates.remove(position)
             });
             if let Some(status) = found {
                 return status;

@@ -11,19 +11,23 @@
 //! - As [`Clusterd`] it counts every container as Docker's, and is back at once after an abort.
 //! - A container is a process group. A process that leaves both it and the process tree outlives it.
 
+mod agent;
 mod cluster;
 mod config;
 mod framework;
 mod host;
 mod http;
+mod messages;
 mod model;
 mod offers;
 mod state;
 mod task;
 mod workload;
 
-pub use cluster::{Agent, Cluster, EndedRun, Restart};
+pub use agent::{Agent, Restart};
+pub use cluster::Cluster;
 pub use config::{AgentConfig, Clusterd, Config, Rotation};
-pub use framework::{Framework, FrameworkInfo};
-pub use task::{Executor, Status, Task};
+pub use framework::Framework;
+pub use model::EndedRun;
+pub use task::{Executor, FrameworkInfo, Status, Task};
 pub use workload::Workload;

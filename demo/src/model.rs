@@ -1,23 +1,25 @@
 //! What the master and the agents remember.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
+use serde_json::Value;
+use tokio::sync::mpsc;
+
 use crate::config::AgentConfig;
-use crate::framework::FrameworkInfo;
-use crate::host::layout::RunPaths;
-use crate::offers::Link;
-use crate::task::{Executor, Resources, Status, Task};
+use crate::task::{Executor, FrameworkInfo, Resources, Status, Task};
 
 pub(crate) const USER: &str = "mesos";
 pub(crate) const LAUNCHER_DIR: &str = "/usr/libexec/mesos";
 pub(crate) const DISK_MB: f64 = 20_000.0;
 pub(crate) const PORTS: (u64, u64) = (31_000, 32_000);
+pub(crate) const AGENT_CAPABILITIES: [&str; 3] =
+    ["MULTI_ROLE", "HIERARCHICAL_ROLE", "RESERVATION_REFINEMENT"];
 
 /// What an agent adds to a command task's container, and the master does not charge.
-const ALLOWANCE: Resources = Resources { cpus: 0.1, mem: 32.0 };
+const COMMAND_ALLOWANCE: Resources = Resources { cpus: 0.1, mem: 32.0 };
 const EXECUTOR_RESOURCES: Resources = Resources { cpus: 0.1, mem: 64.0 };
 
 /// The part of a framework that never changes.
@@ -31,22 +33,40 @@ pub(crate) struct FrameworkState {
     pub(crate) identity: Arc<Identity>,
     pub(crate) registered_at: f64,
     pub(crate) removed_at: Option<f64>,
-    /// Live and completed.
+    /// Completed tasks are among them.
     pub(crate) tasks: Vec<TaskState>,
     /// Updates that the scheduler has yet to take or acknowledge.
-    pub(crate) mailbox: VecDeque<Status>,
-    /// Set for a scheduler that came over HTTP.
-    pub(crate) link: Option<Link>,
+    pub(crate) updates: VecDeque<Status>,
+    /// Only a scheduler that came over HTTP has one.
+    pub(crate) subscription: Option<Subscription>,
+}
+
+/// A scheduler's open subscription.
+pub(crate) struct Subscription {
+    pub(crate) stream_id: String,
+    pub(crate) events: mpsc::Sender<Value>,
+    pub(crate) suppressed: bool,
+    /// The scheduler wants no offer from each of these agents until that time.
+    pub(crate) declined_until: HashMap<usize, Instant>,
+    pub(crate) last_offered: Instant,
+}
+
+pub(crate) struct Offer {
+    pub(crate) id: String,
+    pub(crate) framework_id: String,
+    pub(crate) role: String,
+    pub(crate) agent: usize,
+    pub(crate) resources: Resources,
 }
 
 #[derive(Clone)]
 pub(crate) struct TaskState {
-    /// Tells apart the uses of one task id.
+    /// It tells apart the uses of one task id.
     pub(crate) key: u64,
     pub(crate) task: Arc<Task>,
     pub(crate) framework: Arc<Identity>,
     pub(crate) agent_id: String,
-    /// Missing for a command task.
+    /// A command task has none.
     pub(crate) executor_id: Option<String>,
     /// The executor has not been given it yet.
     pub(crate) queued: bool,
@@ -89,7 +109,7 @@ impl ExecutorInfo {
         Self {
             kind: Kind::Command,
             name: format!("Command Executor (Task: {}) (Command: sh -c '{command}')", task.id),
-            resources: ALLOWANCE,
+            resources: COMMAND_ALLOWANCE,
             labels: task.labels.clone(),
             ..Self::default_executor(&task.id)
         }
@@ -130,6 +150,32 @@ pub(crate) struct RunInfo {
     pub(crate) paths: RunPaths,
 }
 
+pub(crate) struct RunPaths {
+    pub(crate) sandbox: PathBuf,
+    pub(crate) runtime: PathBuf,
+    /// The run's directory under `meta/`, if its framework checkpoints.
+    pub(crate) meta: Option<PathBuf>,
+}
+
+impl RunPaths {
+    pub(crate) fn new(
+        agent: &AgentState,
+        framework: &Identity,
+        executor_id: &str,
+        container_id: &str,
+    ) -> Self {
+        let run = format!(
+            "slaves/{}/frameworks/{}/executors/{executor_id}/runs/{container_id}",
+            agent.id, framework.id
+        );
+        Self {
+            sandbox: agent.work_dir.join(&run),
+            runtime: agent.runtime_dir.join("containers").join(container_id),
+            meta: framework.info.checkpoint.then(|| agent.work_dir.join("meta").join(&run)),
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Stage {
     /// The agent has made no sandbox yet, and does not list the run.
@@ -145,12 +191,12 @@ pub(crate) struct Run {
     pub(crate) helper_pid: Option<u32>,
     pub(crate) tasks: Vec<TaskState>,
     pub(crate) nested: Vec<NestedContainer>,
-    /// False from an agent's restart to the container's next update.
+    /// It is false from an agent's restart to the container's next update.
     pub(crate) limits_known: bool,
     /// Keys of tasks that the scheduler wants killed.
     pub(crate) kills: Vec<u64>,
     /// The container is to be destroyed.
-    pub(crate) doomed: bool,
+    pub(crate) must_destroy: bool,
 }
 
 impl Run {
@@ -163,10 +209,20 @@ impl Run {
     pub(crate) fn charged(&self) -> Resources {
         match (self.stage, self.info.executor.kind) {
             (Stage::Ended, _) => Resources::default(),
-            (_, Kind::Command) => self.resources().without(ALLOWANCE),
+            (_, Kind::Command) => self.resources().without(COMMAND_ALLOWANCE),
             _ => self.resources(),
         }
     }
+}
+
+/// A container that has ended, with the kernel's account of it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EndedRun {
+    pub container_id: String,
+    pub executor_id: String,
+    /// What its cgroup counted. Without one, what the launch helper and all below it used, in whole clock ticks.
+    pub cpu_seconds: f64,
 }
 
 pub(crate) struct NestedContainer {
@@ -195,7 +251,7 @@ pub(crate) struct AgentState {
     /// The routes and calls that abort it, besides those that its version is known for.
     pub(crate) fatal_requests: Vec<String>,
     pub(crate) aborts: usize,
-    /// Live and completed, oldest first.
+    /// Live and completed runs, oldest first.
     pub(crate) runs: Vec<Run>,
     /// Runs whose directories wait for collection, with when they ended.
     pub(crate) garbage: Vec<(Instant, Arc<RunInfo>)>,
@@ -216,10 +272,6 @@ impl AgentState {
 
     pub(crate) fn pid(&self) -> String {
         format!("slave(1)@127.0.0.1:{}", self.port)
-    }
-
-    pub(crate) fn version(&self) -> &'static str {
-        version(self.config.old)
     }
 }
 

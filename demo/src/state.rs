@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -11,37 +11,41 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use crate::cluster::EndedRun;
-use crate::framework::FrameworkInfo;
+use crate::config::Config;
 use crate::host::janitor::Janitor;
-use crate::host::layout::RunPaths;
-use crate::http::v1;
+use crate::messages::v1;
 use crate::model::{
-    AgentState, ExecutorInfo, FrameworkState, Identity, Kind, Phase, Run, RunInfo, Stage, TaskState,
+    AgentState, EndedRun, ExecutorInfo, FrameworkState, Identity, Kind, Offer, Phase, Run, RunInfo, RunPaths,
+    Stage, Subscription, TaskState,
 };
-use crate::offers::Offer;
-use crate::task::{Resources, Status, Task, is_valid_id, now};
+use crate::task::{FrameworkInfo, Resources, Status, Task, is_valid_id, now};
 
 // These three are Mesos's defaults.
 const MAX_COMPLETED_FRAMEWORKS: usize = 50;
 const MAX_COMPLETED_TASKS_PER_FRAMEWORK: usize = 1000;
 const MAX_COMPLETED_TASKS_PER_EXECUTOR: usize = 200;
-/// Updates kept for a scheduler that does not take them. The oldest go first.
-const MAX_WAITING_UPDATES: usize = 4096;
-/// Ended runs whose true CPU time is remembered. The oldest go first.
+/// This many updates are kept for a scheduler that does not take them. The oldest go first.
+const MAX_QUEUED_UPDATES: usize = 4096;
+/// The true CPU time of this many ended runs is remembered. The oldest go first.
 const MAX_ENDED_RUNS: usize = 4096;
 
-pub(crate) struct Shared {
+/// What the cluster's handles, servers and threads all hold.
+pub(crate) struct Context {
+    pub(crate) config: Config,
     pub(crate) state: Mutex<State>,
-    /// Held while directories that runs share are made or collected.
+    /// It is held while directories that runs share are made or collected.
     pub(crate) disk: Mutex<()>,
     pub(crate) janitor: Janitor,
     pub(crate) stopping: CancellationToken,
-    /// One for each run that may be live.
+    /// Each run that may be live has one.
     pub(crate) threads: Mutex<Vec<JoinHandle<()>>>,
-    pub(crate) old_masters: bool,
-    pub(crate) leaves_runs_alone: bool,
-    pub(crate) heartbeat: Duration,
+}
+
+impl Context {
+    /// Changes a run under the lock. For a run that the agent has forgotten it gives the default.
+    pub(crate) fn with_run<T: Default>(&self, info: &RunInfo, change: impl FnOnce(&mut Run) -> T) -> T {
+        self.state.lock().run_mut(info).map(change).unwrap_or_default()
+    }
 }
 
 #[derive(Default)]
@@ -57,7 +61,7 @@ pub(crate) struct State {
     pub(crate) subscribers: Vec<mpsc::Sender<Value>>,
     /// The type of an event that the master is to leave out once.
     pub(crate) event_to_drop: Option<String>,
-    pub(crate) status_arrived: watch::Sender<()>,
+    pub(crate) status_notifier: watch::Sender<()>,
     pub(crate) ended_runs: VecDeque<EndedRun>,
     pub(crate) agents_registered: usize,
     pub(crate) frameworks_registered: usize,
@@ -78,9 +82,12 @@ impl State {
         self.agents.iter().flat_map(|agent| &agent.runs)
     }
 
-    fn runs_of(&mut self, framework_id: &str) -> impl Iterator<Item = &mut Run> {
-        let runs = self.agents.iter_mut().flat_map(|agent| &mut agent.runs);
-        runs.filter(move |run| run.info.framework.id == framework_id)
+    pub(crate) fn offers_on(&self, agent: usize) -> impl Iterator<Item = &Offer> {
+        self.offers.iter().filter(move |offer| offer.agent == agent)
+    }
+
+    pub(crate) fn offers_to(&self, framework_id: &str) -> impl Iterator<Item = &Offer> {
+        self.offers.iter().filter(move |offer| offer.framework_id == framework_id)
     }
 
     pub(crate) fn run_mut(&mut self, info: &RunInfo) -> Option<&mut Run> {
@@ -104,8 +111,8 @@ impl State {
             registered_at: now(),
             removed_at: None,
             tasks: Vec::new(),
-            mailbox: VecDeque::new(),
-            link: None,
+            updates: VecDeque::new(),
+            subscription: None,
         };
         let mut added = v1::framework(&framework);
         added["unregistered_time"] = v1::time(0.0);
@@ -117,7 +124,7 @@ impl State {
     pub(crate) fn remove_framework(&mut self, id: &str) {
         let Some(framework) = self.framework_mut(id) else { return };
         framework.removed_at = Some(now());
-        framework.link = None;
+        framework.subscription = None;
         let info = v1::framework_info(&framework.identity);
         let message = format!("Framework {id} removed");
         let killed = Status::from_master("TASK_KILLED", "REASON_FRAMEWORK_REMOVED", &message);
@@ -145,7 +152,7 @@ impl State {
     pub(crate) fn abandon_runs(&mut self, chosen: impl Fn(&RunInfo) -> bool, status: &Status) {
         let mut abandoned = Vec::new();
         for run in self.agents.iter_mut().flat_map(|agent| &mut agent.runs).filter(|run| chosen(&run.info)) {
-            run.doomed = true;
+            run.must_destroy = true;
             abandoned.extend(run.tasks.iter().map(|task| (run.info.clone(), task.key)));
         }
         for (run, key) in abandoned {
@@ -168,13 +175,11 @@ impl State {
                 && (run.info.executor.kind, &run.info.executor.id) == (executor.kind, &executor.id)
                 && run.info.framework.id == framework.id
         });
-        if let Some(problem) = self.problem(framework, agent, &executor, running.is_none(), &tasks) {
+        if let Some(error) = self.validate(framework, agent, &executor, running.is_none(), &tasks) {
+            let error =
+                Status { agent_id, ..Status::from_master("TASK_ERROR", "REASON_TASK_INVALID", &error) };
             for task in tasks {
-                let refusal = Status::from_master("TASK_ERROR", "REASON_TASK_INVALID", &problem);
-                self.deliver(
-                    &framework.id,
-                    Status { task_id: task.id, agent_id: agent_id.clone(), ..refusal },
-                );
+                self.deliver(&framework.id, Status { task_id: task.id, ..error.clone() });
             }
             return None;
         }
@@ -203,12 +208,13 @@ impl State {
             nested: Vec::new(),
             limits_known: true,
             kills: Vec::new(),
-            doomed: false,
+            must_destroy: false,
         });
         Some(info)
     }
 
-    fn problem(
+    /// Why Mesos would refuse the launch, if it would.
+    fn validate(
         &self,
         framework: &Identity,
         agent: usize,
@@ -265,7 +271,8 @@ impl State {
     }
 
     pub(crate) fn kill(&mut self, framework_id: &str, task_id: &str) {
-        for run in self.runs_of(framework_id) {
+        let runs = self.agents.iter_mut().flat_map(|agent| &mut agent.runs);
+        for run in runs.filter(|run| run.info.framework.id == framework_id) {
             if let Some(task) = run.tasks.iter().find(|task| task.task.id == task_id && task.is_live()) {
                 run.kills.push(task.key);
             }
@@ -301,11 +308,11 @@ impl State {
 
     pub(crate) fn deliver(&mut self, framework_id: &str, status: Status) {
         if let Some(framework) = self.framework_mut(framework_id) {
-            if framework.mailbox.len() == MAX_WAITING_UPDATES {
-                framework.mailbox.pop_front();
+            if framework.updates.len() == MAX_QUEUED_UPDATES {
+                framework.updates.pop_front();
             }
-            framework.post(status);
-            self.status_arrived.send_replace(());
+            framework.queue_update(status);
+            self.status_notifier.send_replace(());
         }
     }
 
@@ -327,6 +334,38 @@ impl State {
         keep_newest(&mut agent.runs, agent.config.max_completed_executors, |run| {
             run.stage == Stage::Ended && run.info.framework.id == info.framework.id
         });
+    }
+}
+
+impl Subscription {
+    pub(crate) fn send(&self, kind: &str, body: Value) {
+        // `allocate` removes a framework whose queue is closed or full.
+        let _ = self.events.try_send(v1::tagged(kind, body));
+    }
+}
+
+impl FrameworkState {
+    /// Over HTTP, a task's update is held back until its previous one is acknowledged.
+    fn queue_update(&mut self, status: Status) {
+        if let Some(subscription) = &self.subscription {
+            if status.uuid.is_none() || self.updates.iter().all(|held| held.task_id != status.task_id) {
+                subscription.send("UPDATE", json!({ "status": v1::status(&status) }));
+            }
+            if status.uuid.is_none() {
+                return;
+            }
+        }
+        self.updates.push_back(status);
+    }
+
+    pub(crate) fn acknowledge(&mut self, uuid: Uuid) {
+        let position = self.updates.iter().position(|held| held.uuid == Some(uuid));
+        let Some(done) = position.and_then(|position| self.updates.remove(position)) else { return };
+        if let (Some(subscription), Some(next)) =
+            (&self.subscription, self.updates.iter().find(|held| held.task_id == done.task_id))
+        {
+            subscription.send("UPDATE", json!({ "status": v1::status(next) }));
+        }
     }
 }
 

@@ -1,9 +1,33 @@
-//! What a scheduler launches, and what it hears back.
+//! What a scheduler registers with and launches, and what it hears back.
 
 use std::iter::Sum;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use uuid::Uuid;
+
+/// What a framework registers with.
+#[derive(Clone, Debug)]
+pub struct FrameworkInfo {
+    pub(crate) name: String,
+    pub(crate) role: String,
+    pub(crate) checkpoint: bool,
+}
+
+impl FrameworkInfo {
+    /// A framework in the role `*` that does not checkpoint.
+    pub fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), role: "*".to_owned(), checkpoint: false }
+    }
+
+    pub fn role(self, role: &str) -> Self {
+        Self { role: role.to_owned(), ..self }
+    }
+
+    /// Its executors survive an agent's restart, and are described under `meta/`.
+    pub fn checkpoint(self) -> Self {
+        Self { checkpoint: true, ..self }
+    }
+}
 
 /// A shell command and its allocation.
 #[derive(Clone, Debug)]
@@ -61,20 +85,20 @@ impl Executor {
 #[non_exhaustive]
 pub struct Status {
     pub task_id: String,
-    /// Such as `TASK_RUNNING`.
+    /// Mesos's name for the state, such as `TASK_RUNNING`.
     pub state: &'static str,
     pub source: &'static str,
     pub reason: Option<&'static str>,
     pub message: Option<String>,
     pub agent_id: String,
     pub executor_id: Option<String>,
-    /// Missing after an executor's crash, and for a task that never reached one.
+    /// It is missing after an executor's crash, and for a task that never reached one.
     pub container_id: Option<String>,
     pub parent_container_id: Option<String>,
     /// Seconds since the Unix epoch.
     pub timestamp: f64,
     pub(crate) executor_pid: Option<u32>,
-    /// Missing from the master's own updates, which take no acknowledgement.
+    /// It is missing from the master's own updates, which take no acknowledgement.
     pub(crate) uuid: Option<Uuid>,
 }
 

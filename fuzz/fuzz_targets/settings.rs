@@ -2,10 +2,8 @@
 
 #![no_main]
 
-#[path = "../../proto/tests/checks/mod.rs"]
-mod proto;
-
 use sidelight_aggregator::fuzz_checks as aggregator;
+use sidelight_proto::fuzz_checks as proto;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     proto::time(input);

@@ -22,7 +22,7 @@ const ROUTES: [&str; 13] = [
 ];
 
 /// Mesos serves each route both with and without its process's id in front.
-const PROCESSES: [&str; 2] = ["/slave(1)", "/master"];
+const PROCESS_IDS: [&str; 2] = ["/slave(1)", "/master"];
 
 /// The kind of Mesos process that an address should lead to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,7 +76,7 @@ impl Address {
     pub fn parse(text: &str, daemon: Daemon) -> Result<Self, AddressError> {
         let text = text.trim();
         let text = ["slave(1)@", "master@"].iter().find_map(|id| text.strip_prefix(id)).unwrap_or(text);
-        let refuse = |problem: &str| AddressError {
+        let invalid = |problem: &str| AddressError {
             // What comes before an `@` may be a password.
             text: text.rsplit('@').next().unwrap_or(text).to_owned(),
             daemon,
@@ -86,14 +86,14 @@ impl Address {
         let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
         let scheme = scheme.to_ascii_lowercase();
         if scheme != "http" && scheme != "https" {
-            return Err(refuse("the scheme must be http or https"));
+            return Err(invalid("the scheme must be http or https"));
         }
         if rest.contains('@') {
-            return Err(refuse("it must not hold credentials"));
+            return Err(invalid("it must not hold credentials"));
         }
         // A scheme with no default port, so that an explicit `:80` is not dropped.
-        let url = Url::parse(&format!("bare://{rest}")).map_err(|error| refuse(&error.to_string()))?;
-        let host = url.host_str().filter(|host| !host.is_empty()).ok_or_else(|| refuse("it has no host"))?;
+        let url = Url::parse(&format!("bare://{rest}")).map_err(|error| invalid(&error.to_string()))?;
+        let host = url.host_str().filter(|host| !host.is_empty()).ok_or_else(|| invalid("it has no host"))?;
         let (prefix, route) = split_path(url.path());
         // Mesos itself serves a further agent of one process as `/slave(2)`.
         let is_proxy = text.contains("://") && !prefix.is_empty() && !prefix.starts_with("/slave(");
@@ -103,11 +103,11 @@ impl Address {
             _ => daemon.default_port(),
         };
         let origin = format!("{scheme}://{host}:{}", url.port().unwrap_or(default_port));
-        Url::parse(&origin).map_err(|error| refuse(&error.to_string()))?;
+        Url::parse(&origin).map_err(|error| invalid(&error.to_string()))?;
 
         let base = format!("{origin}{prefix}");
         if !route.is_empty() {
-            return Err(AddressError { example: base, ..refuse(&format!("leave out {route}")) });
+            return Err(AddressError { example: base, ..invalid(&format!("leave out {route}")) });
         }
         Ok(Self { daemon, host: host.to_owned(), base })
     }
@@ -122,12 +122,12 @@ impl Address {
         &self.host
     }
 
-    pub(crate) fn is_encrypted(&self) -> bool {
+    pub(crate) fn is_https(&self) -> bool {
         self.base.starts_with("https:")
     }
 
     /// The same address with `https`.
-    pub(crate) fn encrypted(self) -> Self {
+    pub(crate) fn with_https(self) -> Self {
         match self.base.strip_prefix("http:") {
             Some(rest) => Self { base: format!("https:{rest}"), ..self },
             None => self,
@@ -145,9 +145,9 @@ pub(crate) fn split_path(path: &str) -> (&str, &str) {
     let path = path.trim_end_matches('/');
     let Some(before) = ROUTES.iter().find_map(|route| path.trim_end_matches(".json").strip_suffix(route))
     else {
-        return (if PROCESSES.contains(&path) { "" } else { path }, "");
+        return (if PROCESS_IDS.contains(&path) { "" } else { path }, "");
     };
-    let prefix = PROCESSES.iter().find_map(|process| before.strip_suffix(process)).unwrap_or(before);
+    let prefix = PROCESS_IDS.iter().find_map(|process| before.strip_suffix(process)).unwrap_or(before);
     path.split_at(prefix.len())
 }
 

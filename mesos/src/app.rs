@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-const UUID_LENGTH: usize = 36;
-
 /// Marathon's app id, Chronos's job, otherwise the task's name, which for Aurora is its job.
 /// A task whose name is unknown goes by its id.
 pub fn app_name(task_id: &str, task_name: &str, labels: &BTreeMap<String, String>) -> String {
@@ -27,20 +25,12 @@ fn marathon_app(task_id: &str) -> Option<String> {
     let (end, _) = task_id.match_indices('.').find(|(dot, _)| {
         let rest = &task_id[dot + 1..];
         let rest = ["instance-", "marathon-"].iter().find_map(|word| rest.strip_prefix(word)).unwrap_or(rest);
-        rest.split('.').next().is_some_and(is_uuid)
+        rest.split('.').next().is_some_and(|id| id.parse::<uuid::fmt::Hyphenated>().is_ok())
     })?;
     let path = &task_id[..end];
     let is_legal = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.');
     let is_app = path.split('_').all(|part| !part.is_empty() && part.bytes().all(is_legal));
     is_app.then(|| format!("/{}", path.replace('_', "/")))
-}
-
-fn is_uuid(text: &str) -> bool {
-    text.len() == UUID_LENGTH
-        && text.bytes().enumerate().all(|(index, byte)| match index {
-            8 | 13 | 18 | 23 => byte == b'-',
-            _ => byte.is_ascii_hexdigit(),
-        })
 }
 
 /// Reads `ct:DUE:ATTEMPT:JOB:ARGUMENTS`.

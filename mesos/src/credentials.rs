@@ -7,19 +7,19 @@ use base64::engine::general_purpose::STANDARD;
 use reqwest::header::HeaderValue;
 use reqwest::{Certificate, ClientBuilder, Identity};
 use serde_json::Value;
-use sidelight_proto::secret_file::{self, FileError};
+use sidelight_common::secret_file::{self, FileError};
 
 use crate::address::{Address, Daemon};
-use crate::http::SetupError;
+use crate::error::{SetupError, root_cause};
 
 /// The files for an agent or for the masters. All are optional, and are read again when they change.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Credentials {
-    /// For HTTP Basic authentication, in one of Mesos's own formats: `{"principal": …, "secret": …}`,
+    /// A login for HTTP Basic authentication, in one of Mesos's own formats: `{"principal": …, "secret": …}`,
     /// the first entry of `{"credentials": […]}`, or the line `PRINCIPAL SECRET` of older versions.
     pub basic_file: Option<PathBuf>,
-    /// Holds a whole `Authorization` value, for any other scheme.
+    /// It holds a whole `Authorization` value, for any other scheme.
     pub authorization_file: Option<PathBuf>,
     /// The authorities to trust, as PEM. Default: the system's.
     pub ca_file: Option<PathBuf>,
@@ -30,10 +30,10 @@ pub struct Credentials {
 }
 
 /// A line's number, where one is to blame, and what is wrong. It never quotes the file.
-type Mistake = (Option<usize>, String);
+type LoginError = (Option<usize>, String);
 
 impl Credentials {
-    /// What is left for an address that the operator did not name.
+    /// The same without secrets, for an address that the operator did not name.
     pub(crate) fn anonymous(&self) -> Self {
         Self { ca_file: self.ca_file.clone(), ..Self::default() }
     }
@@ -43,13 +43,13 @@ impl Credentials {
         [basic_file, authorization_file, ca_file, cert_file, key_file].into_iter().flatten().collect()
     }
 
-    pub(crate) fn is_for_tls(&self) -> bool {
+    pub(crate) fn has_tls_files(&self) -> bool {
         self.ca_file.is_some() || self.cert_file.is_some()
     }
 
     /// Refuses files that would be ignored, and so pass for a protection that is not there.
     pub(crate) fn check(&self, daemon: Daemon, addresses: &[Address]) -> Result<(), SetupError> {
-        let plain = addresses.iter().find(|address| self.is_for_tls() && !address.is_encrypted());
+        let plain = addresses.iter().find(|address| self.has_tls_files() && !address.is_https());
         Err(SetupError(if let Some(address) = plain {
             format!("TLS files are given, but {address} is not encrypted; write it with https://")
         } else if self.basic_file.is_some() && self.authorization_file.is_some() {
@@ -73,20 +73,23 @@ impl Credentials {
         Ok(Some(value))
     }
 
-    /// Finishes a client with the TLS files as they are now.
-    pub(crate) fn secure(&self, begin: fn() -> ClientBuilder) -> Result<reqwest::Client, FileError> {
+    /// Builds a client with the TLS files as they are now.
+    pub(crate) fn build_client(
+        &self,
+        new_builder: fn() -> ClientBuilder,
+    ) -> Result<reqwest::Client, FileError> {
         let authorities = self.ca_file.as_deref().map(read_authorities).transpose()?;
         let key_file = self.key_file.as_ref().or(self.cert_file.as_ref());
         let identity =
             self.cert_file.as_ref().zip(key_file).map(|(cert, key)| read_identity(cert, key)).transpose()?;
-        let builder = || identity.clone().into_iter().fold(begin(), ClientBuilder::identity);
+        let builder = || identity.clone().into_iter().fold(new_builder(), ClientBuilder::identity);
         let client = match authorities {
             Some(authorities) => builder().tls_certs_only(authorities).build(),
             // A host with no CA certificates can still speak plain HTTP.
             None => builder().build().or_else(|_| builder().tls_certs_only([]).build()),
         };
         client.map_err(|error| {
-            let cause = crate::http::root_cause(&error);
+            let cause = root_cause(&error);
             let problem = format!("TLS cannot be set up ({cause}); give the certificate's own key");
             FileError::new(key_file.map_or(Path::new("the key"), PathBuf::as_path), None, problem)
         })
@@ -94,7 +97,7 @@ impl Credentials {
 }
 
 fn read_authorities(path: &Path) -> Result<Vec<Certificate>, FileError> {
-    // For the sake of an error that names the file.
+    // The file is parsed here first, so that an error names it.
     secret_file::authorities(path)?;
     Ok(secret_file::certificates(path)?.iter().flat_map(|der| Certificate::from_der(der)).collect())
 }
@@ -124,7 +127,7 @@ fn read_login(path: &Path) -> Result<String, FileError> {
 }
 
 /// Gives `PRINCIPAL:SECRET`.
-pub(crate) fn parse_login(text: &str) -> Result<String, Mistake> {
+pub(crate) fn parse_login(text: &str) -> Result<String, LoginError> {
     let is_content = |line: &str| !line.is_empty() && !line.starts_with('#');
     let first = (1..).zip(text.lines().map(str::trim)).find(|(_, line)| is_content(line));
     let (number, line) = first.ok_or((None, "it is empty".to_owned()))?;

@@ -10,7 +10,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 /// Words that some builds of Mesos write where JSON needs a number.
-const BARE_WORDS: [&str; 6] = ["-Infinity", "Infinity", "NaN", "-inf", "inf", "nan"];
+const NON_FINITE_LITERALS: [&str; 6] = ["-Infinity", "Infinity", "NaN", "-inf", "inf", "nan"];
 
 /// A whole reply.
 #[derive(Debug)]
@@ -36,7 +36,7 @@ fn repair(text: &str) -> String {
     let mut rest = text.trim_start_matches('\u{feff}');
     let (mut in_string, mut escaped) = (false, false);
     while let Some(next) = rest.chars().next() {
-        if !in_string && let Some(word) = BARE_WORDS.iter().find(|word| rest.starts_with(**word)) {
+        if !in_string && let Some(word) = NON_FINITE_LITERALS.iter().find(|word| rest.starts_with(**word)) {
             repaired.extend(["\"", word, "\""]);
             rest = &rest[word.len()..];
             continue;

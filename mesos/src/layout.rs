@@ -20,7 +20,7 @@ pub struct Sandbox {
     pub framework_id: String,
     pub executor_id: String,
     pub container_id: String,
-    /// Relative to the work directory. It keeps the bytes of an id that is not UTF-8.
+    /// It is relative to the work directory, and keeps the bytes of an id that is not UTF-8.
     pub path: PathBuf,
 }
 

@@ -5,9 +5,7 @@ pub mod agent;
 pub mod app;
 pub mod checkpoint;
 pub mod credentials;
-#[cfg(test)]
-#[path = "../../tests/src/fuzz.rs"]
-mod fuzz;
+mod error;
 pub mod http;
 pub mod json;
 pub mod layout;

@@ -1,8 +1,9 @@
-//! Amounts of CPU, memory, disk and GPUs.
+//! Amounts of CPU, memory, disk and GPUs, and agents' attributes.
 
+use std::collections::BTreeMap;
 use std::ops::{Add, Sub};
 
-use crate::json::Json;
+use crate::json::{Json, Object};
 
 /// Bytes in what Mesos calls a megabyte.
 pub const MEGABYTE: f64 = 1_048_576.0;
@@ -27,16 +28,16 @@ impl Resources {
         let mut total = Self::default();
         for item in json.list().map(Json::object) {
             // A protobuf map is written as a list of pairs by some versions.
-            total.include(&item.any(&["name", "key"]).text(), scalar(item.any(&["scalar", "value"])));
+            total.add_named(&item.any(&["name", "key"]).text(), scalar(item.any(&["scalar", "value"])));
         }
         for (name, amount) in json.object().fields() {
-            total.include(name.trim_end_matches("_revocable"), scalar(amount));
+            total.add_named(name.trim_end_matches("_revocable"), scalar(amount));
         }
         total
     }
 
     /// Adds an amount given in Mesos's name and unit. Other names and negative amounts are ignored.
-    pub(crate) fn include(&mut self, name: &str, amount: Option<f64>) {
+    pub(crate) fn add_named(&mut self, name: &str, amount: Option<f64>) {
         let (total, unit) = match name {
             "cpus" => (&mut self.cpus, 1.0),
             "mem" => (&mut self.memory_bytes, MEGABYTE),
@@ -84,7 +85,7 @@ impl Add for Resources {
     }
 }
 
-/// Stops at zero.
+/// No amount falls below zero.
 impl Sub for Resources {
     type Output = Self;
 
@@ -97,6 +98,30 @@ impl std::iter::Sum for Resources {
     fn sum<I: Iterator<Item = Self>>(items: I) -> Self {
         items.fold(Self::default(), Add::add)
     }
+}
+
+/// Gives attributes in either form the text that the agent's `--attributes` would have.
+pub(crate) fn attributes(json: Json<'_>) -> BTreeMap<String, String> {
+    // A scalar attribute given as `106` is written `106.0`.
+    let plain = |value: Json<'_>| match value.number() {
+        Some(number) if !value.is_text() => number.to_string(),
+        _ => value.text(),
+    };
+    let typed = |attribute: &Object<'_>| match attribute.text("type").as_str() {
+        "RANGES" => {
+            let ranges = attribute.object("ranges").objects("range");
+            let ranges = ranges.map(|range| format!("{}-{}", range.text("begin"), range.text("end")));
+            format!("[{}]", ranges.collect::<Vec<_>>().join(", "))
+        }
+        "SET" => {
+            let items = attribute.object("set").get("item").list().map(Json::text);
+            format!("{{{}}}", items.collect::<Vec<_>>().join(", "))
+        }
+        _ => plain(attribute.any(&["scalar", "text"]).object().get("value")),
+    };
+    let summary = json.object();
+    let full = json.list().map(Json::object).map(|attribute| (attribute.text("name"), typed(&attribute)));
+    summary.fields().map(|(name, value)| (name.to_owned(), plain(value))).chain(full).collect()
 }
 
 #[cfg(test)]

@@ -93,10 +93,10 @@ pub struct Task {
     pub id: String,
     pub name: String,
     pub framework_id: String,
-    /// Empty for a command task, whose executor has the task's id.
+    /// It is empty for a command task, whose executor has the task's id.
     pub executor_id: String,
     pub agent_id: String,
-    /// Empty while the task is queued.
+    /// It is empty while the task is queued.
     pub state: String,
     /// The role that is charged.
     pub role: String,
@@ -104,7 +104,7 @@ pub struct Task {
     /// Explicit limits, which can be infinite.
     pub limits: Resources,
     pub labels: BTreeMap<String, String>,
-    /// Oldest first.
+    /// The oldest comes first.
     pub statuses: Vec<Status>,
     /// It runs under the Docker containerizer.
     pub docker: bool,

@@ -30,7 +30,7 @@ impl TlsProblem {
     pub(crate) fn find(mut error: &(dyn Error + 'static)) -> Option<Self> {
         loop {
             if let Some(error) = error.downcast_ref() {
-                return Self::of(error);
+                return Self::classify(error);
             }
             error = match error.downcast_ref::<io::Error>() {
                 Some(error) if error.to_string() == "tls handshake eof" => return Some(Self::HungUp),
@@ -41,7 +41,7 @@ impl TlsProblem {
         }
     }
 
-    fn of(error: &rustls::Error) -> Option<Self> {
+    fn classify(error: &rustls::Error) -> Option<Self> {
         use rustls::Error::{AlertReceived, InvalidCertificate, InvalidMessage, PeerIncompatible};
         Some(match error {
             AlertReceived(Alert::HandshakeFailure | Alert::InsufficientSecurity) => Self::NoCommonCipher,

@@ -16,7 +16,7 @@ pub struct AddressError {
 /// Turns `host`, `host:port` or a URL into `scheme://host:port`.
 pub fn server_url(text: &str) -> Result<String, AddressError> {
     let text = text.trim();
-    let refuse = |problem: &str| AddressError {
+    let invalid = |problem: &str| AddressError {
         // What comes before an `@` may be a password.
         text: text.rsplit('@').next().unwrap_or(text).to_owned(),
         problem: problem.to_owned(),
@@ -24,20 +24,20 @@ pub fn server_url(text: &str) -> Result<String, AddressError> {
     let has_scheme = text.contains("://");
     // A scheme with no default port, so that an explicit `:80` is not dropped.
     let url = Url::parse(&if has_scheme { text.to_owned() } else { format!("bare://{text}") })
-        .map_err(|error| refuse(&error.to_string()))?;
+        .map_err(|error| invalid(&error.to_string()))?;
     let scheme = if has_scheme { url.scheme() } else { "http" };
     if !matches!(scheme, "http" | "https") {
-        return Err(refuse("the scheme must be http or https"));
+        return Err(invalid("the scheme must be http or https"));
     }
     if !url.username().is_empty() || url.password().is_some() {
-        return Err(refuse("it must not hold credentials"));
+        return Err(invalid("it must not hold credentials"));
     }
     if !url.path().trim_matches('/').is_empty() || url.query().is_some() {
-        return Err(refuse("it must not have a path"));
+        return Err(invalid("it must not have a path"));
     }
-    let host = url.host_str().filter(|host| !host.is_empty()).ok_or_else(|| refuse("it has no host"))?;
+    let host = url.host_str().filter(|host| !host.is_empty()).ok_or_else(|| invalid("it has no host"))?;
     // Under the made-up scheme, any text passes for a host.
-    let host = url::Host::parse(host).map_err(|error| refuse(&error.to_string()))?;
+    let host = url::Host::parse(host).map_err(|error| invalid(&error.to_string()))?;
     Ok(format!("{scheme}://{host}:{}", url.port_or_known_default().unwrap_or(DEFAULT_PORT)))
 }
 

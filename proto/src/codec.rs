@@ -14,7 +14,7 @@ const SMALL_BYTES: usize = 64 << 10;
 
 /// Each stream has two buffers, which start small and grow as they need to. Waiting messages share
 /// a frame only up to 1 KiB, as larger frames make the receiver's connection double its buffer for good.
-fn buffers() -> BufferSettings {
+fn buffer_settings() -> BufferSettings {
     BufferSettings::new(256, 1 << 10)
 }
 
@@ -44,7 +44,7 @@ where
     type Decoder = Decoder<Received>;
 
     fn encoder(&mut self) -> Self::Encoder {
-        ProstEncoder::new(buffers())
+        ProstEncoder::new(buffer_settings())
     }
 
     fn decoder(&mut self) -> Self::Decoder {
@@ -69,6 +69,6 @@ impl<Received: Message + Default> tonic::codec::Decoder for Decoder<Received> {
     }
 
     fn buffer_settings(&self) -> BufferSettings {
-        buffers()
+        buffer_settings()
     }
 }

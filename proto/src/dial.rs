@@ -3,20 +3,20 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use sidelight_common::secret_file::{self, FileError};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::transport::{ClientTlsConfig, Endpoint, Identity};
 use tonic::{Request, Status};
 
 use crate::address::{AddressError, server_url};
-use crate::secret_file::{self, FileError};
 use crate::servers::Target;
 
 /// The files that a client proves itself with, and checks the server against. All are optional.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Credentials {
-    /// Holds a bearer token.
+    /// It holds a bearer token.
     pub token_file: Option<PathBuf>,
     /// The authorities to trust, as PEM. Default: the system's.
     pub ca_file: Option<PathBuf>,
@@ -109,16 +109,12 @@ impl Credentials {
     fn tls(&self) -> Result<ClientTlsConfig, FileError> {
         let roots = match &self.ca_file {
             Some(path) => secret_file::authorities(path)?,
-            None => {
-                let mut roots = rustls::RootCertStore::empty();
-                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-                roots
-            }
+            None => secret_file::system_authorities(),
         };
         let tls = ClientTlsConfig::new().trust_anchors(roots.roots);
         let Some(cert_file) = &self.cert_file else { return Ok(tls) };
         let key_file = self.key_file.as_ref().unwrap_or(cert_file);
-        // For the sake of errors that name the file.
+        // The files are parsed here first, so that an error names the file.
         secret_file::certificates(cert_file)?;
         secret_file::private_key(key_file)?;
         Ok(tls.identity(Identity::from_pem(secret_file::text(cert_file)?, secret_file::text(key_file)?)))

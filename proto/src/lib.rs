@@ -3,16 +3,17 @@
 pub mod address;
 mod codec;
 pub mod dial;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzz_checks;
 pub mod json;
-#[doc(hidden)]
-pub mod process;
-#[doc(hidden)]
-pub mod reload;
-#[doc(hidden)]
-pub mod secret_file;
 pub mod servers;
 pub mod text;
 pub mod time;
+
+// Release 0.1 had these here.
+#[doc(hidden)]
+pub use sidelight_common::{process, reload, secret_file};
 
 /// The public API, package `sidelight.v1`.
 pub mod v1 {

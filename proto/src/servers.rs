@@ -10,7 +10,7 @@ use crate::address::{AddressError, server_url};
 
 /// A name that takes longer is looked up again when it is dialled.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
-/// Of one name's addresses.
+/// At most this many of one name's addresses are dialled.
 const MAX_ADDRESSES: usize = 64;
 
 /// One or more aggregators' addresses.
@@ -27,14 +27,14 @@ pub struct Target {
     /// Its place in the list. A load balancer that is listed twice counts as two.
     entry: usize,
     pub(crate) url: String,
-    /// Set if the URL's name stands for several machines.
+    /// It is set if the URL's name stands for several machines.
     pub(crate) socket: Option<SocketAddr>,
 }
 
 impl Servers {
     /// Reads addresses between commas.
     pub fn parse(list: &str) -> Result<Self, AddressError> {
-        // A password may hold a comma, and only the whole text's refusal hides all of it.
+        // A password may hold a comma, and only the error for the whole text hides all of it.
         if list.contains('@') {
             server_url(list)?;
         }
@@ -49,18 +49,18 @@ impl Servers {
 
     /// Looks the names up, and gives at least one target, in this client's order of preference.
     pub async fn targets(&self) -> Vec<Target> {
-        self.arrange(join_all(self.urls.iter().map(|url| look_up(url))).await)
+        self.order_targets(join_all(self.urls.iter().map(|url| resolve(url))).await)
     }
 
-    fn arrange(&self, found: Vec<Vec<SocketAddr>>) -> Vec<Target> {
+    fn order_targets(&self, found: Vec<Vec<SocketAddr>>) -> Vec<Target> {
         let mut targets = Vec::new();
         for (entry, (url, mut sockets)) in self.urls.iter().zip(found).enumerate() {
             sockets.sort();
             sockets.dedup();
             let target = |socket| Target { entry, url: url.clone(), socket };
             // One address of each IP version is one machine, and dialling by name tries both.
-            let of_version_4 = sockets.iter().filter(|socket| socket.is_ipv4()).count();
-            if of_version_4.max(sockets.len() - of_version_4) > 1 {
+            let ipv4_count = sockets.iter().filter(|socket| socket.is_ipv4()).count();
+            if ipv4_count.max(sockets.len() - ipv4_count) > 1 {
                 targets.extend(sockets.into_iter().take(MAX_ADDRESSES).map(Some).map(target));
             } else {
                 targets.push(target(None));
@@ -73,7 +73,7 @@ impl Servers {
     }
 }
 
-async fn look_up(url: &str) -> Vec<SocketAddr> {
+async fn resolve(url: &str) -> Vec<SocketAddr> {
     let host_and_port = url.split_once("://").map_or(url, |(_, rest)| rest);
     match tokio::time::timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host(host_and_port)).await {
         Ok(Ok(found)) => found.collect(),
@@ -111,7 +111,7 @@ mod tests {
     fn a_name_is_split_only_if_it_stands_for_several_machines() {
         let found =
             vec![sockets(&["127.0.0.1:1", "[::1]:1"]), sockets(&["127.0.0.2:1", "127.0.0.3:1"]), vec![]];
-        let targets = Servers::parse("one:1, many:1,unknown:1").unwrap().arrange(found);
+        let targets = Servers::parse("one:1, many:1,unknown:1").unwrap().order_targets(found);
         let mut names: Vec<_> = targets.iter().map(Target::to_string).collect();
         names.sort();
         assert_eq!(
@@ -127,7 +127,7 @@ mod tests {
     fn clients_spread_evenly_over_first_and_second_choices() {
         let mut counts = HashMap::<_, u32>::new();
         for seed in 0..6000 {
-            let order = Servers { seed, ..Servers::parse("a,b,c").unwrap() }.arrange(vec![vec![]; 3]);
+            let order = Servers { seed, ..Servers::parse("a,b,c").unwrap() }.order_targets(vec![vec![]; 3]);
             *counts.entry((order[0].entry, order[1].entry)).or_default() += 1;
         }
         assert!(counts.len() == 6 && counts.values().all(|count| (850..1150).contains(count)), "{counts:?}");

@@ -8,15 +8,15 @@ pub const MAX_TEXT_BYTES: usize = 4096;
 /// The most labels that are kept of one task.
 pub const MAX_LABELS: usize = 256;
 
-const CUT_MARK: &str = "…";
+const ELLIPSIS: &str = "…";
 
 /// The text in at most `bytes`. One that had to be cut ends in an ellipsis.
 pub fn shorten(text: &str, bytes: usize) -> Cow<'_, str> {
     if text.len() <= bytes {
         return Cow::Borrowed(text);
     }
-    let kept = &text[..text.floor_char_boundary(bytes.saturating_sub(CUT_MARK.len()))];
-    Cow::Owned(format!("{kept}{CUT_MARK}"))
+    let kept = &text[..text.floor_char_boundary(bytes.saturating_sub(ELLIPSIS.len()))];
+    Cow::Owned(format!("{kept}{ELLIPSIS}"))
 }
 
 #[cfg(test)]

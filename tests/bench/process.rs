@@ -119,7 +119,7 @@ pub(crate) async fn channel(address: SocketAddr) -> Result<Channel> {
 }
 
 pub(crate) fn http_client() -> Result<reqwest::Client> {
-    let _ = sidelight_proto::secret_file::crypto().install_default();
+    let _ = sidelight_common::secret_file::crypto().install_default();
     Ok(reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?)
 }
 

@@ -49,10 +49,11 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
             met: true,
         });
     };
-    let Some((store, blocks)) = servers::fresh_store() else {
+    if std::env::var_os("SIDELIGHT_TEST_STORE").is_none() {
         add("PostgreSQL and S3", "not measured: run the benchmark under `.ci/servers`".into());
         return Ok(());
-    };
+    }
+    let (store, blocks) = servers::fresh_store();
     let (bucket, endpoint) = blocks.split_once("endpoint=http://").context("S3 must be on plain HTTP")?;
     let (meter, postgres) = (Meter::start(endpoint.parse()?).await?, Postgres::new(&store)?);
     let flags = ["--store", &store, "--blocks", &format!("{bucket}endpoint=http://{}", meter.address)];

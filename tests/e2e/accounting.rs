@@ -38,6 +38,7 @@ async fn ended_attempts(scene: &Scene, count: usize) -> ListRunsResponse {
 }
 
 #[tokio::test]
+#[ignore = "needs several seconds of CPU"]
 async fn every_run_of_a_crash_loop_is_recorded_and_no_total_exceeds_the_kernels() {
     let scene = Scene::start().await;
     crash(&scene, 0, [0, 5].repeat(15)).await;

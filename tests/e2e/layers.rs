@@ -1,4 +1,4 @@
-//! Holds the aggregator's source to the layers of docs/architecture.md.
+//! Holds the source to the layers of docs/architecture.md, and keeps every crate free of import cycles.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -7,11 +7,12 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-/// From the bottom up. A layer may import those of earlier lines, and none of its own line.
+const CRATES: [&str; 7] = ["agent-sidecar", "aggregator", "cli", "common", "demo", "mesos", "proto"];
+/// The aggregator's, from the bottom up. A layer may import those of earlier lines, and none of its own line.
 const LAYERS: [&[&str]; 7] =
     [&["model"], &["codec"], &["store"], &["state"], &["query", "ingest", "jobs"], &["api"], &["wiring"]];
-/// How the names of some crates begin, each with the layers that may use them.
-const CRATES: [(&str, &[&str]); 5] = [
+/// How the names of some libraries begin, each with the layers that may use them.
+const LIBRARIES: [(&str, &[&str]); 5] = [
     ("axum", &["api"]),
     ("tonic", &["api"]),
     ("rusqlite", &["store"]),
@@ -19,119 +20,200 @@ const CRATES: [(&str, &[&str]); 5] = [
     ("tokio", &["store", "state", "query", "ingest", "jobs", "api", "wiring"]),
 ];
 
-static CRATE_NAMES: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[^\w:]([a-z_]+)::").unwrap());
+static NOT_CODE: LazyLock<Regex> = LazyLock::new(|| {
+    let raw = r##"(?-u:\b)r(?:#"(?s:.*?)"#|"[^"]*")"##;
+    Regex::new(&[raw, "//[^\n]*", r#""(?s:\\.|[^"\\])*""#, r"'(?:\\.|[^'\\])'"].join("|")).unwrap()
+});
+static TESTS: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?ms)^#\[cfg\(test\)\]\n(?:[^\n{]*(?:\{[^\n]*\})?;$|.*?^\})").unwrap());
+static USES: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?m)^ *(pub\S* )?use ([^;]*);").unwrap());
 static PATHS: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"(?-u:\b)((?:crate|super)(?:::\w+)*)(?:::\{([^}]*)\})?").unwrap());
+    LazyLock::new(|| Regex::new(r"(?-u)[\s(\[{<&!|*,=+-](?:\.\.)?(\w+(?:::\w+)*)").unwrap());
 
-type ModulePath = Vec<String>;
+type ItemPath = Vec<String>;
 
-fn height(layer: &str) -> Option<usize> {
-    LAYERS.iter().position(|line| line.contains(&layer))
+/// One file of the product.
+#[derive(Default)]
+struct Module {
+    /// What each name that a `use` brings in stands for.
+    bindings: BTreeMap<String, ItemPath>,
+    /// The paths that it names, as they are written.
+    named: BTreeSet<ItemPath>,
 }
 
-/// The product's files below a folder, each with its text up to its tests and without its comments.
-fn read(folder: &Path, parent: &[String], files: &mut BTreeMap<ModulePath, String>) {
-    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
-        let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
-        if name.ends_with("tests") || ["testing", "fuzz_checks", "lib"].contains(&name.as_str()) {
-            continue;
+impl Module {
+    fn parse(text: &str) -> Self {
+        let (code, mut module) = (NOT_CODE.replace_all(text, " "), Self::default());
+        let code = TESTS.replace_all(&code, "");
+        let split =
+            |path: &str| -> ItemPath { path.split("::").map(|name| name.trim().to_owned()).collect() };
+        for found in USES.captures_iter(&code) {
+            assert!(found[2].matches('{').count() < 2, "unnest {}", &found[0]);
+            let (prefix, list) = found[2].split_once('{').unwrap_or(("", &found[2]));
+            for item in list.trim_end_matches('}').split(',').map(str::trim).filter(|item| !item.is_empty()) {
+                let (item, alias) =
+                    item.split_once(" as ").map_or((item, None), |(item, alias)| (item, Some(alias)));
+                let path = split(format!("{prefix}{item}").trim_end_matches("::self"));
+                module.bindings.insert(alias.unwrap_or(path.last().unwrap()).to_owned(), path.clone());
+                // To export a child's item again is not to use it.
+                let is_facade = found.get(1).is_some() && !["crate", "super"].contains(&&*path[0]);
+                let is_library = LIBRARIES.iter().any(|(library, _)| path[0].starts_with(library));
+                module.named.extend((!is_facade || is_library).then_some(path));
+            }
         }
-        let module = if name == "mod" { parent.to_vec() } else { [parent, &[name]].concat() };
-        if path.is_dir() {
-            read(&path, &module, files);
-        } else if path.extension().is_some_and(|extension| extension == "rs") {
-            let text = fs::read_to_string(&path).unwrap();
-            let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap().lines();
-            files.insert(module, code.filter(|line| !line.trim_start().starts_with("//")).collect());
-        }
+        module.named.extend(PATHS.captures_iter(&USES.replace_all(&code, "")).map(|found| split(&found[1])));
+        module
     }
 }
 
-/// Every path in the crate that a module's code names, from the crate's root.
-fn imports(module: &[String], code: &str) -> Vec<ModulePath> {
-    let mut found = Vec::new();
-    for path in PATHS.captures_iter(code) {
-        assert!(path[0].matches('{').count() < 2, "unnest {}", &path[0]);
-        for last in path.get(2).map_or("", |list| list.as_str()).split(',') {
-            let mut target = module.to_vec();
-            for name in path[1].split("::").chain(last.trim().split("::")) {
-                match name {
-                    "crate" => target.clear(),
-                    "super" => drop(target.pop()),
-                    "" | "self" => {}
-                    name => target.push(name.to_owned()),
+/// By the path from the crate's root.
+#[derive(Default)]
+struct Crate(BTreeMap<ItemPath, Module>);
+
+impl Crate {
+    fn load(name: &str) -> Self {
+        let mut modules = Self::default();
+        modules.read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(name).join("src"), &[]);
+        assert!(modules.0.len() > 3, "only {} files were found in {name}", modules.0.len());
+        modules
+    }
+
+    fn read(&mut self, folder: &Path, parent: &[String]) {
+        for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+            let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
+            if name.ends_with("tests") || ["testing", "fuzz_checks", "traces", "main"].contains(&&*name) {
+                continue;
+            }
+            let module =
+                if name == "mod" || name == "lib" { parent.to_vec() } else { [parent, &[name]].concat() };
+            if path.is_dir() {
+                self.read(&path, &module);
+            } else if path.extension().is_some_and(|extension| extension == "rs") {
+                self.0.insert(module, Module::parse(&fs::read_to_string(&path).unwrap()));
+            }
+        }
+    }
+
+    /// The module that defines what `path` names in `module`, however often that is exported again.
+    fn resolve(&self, module: &[String], path: &[String]) -> Option<ItemPath> {
+        let mut current = module.to_vec();
+        for (index, name) in path.iter().enumerate() {
+            let child = [&current[..], std::slice::from_ref(name)].concat();
+            let binding = self.0.get(&current)?.bindings.get(name).filter(|bound| bound[0] != *name);
+            match (name.as_str(), binding) {
+                ("crate", _) => current.clear(),
+                ("super", _) => drop(current.pop()),
+                ("self", _) => {}
+                _ if self.0.contains_key(&child) => current = child,
+                (_, Some(bound)) => return self.resolve(&current, &[bound, &path[index + 1..]].concat()),
+                _ => return (index > 0).then_some(current),
+            }
+        }
+        None
+    }
+
+    /// For each module, the others whose items it uses.
+    fn imports(&self) -> BTreeMap<&ItemPath, BTreeSet<ItemPath>> {
+        let of = |(path, module): (&ItemPath, &Module)| -> BTreeSet<_> {
+            module
+                .named
+                .iter()
+                .filter_map(|named| self.resolve(path, named))
+                .filter(|to| to != path)
+                .collect()
+        };
+        self.0.keys().zip(self.0.iter().map(of)).collect()
+    }
+
+    fn cycles(&self) -> Vec<String> {
+        let (imports, mut found) = (self.imports(), Vec::new());
+        for (start, targets) in &imports {
+            // Each module that is reached, with the import of `start` that leads there.
+            let (mut seen, mut pending) = (BTreeSet::new(), Vec::from_iter(targets.iter().zip(targets)));
+            while let Some((module, first)) = pending.pop() {
+                if module == *start {
+                    found.push(format!("{} imports {} in a cycle", show(start), show(first)));
+                    break;
+                } else if seen.insert(module) {
+                    pending.extend(imports[module].iter().map(|next| (next, first)));
                 }
             }
-            found.push(target);
         }
+        found
     }
-    found.retain(|target| !target.is_empty());
-    found
-}
 
-/// Within a layer, a module is one of its files or folders. The layer's own `mod.rs` is none.
-fn violations(files: &BTreeMap<ModulePath, String>) -> BTreeSet<String> {
-    let (mut found, mut edges) = (BTreeSet::new(), BTreeSet::new());
-    for (module, code) in files {
-        let (name, own) = (module.join("::"), height(&module[0]).expect("every file is in a layer"));
-        for used in CRATE_NAMES.captures_iter(code) {
-            let rule = CRATES.iter().find(|(library, _)| used[1].starts_with(library));
-            if rule.is_some_and(|(_, layers)| !layers.contains(&module[0].as_str())) {
-                found.insert(format!("{name} uses {}", &used[1]));
+    fn layer_violations(&self) -> Vec<String> {
+        let height = |path: &[String]| match path.first() {
+            Some(layer) => {
+                LAYERS.iter().position(|line| line.contains(&&**layer)).expect("it is in no layer")
+            }
+            None => LAYERS.len(),
+        };
+        let mut found = Vec::new();
+        for (path, targets) in self.imports().into_iter().filter(|(path, _)| !path.is_empty()) {
+            let is_forbidden = |to: &&ItemPath| to.first() != path.first() && height(to) >= height(path);
+            found.extend(
+                targets.iter().filter(is_forbidden).map(|to| format!("{} imports {}", show(path), show(to))),
+            );
+            for named in self.0[path].named.iter().filter(|named| named.len() > 1) {
+                let rule = LIBRARIES.iter().find(|(library, _)| named[0].starts_with(library));
+                if rule.is_some_and(|(_, layers)| !layers.contains(&&*path[0])) {
+                    found.push(format!("{} uses {}", show(path), named[0]));
+                }
             }
         }
-        for target in imports(module, code) {
-            if target[0] != module[0] && height(&target[0]).is_none_or(|other| other >= own) {
-                found.insert(format!("{name} imports {}", target.join("::")));
-            } else if let (Some(from), Some(to)) = (module.get(..2), target.get(..2))
-                && from != to
-                && files.contains_key(to)
-            {
-                edges.insert((from.join("::"), to.join("::")));
-            }
-        }
+        found
     }
-    let in_cycles = edges.iter().filter(|(from, to)| reachable(&edges, to).contains(from));
-    found.extend(in_cycles.map(|(from, to)| format!("{from} imports {to} in a cycle")));
-    found
 }
 
-fn reachable<'a>(edges: &'a BTreeSet<(String, String)>, start: &'a String) -> BTreeSet<&'a String> {
-    let (mut seen, mut pending) = (BTreeSet::new(), vec![start]);
-    while let Some(module) = pending.pop() {
-        if seen.insert(module) {
-            pending.extend(edges.iter().filter(|(from, _)| from == module).map(|(_, to)| to));
-        }
-    }
-    seen
+fn show(path: &[String]) -> String {
+    if path.is_empty() { "lib".into() } else { path.join("::") }
 }
 
 #[test]
-fn no_module_of_the_aggregator_imports_upwards_or_in_a_cycle() {
-    let mut files = BTreeMap::new();
-    read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../aggregator/src"), &[], &mut files);
-    assert!(files.len() > 100, "only {} files were found", files.len());
-    let found = violations(&files);
-    assert!(found.is_empty(), "{found:#?}");
+fn no_module_imports_upwards_or_in_a_cycle() {
+    for name in CRATES {
+        let modules = Crate::load(name);
+        let mut found = modules.cycles();
+        found.extend(if name == "aggregator" { modules.layer_violations() } else { Vec::new() });
+        assert!(found.is_empty(), "in {name}: {found:#?}");
+    }
 }
 
 #[test]
 fn each_kind_of_violation_is_found() {
     let files = [
-        ("model::run", "use crate::store::Store; use tonic_health::Status;"),
-        ("query::usage", "use crate::{model::run, jobs}; crate::Config::new(); rusqlite::version();"),
-        ("state::live", "use super::{overview, run};"),
-        ("state::overview", "use crate::state::live::Live; use crate::model::run::Run;"),
+        ("", "pub struct Config;"),
+        ("codec", "pub(crate) use tonic::Status;\npub(crate) use crate::store::Store;"),
+        ("jobs", "fn run() {}"),
+        ("model", "pub(crate) use self::run::Run;"),
+        ("model::run", "use crate::store::Store;\nuse tonic_health::Status;"),
+        (
+            "query",
+            "use crate::{jobs, model};\nfn f() { jobs::run(); crate::Config::new(); rusqlite::version(); }",
+        ),
+        ("state", "pub(crate) use self::live::Live;\nstruct Shared;"),
+        ("state::live", "use super::overview as sums;\nfn f() { sums::add(); }"),
+        ("state::overview", "use crate::state::Live;\nuse crate::model::Run;"),
+        (
+            "store",
+            "// crate::jobs::run\nconst S: &str = \"crate::jobs::run\";\n#[cfg(test)]\nuse crate::jobs::run;",
+        ),
     ];
-    let files = files.map(|(name, code)| (name.split("::").map(str::to_owned).collect(), code.to_owned()));
-    let expected = [
-        "model::run imports store::Store",
+    let path = |name: &str| name.split_terminator("::").map(str::to_owned).collect();
+    let modules = Crate(files.map(|(name, code)| (path(name), Module::parse(code))).into());
+    let upwards = [
+        "codec imports store",
+        "codec uses tonic",
+        "model::run imports store",
         "model::run uses tonic_health",
-        "query::usage imports Config::new",
-        "query::usage imports jobs",
-        "query::usage uses rusqlite",
-        "state::live imports state::overview in a cycle",
-        "state::overview imports state::live in a cycle",
+        "query imports lib",
+        "query imports jobs",
+        "query uses rusqlite",
     ];
-    assert_eq!(Vec::from_iter(violations(&files.into())), expected);
+    assert_eq!(modules.layer_violations(), upwards);
+    assert_eq!(
+        modules.cycles(),
+        ["state::live imports state::overview in a cycle", "state::overview imports state::live in a cycle"]
+    );
 }

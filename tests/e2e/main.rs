@@ -2,7 +2,9 @@
 
 mod accounting;
 mod bad_input;
+mod commands;
 mod conformance;
+mod faults;
 mod layers;
 mod no_harm;
 mod public_replies;

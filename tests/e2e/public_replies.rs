@@ -8,15 +8,10 @@ use sidelight_tests::{FakeAgent, Replies, Sidecar, Sidelight, assert_near, until
 
 const MB: f64 = 1_048_576.0;
 
-/// Reads a file below `$SIDELIGHT_PUBLIC_DATA/replies`, or skips the test.
-macro_rules! public {
-    ($path:expr) => {{
-        let Some(folder) = std::env::var_os("SIDELIGHT_PUBLIC_DATA") else {
-            return println!("skipped: SIDELIGHT_PUBLIC_DATA is not set");
-        };
-        let path = std::path::Path::new(&folder).join("replies").join($path);
-        serde_json::from_slice::<Value>(&std::fs::read(path).unwrap()).unwrap()
-    }};
+/// Reads a file below `$SIDELIGHT_PUBLIC_DATA/replies`.
+fn public(path: &str) -> Value {
+    let path = format!("{}/replies/{path}", sidelight_tests::required("SIDELIGHT_PUBLIC_DATA"));
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }
 
 /// A `/state` that lists these executors, given as framework id, executor id and container id.
@@ -77,9 +72,10 @@ fn is_measured(run: &Run) -> bool {
 }
 
 #[tokio::test]
+#[ignore = "needs SIDELIGHT_PUBLIC_DATA"]
 async fn the_diamond_pair_gives_half_a_core() {
-    let first = public!("python-diamond-Diamond/slave_monitor_statistics_cpus_utilisation.json");
-    let next = public!("python-diamond-Diamond/slave_monitor_statistics_cpus_utilisation_next.json");
+    let first = public("python-diamond-Diamond/slave_monitor_statistics_cpus_utilisation.json");
+    let next = public("python-diamond-Diamond/slave_monitor_statistics_cpus_utilisation_next.json");
     let state = state_for("0.21.0", &first);
     let served = Served::start(vec![("/state", state.clone()), ("/monitor/statistics", first)]).await;
     served.run(("run", "first"), is_measured).await;
@@ -95,9 +91,10 @@ async fn the_diamond_pair_gives_half_a_core() {
 }
 
 #[tokio::test]
+#[ignore = "needs SIDELIGHT_PUBLIC_DATA"]
 async fn the_diamond_pair_needs_no_state() {
-    let first = public!("python-diamond-Diamond/slave_monitor_statistics_cpus_utilisation.json");
-    let next = public!("python-diamond-Diamond/slave_monitor_statistics_cpus_utilisation_next.json");
+    let first = public("python-diamond-Diamond/slave_monitor_statistics_cpus_utilisation.json");
+    let next = public("python-diamond-Diamond/slave_monitor_statistics_cpus_utilisation_next.json");
     let served = Served::start(vec![("/monitor/statistics", first)]).await;
     let runs = async || served.sidelight.runs(&[]).await.runs;
     until(runs, |runs| runs.len() == 2 && runs.iter().all(is_measured)).await;
@@ -109,9 +106,10 @@ async fn the_diamond_pair_needs_no_state() {
 }
 
 #[tokio::test]
+#[ignore = "needs SIDELIGHT_PUBLIC_DATA"]
 async fn mesos_0_19_statistics_join_their_state() {
-    let state = public!("mesosphere-backup-mesos-cli/slave_state.json");
-    let statistics = public!("mesosphere-backup-mesos-cli/slave_statistics.json");
+    let state = public("mesosphere-backup-mesos-cli/slave_state.json");
+    let statistics = public("mesosphere-backup-mesos-cli/slave_statistics.json");
     let served = Served::start(vec![("/state", state), ("/monitor/statistics", statistics)]).await;
     let run = served.run(("task", "app-215.3e6a099c-fcba-11e3-8b67-b6f6cc110ef2"), is_measured).await;
     assert_eq!(run.container_id, "3db4a3e8-52c7-4b3f-8a30-f9cb0dc3d6ba");
@@ -124,8 +122,9 @@ async fn mesos_0_19_statistics_join_their_state() {
 }
 
 #[tokio::test]
+#[ignore = "needs SIDELIGHT_PUBLIC_DATA"]
 async fn mesos_0_22_allocation_leaves_out_the_allowance() {
-    let state = public!("DataDog-dd-agent/agent-state.json");
+    let state = public("DataDog-dd-agent/agent-state.json");
     let served = Served::start(vec![("/state", state), ("/monitor/statistics", json!([]))]).await;
     let run = served.run(("task", "hello.dc130e23-df88-11e4-b9ec-080027fc1312"), |_| true).await;
     assert_eq!((run.framework_name.as_str(), run.cpu_accuracy()), ("marathon", CpuAccuracy::Unmeasured));
@@ -135,8 +134,9 @@ async fn mesos_0_22_allocation_leaves_out_the_allowance() {
 }
 
 #[tokio::test]
+#[ignore = "needs SIDELIGHT_PUBLIC_DATA"]
 async fn an_aurora_task_is_joined_to_its_executor_and_job() {
-    let state = public!("python-diamond-Diamond/mesos_cgroup-state.json");
+    let state = public("python-diamond-Diamond/mesos_cgroup-state.json");
     let served = Served::start(vec![("/state", state), ("/monitor/statistics", json!([]))]).await;
     let run = served.run(("app", "ROLE/ENVIRONMENT/TASK"), |_| true).await;
     assert_eq!(run.container_id, "b0d5971e-915c-414b-aa25-0da46e64ff4e");
@@ -145,8 +145,9 @@ async fn an_aurora_task_is_joined_to_its_executor_and_job() {
 }
 
 #[tokio::test]
+#[ignore = "needs SIDELIGHT_PUBLIC_DATA"]
 async fn a_container_without_statistics_costs_only_its_own_figures() {
-    let containers = public!("dcos-dcos-metrics/container-metrics-no-statistics.json");
+    let containers = public("dcos-dcos-metrics/container-metrics-no-statistics.json");
     let served =
         Served::start(vec![("/state", state_for("1.3.0", &containers)), ("/containers", containers)]).await;
     let measured = served.run(("run", "e4faacb2-f69f-4ea1-9d96-eb06fea75eef"), is_measured).await;
@@ -158,8 +159,9 @@ async fn a_container_without_statistics_costs_only_its_own_figures() {
 }
 
 #[tokio::test]
+#[ignore = "needs SIDELIGHT_PUBLIC_DATA"]
 async fn statistics_without_a_timestamp_are_timed_by_the_sidecar() {
-    let containers = public!("dcos-dcos-metrics/container-metrics-blkio.json");
+    let containers = public("dcos-dcos-metrics/container-metrics-blkio.json");
     let served =
         Served::start(vec![("/state", state_for("1.4.0", &containers)), ("/containers", containers)]).await;
     let total = until(async || served.total().await, |total| total.containers_measured == 1).await;
@@ -169,8 +171,9 @@ async fn statistics_without_a_timestamp_are_timed_by_the_sidecar() {
 }
 
 #[tokio::test]
+#[ignore = "needs SIDELIGHT_PUBLIC_DATA"]
 async fn get_containers_gives_request_and_limit_apart() {
-    let containers = public!("dcos-telegraf/get_containers-blkio_throttling.json");
+    let containers = public("dcos-telegraf/get_containers-blkio_throttling.json");
     let mut state = state("1.10.0", [["framework.id", "executor.id", "abc123"]]);
     // Flags that name no isolator would mean that no limit is enforced.
     state.as_object_mut().unwrap().remove("flags");
@@ -182,8 +185,9 @@ async fn get_containers_gives_request_and_limit_apart() {
 }
 
 #[tokio::test]
+#[ignore = "needs SIDELIGHT_PUBLIC_DATA"]
 async fn get_containers_without_a_list_is_an_idle_agent() {
-    let containers = public!("dcos-telegraf/get_containers-empty.json");
+    let containers = public("dcos-telegraf/get_containers-empty.json");
     let served = Served::start(vec![("/state", state("1.5.0", [])), ("GET_CONTAINERS", containers)]).await;
     served.sidelight.until_reporting(1).await;
     let total = served.total().await;
@@ -191,8 +195,9 @@ async fn get_containers_without_a_list_is_an_idle_agent() {
 }
 
 #[tokio::test]
+#[ignore = "needs SIDELIGHT_PUBLIC_DATA"]
 async fn get_state_names_the_task_of_a_nested_container() {
-    let get_state = public!("dcos-telegraf/get_state-nested.json");
+    let get_state = public("dcos-telegraf/get_state-nested.json");
     let containers = json!({ "type": "GET_CONTAINERS", "get_containers": { "containers": [
         { "container_id": { "value": "xyz123" }, "framework_id": { "value": "framework.id" }, "executor_id": { "value": "executor.id" } },
         { "container_id": { "value": "abc123" }, "container_status": { "container_id": { "value": "abc123", "parent": { "value": "xyz123" } } } },

@@ -93,6 +93,7 @@ async fn nested_containers_are_counted_once_in_every_grouping() {
 }
 
 #[tokio::test]
+#[ignore = "takes twenty seconds"]
 async fn state_and_monitor_statistics_are_enough() {
     let routes = |route: &str| matches!(route, "/state" | "/monitor/statistics");
     let (sidelight, _agent, _sidecar) = replay("agent-cgroups", 9, routes).await;

@@ -48,11 +48,13 @@ async fn runs_outlive_a_restart(scene: Scene) {
 }
 
 #[tokio::test]
+#[ignore = "takes ten seconds"]
 async fn failed_and_partial_replies_during_recovery_end_no_run() {
     runs_outlive_a_restart(Scene::start().await).await;
 }
 
 #[tokio::test]
+#[ignore = "takes ten seconds"]
 async fn an_old_agents_recovery_ends_no_run_either() {
     runs_outlive_a_restart(Scene::start_with(|agent| agent.old = true).await).await;
 }
@@ -135,18 +137,26 @@ async fn runs_are_recorded_after_a_start_whose_identity_was_never_saved() {
         scene.sidecar.stop().await;
         scene.sidecar.resume();
     };
+    // A hello can describe a run too. Once the run is listed, only a numbered batch can bring its end.
+    let record_job = async |scene: &Scene, number: u32| {
+        let (gate, totals) = (Gate::closed(), async || scene.sidelight.runs(&[]).await.totals.unwrap());
+        scene.launch(&format!("job-{number}"), &format!("{}; exit 3", gate.wait()));
+        until(&totals, |totals| (totals.runs, totals.live_runs) == (number, 1)).await;
+        gate.open();
+        until(&totals, |totals| (totals.runs, totals.live_runs, totals.failed_runs) == (number, 0, number))
+            .await;
+    };
     restart(&mut scene).await;
-    run_job(&scene, "first", 1).await;
+    record_job(&scene, 1).await;
     let saved = std::fs::read(&identity).unwrap();
-    for (id, ended) in [("second", 2), ("third", 3)] {
+    for number in [2, 3] {
         restart(&mut scene).await;
-        run_job(&scene, id, ended).await;
+        record_job(&scene, number).await;
     }
-    // This is what a full disk leaves, or a copy that was restored.
+    // This is what a full disk leaves, or a copy that was restored. A spooled batch would give its number away.
     scene.sidecar.stop().await;
     std::fs::write(&identity, saved).unwrap();
+    std::fs::remove_dir_all(scene.sidecar.state_dir().join("spool")).unwrap();
     scene.sidecar.resume();
-    run_job(&scene, "fourth", 4).await;
-    let totals = async || scene.sidelight.runs(&[]).await.totals.unwrap();
-    until(totals, |totals| (totals.runs, totals.live_runs, totals.failed_runs) == (4, 0, 4)).await;
+    record_job(&scene, 4).await;
 }

@@ -4,15 +4,13 @@
 mod output;
 mod replay;
 mod scene;
-pub mod servers;
 mod sidelight;
-mod waiting;
 
 pub use output::{Output, Reader};
 pub use replay::{FakeAgent, Recording, Replies};
 pub use scene::{Gate, Scene};
 pub use sidelight::{Sidecar, Sidelight, http_get, select};
-pub use waiting::{soon, until};
+pub use sidelight_test_support::{required, servers, soon, until};
 
 /// Asserts that a figure is known and within `tolerance` of the right one.
 #[track_caller]

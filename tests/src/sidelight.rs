@@ -42,7 +42,7 @@ pub fn select(pairs: &[(&str, &str)]) -> Option<Selector> {
 /// The status and body, if the server answers.
 pub async fn http_get(url: &str) -> Option<(u16, String)> {
     // reqwest wants a TLS provider even for plain HTTP.
-    let _ = sidelight_proto::secret_file::crypto().install_default();
+    let _ = sidelight_common::secret_file::crypto().install_default();
     let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
     let response = soon(client.get(url).send()).await.ok()?;
     Some((response.status().as_u16(), response.text().await.ok()?))

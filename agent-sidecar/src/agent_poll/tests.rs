@@ -10,12 +10,12 @@ use super::*;
 use crate::{Config, diagnose};
 
 /// An agent that answers by route or v1 call, and with `otherwise` to anything else.
-struct Fake {
+struct FakeAgent {
     config: Config,
     asked: Arc<Mutex<Vec<String>>>,
 }
 
-impl Fake {
+impl FakeAgent {
     async fn start(replies: Value, otherwise: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let config = Config::new(&listener.local_addr().unwrap().to_string(), "", "");
@@ -47,7 +47,8 @@ impl Fake {
 
 #[tokio::test]
 async fn an_old_agent_is_asked_only_by_the_routes_that_it_has() {
-    let agent = Fake::start(json!({ "/monitor/statistics": [], "/state": { "frameworks": [] } }), 404).await;
+    let agent =
+        FakeAgent::start(json!({ "/monitor/statistics": [], "/state": { "frameworks": [] } }), 404).await;
     let mut poller = agent.poller();
     assert_eq!(poller.poll(true).await.listing, Listing::Statistics);
     assert_eq!(agent.take_asked(), ["/flags", "/containers", "/monitor/statistics", "/state"]);
@@ -61,7 +62,7 @@ async fn an_agent_that_is_starting_or_recovering_is_not_taken_for_an_old_one() {
     for (replies, status) in
         [(json!({ "/flags": flags }), 404), (json!({ "/flags": flags, "/containers": [] }), 503)]
     {
-        let agent = Fake::start(replies, status).await;
+        let agent = FakeAgent::start(replies, status).await;
         let mut poller = agent.poller();
         poller.poll(true).await;
         agent.take_asked();
@@ -83,7 +84,7 @@ async fn get_containers_is_sent_only_where_clusterd_with_docker_is_ruled_out() {
     ] {
         let mut replies = json!({ "/state": { "version": version, "frameworks": [] } });
         flags.iter().for_each(|flags| replies["/flags"] = flags.clone());
-        let agent = Fake::start(replies, 403).await;
+        let agent = FakeAgent::start(replies, 403).await;
         let mut poller = agent.poller();
         poller.poll(true).await;
         poller.poll(true).await;
@@ -93,7 +94,7 @@ async fn get_containers_is_sent_only_where_clusterd_with_docker_is_ruled_out() {
 
 #[tokio::test]
 async fn an_old_agent_that_has_become_clusterd_between_two_polls_is_not_sent_get_containers() {
-    let agent = Fake::start(json!({ "/state": { "version": "1.11.0", "frameworks": [] } }), 403).await;
+    let agent = FakeAgent::start(json!({ "/state": { "version": "1.11.0", "frameworks": [] } }), 403).await;
     let mut poller = Poller { predates_clusterd: true, ..agent.poller() };
     poller.poll(true).await;
     assert!(!agent.take_asked().contains(&"GET_CONTAINERS".to_owned()));
@@ -103,7 +104,7 @@ async fn an_old_agent_that_has_become_clusterd_between_two_polls_is_not_sent_get
 async fn a_diagnosis_withholds_what_the_sidecar_does() {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("withheld-requests"), "/containers\n").unwrap();
-    let mut agent = Fake::start(json!({ "/state": { "frameworks": [] } }), 404).await;
+    let mut agent = FakeAgent::start(json!({ "/state": { "frameworks": [] } }), 404).await;
     agent.config.state_dir = dir.path().to_owned();
     assert!(agent.codes().await.contains(&"request-withheld".to_owned()));
     assert_eq!(agent.take_asked(), ["/flags", "/monitor/statistics", "/state"]);
@@ -114,7 +115,7 @@ async fn a_proxy_that_drops_every_connection_while_the_agent_is_down_gets_no_req
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let config = Config::new(&listener.local_addr().unwrap().to_string(), "", "");
     tokio::spawn(async move { while listener.accept().await.is_ok() {} });
-    let mut poller = Fake { config, asked: Arc::default() }.poller();
+    let mut poller = FakeAgent { config, asked: Arc::default() }.poller();
     for _ in 0..3 {
         let poll = poller.poll(true).await;
         assert!(poll.state.is_err() && poll.withheld.is_none(), "{poll:?}");
@@ -128,7 +129,7 @@ async fn reasons_are_asked_for_once_and_go_to_the_right_attempt() {
         json!({ "id": "job", "framework_id": "f", "state": "TASK_FAILED", "statuses": [status] })
     };
     let executor = |time| json!({ "id": "job", "container": format!("c{time}"), "completed_tasks": [attempt(time, "")] });
-    let agent = Fake::start(
+    let agent = FakeAgent::start(
         json!({
             "/state": { "frameworks": [{ "id": "f", "completed_executors": [executor(100), executor(200)] }] },
             "GET_STATE": { "get_state": { "get_tasks": { "completed_tasks": [attempt(200, "LATER"), attempt(100, "EARLIER")] } } },
@@ -147,7 +148,7 @@ async fn reasons_are_asked_for_once_and_go_to_the_right_attempt() {
 
 #[tokio::test]
 async fn a_master_given_as_the_agent_gets_one_finding_and_no_request_for_its_state() {
-    let master = Fake::start(json!({ "/flags": { "flags": { "registry": "in_memory" } } }), 404).await;
+    let master = FakeAgent::start(json!({ "/flags": { "flags": { "registry": "in_memory" } } }), 404).await;
     let [finding] = &diagnose(master.config.clone()).await[..] else { panic!("one finding") };
     assert!(
         finding.problem.contains(&master.config.agent) && finding.problem.contains("master"),
@@ -158,7 +159,7 @@ async fn a_master_given_as_the_agent_gets_one_finding_and_no_request_for_its_sta
 
 #[tokio::test]
 async fn refused_credentials_and_a_pasted_route_are_each_one_finding() {
-    let mut agent = Fake::start(json!({}), 401).await;
+    let mut agent = FakeAgent::start(json!({}), 401).await;
     assert_eq!(agent.codes().await, ["refused-credentials"]);
     agent.config.agent.push_str("/metrics/snapshot");
     assert_eq!(agent.codes().await, ["wrong-agent-address"]);
@@ -170,7 +171,7 @@ async fn a_well_set_up_agent_has_no_findings_until_its_v1_api_wants_credentials(
     let flags = json!({ "flags": { "work_dir": dir.path(), "isolation": "cgroups/all" } });
     let replies = json!({ "/flags": flags, "/containers": [], "/state": { "id": "S0", "frameworks": [] } });
     for (status, expected) in [(404, &[][..]), (401, &["refused-credentials"])] {
-        let mut codes = Fake::start(replies.clone(), status).await.codes().await;
+        let mut codes = FakeAgent::start(replies.clone(), status).await.codes().await;
         codes.retain(|code| code != "no-pidfd");
         assert_eq!(codes, expected);
     }

@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use sidelight_mesos::address::Address;
 use sidelight_mesos::agent::Listing;
 use sidelight_mesos::http::{Error, Problem};
-use sidelight_proto::v1::{Finding, Severity};
+use sidelight_proto::v1::Finding;
 use tokio::task::spawn_blocking;
 
-use super::ends_the_round;
-use crate::finding::finding;
+use super::errors::aborts_poll;
+use crate::finding::warning;
 use crate::state_dir::replace;
 
-/// In the state directory, with the name of one request on each line.
+/// This file of the state directory has the name of one request on each line.
 const FILE: &str = "withheld-requests";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,18 +63,12 @@ pub(super) struct Withheld {
 impl Withheld {
     pub(super) fn new(address: Address, state_dir: Option<&Path>) -> Self {
         let file = state_dir.map(|state_dir| state_dir.join(FILE));
-        Self {
-            address,
-            requests: BTreeSet::new(),
-            is_saved: true,
-            file,
-            is_answering: false,
-            dropped_state: false,
-        }
+        let requests = BTreeSet::new();
+        Self { address, requests, file, is_saved: true, is_answering: false, dropped_state: false }
     }
 
     /// Notes that the agent has just answered, and takes up any change to the file.
-    pub(super) async fn begin_round(&mut self) {
+    pub(super) async fn begin_poll(&mut self) {
         self.is_answering = true;
         let Some(file) = &self.file else { return };
         if !self.is_saved {
@@ -103,7 +97,7 @@ impl Withheld {
         }
         let reply = reply.await;
         let error = reply.as_ref().err();
-        if std::mem::replace(&mut self.is_answering, !error.is_some_and(ends_the_round)) {
+        if std::mem::replace(&mut self.is_answering, !error.is_some_and(aborts_poll)) {
             let was_dropped = error.is_some_and(Error::was_dropped);
             // Nothing else names an agent's tasks, and an agent that is restarted by hand drops whatever
             // it was answering. So the state alone has to be dropped twice in a row.
@@ -138,8 +132,7 @@ impl Withheld {
             Some(file) => format!("delete {}", file.display()),
             None => "try again".to_owned(),
         };
-        Some(finding(
-            Severity::Warning,
+        Some(warning(
             "request-withheld",
             format!(
                 "the agent dropped the connection on {}, which may have crashed it and is no longer sent, so {cost}",

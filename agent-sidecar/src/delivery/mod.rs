@@ -8,5 +8,5 @@ mod spool;
 mod tests;
 mod thinning;
 
-pub(crate) use push::{Outlook, Pusher};
+pub(crate) use push::{AgentSnapshot, MAX_HOLD, Pusher};
 pub(crate) use spool::{Losses, Spool};

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use sidelight_common::process;
 use sidelight_proto::ingest::v1::{
     AgentStatus, Identity, SidecarHealth, TroubleReport, UsageBatch, UsageDown, UsageHello, UsageUp,
     UsageWelcome, usage_down, usage_up,
 };
-use sidelight_proto::process;
 use sidelight_proto::time::now_ms;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -24,24 +24,24 @@ use crate::runs::{Event, Inbox};
 /// Batches that may be on their way unacknowledged.
 const WINDOW: usize = 64;
 
-/// The most that an aggregator may ask to be held back.
-const MAX_HOLD: Duration = Duration::from_secs(if cfg!(test) { 3600 } else { 10 });
+/// The longest that an aggregator may ask for samples to be held back, and the most batches that are.
+pub(crate) const MAX_HOLD: Duration = Duration::from_secs(10);
 const MAX_HELD: usize = 16;
 
 /// Messages that may wait for the connection.
 const SEND_QUEUE: usize = 4;
 
 /// A stream that acknowledges nothing for this long is given up.
-const ACKNOWLEDGE_TIMEOUT: Duration = Duration::from_secs(if cfg!(test) { 3 } else { 60 });
+pub(super) const ACKNOWLEDGE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The aggregator keeps a trouble report for a minute.
-const TROUBLE_REPEAT: Duration = Duration::from_secs(20);
+const TROUBLE_INTERVAL: Duration = Duration::from_secs(20);
 
-const HEALTH_EVERY: Duration = Duration::from_secs(10);
+const HEALTH_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What the sidecar knows of its agent just now.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Outlook {
+pub(crate) struct AgentSnapshot {
     /// Its agent id is empty until it is known.
     pub(crate) identity: Identity,
     pub(crate) previous_agent_ids: Vec<String>,
@@ -51,22 +51,23 @@ pub(crate) struct Outlook {
 pub(crate) struct Pusher {
     pub(crate) link: Link,
     pub(crate) spool: Arc<Mutex<Spool>>,
-    pub(crate) outlook: watch::Receiver<Outlook>,
+    pub(crate) snapshot: watch::Receiver<AgentSnapshot>,
     /// The newest batch's number. It closes after the last batch of all.
     pub(crate) appended: watch::Receiver<u64>,
     pub(crate) tracker: Inbox,
     pub(crate) interval: Duration,
     /// The number of the first batch that this start of the sidecar makes.
     pub(crate) first_sequence: u64,
+    pub(crate) max_hold: Duration,
 }
 
 /// What lasts from one connection to the next.
 #[derive(Default)]
 struct Progress {
     backoff: Backoff,
-    /// `None` until the first welcome.
+    /// This is `None` until the first welcome.
     committed: Option<u64>,
-    last_complaint: String,
+    last_error: String,
 }
 
 impl Pusher {
@@ -75,32 +76,27 @@ impl Pusher {
         let mut progress = Progress::default();
         loop {
             let is_last_try = self.appended.has_changed().is_err();
-            let outlook = self.outlook.borrow_and_update().clone();
-            let result = match outlook.identity.agent_id.as_str() {
-                "" => self.report_trouble(outlook).await,
-                _ => self.stream(outlook, &mut progress).await,
+            let snapshot = self.snapshot.borrow_and_update().clone();
+            let result = match snapshot.identity.agent_id.as_str() {
+                "" => self.report_trouble(snapshot).await,
+                _ => self.stream(snapshot, &mut progress).await,
             };
-            let error = match result {
-                _ if is_last_try => return,
-                Ok(())
-                    if self.appended.has_changed().is_err()
-                        && progress.committed >= Some(*self.appended.borrow()) =>
-                {
-                    return;
-                }
-                Ok(()) => continue,
-                Err(error) => error,
-            };
-            if !error.fenced {
-                self.link.shun();
+            let is_drained =
+                self.appended.has_changed().is_err() && progress.committed >= Some(*self.appended.borrow());
+            if is_last_try || (result.is_ok() && is_drained) {
+                return;
             }
-            if error.to_string() != progress.last_complaint {
-                progress.last_complaint = error.to_string();
+            let Err(error) = result else { continue };
+            if !error.fenced {
+                self.link.mark_failed();
+            }
+            if error.to_string() != progress.last_error {
+                progress.last_error = error.to_string();
                 tracing::warn!("usage waits in the spool: {error}");
             }
             let stopped = self.appended.wait_for(|_| false);
             let is_stopping =
-                timeout(progress.backoff.next_wait(error.fenced, error.choices), stopped).await.is_ok();
+                timeout(progress.backoff.next_delay(error.fenced, error.candidates), stopped).await.is_ok();
             // A last try would take the stream from the sidecar that has it.
             if is_stopping && error.fenced {
                 return;
@@ -108,24 +104,24 @@ impl Pusher {
         }
     }
 
-    async fn report_trouble(&mut self, outlook: Outlook) -> Result<(), LinkError> {
-        if !outlook.status.findings.is_empty() {
+    async fn report_trouble(&mut self, snapshot: AgentSnapshot) -> Result<(), LinkError> {
+        if !snapshot.status.findings.is_empty() {
             let report =
-                TroubleReport { identity: Some(outlook.identity), findings: outlook.status.findings };
-            self.link.answer(self.link.connect().await?.report_trouble(report)).await?;
+                TroubleReport { identity: Some(snapshot.identity), findings: snapshot.status.findings };
+            self.link.with_timeout(self.link.connect().await?.report_trouble(report)).await?;
         }
         tokio::select! {
-            () = sleep(TROUBLE_REPEAT) => {}
-            Ok(()) = self.outlook.changed() => {}
+            () = sleep(TROUBLE_INTERVAL) => {}
+            Ok(()) = self.snapshot.changed() => {}
             _ = self.appended.wait_for(|_| false) => {}
         }
         Ok(())
     }
 
     /// Ends well when all is delivered for good, or when the agent's id changes.
-    async fn stream(&mut self, outlook: Outlook, progress: &mut Progress) -> Result<(), LinkError> {
-        let agent_id = outlook.identity.agent_id.clone();
-        let (up, mut down, welcome) = self.greet(outlook).await?;
+    async fn stream(&mut self, snapshot: AgentSnapshot, progress: &mut Progress) -> Result<(), LinkError> {
+        let agent_id = snapshot.identity.agent_id.clone();
+        let (up, mut down, welcome) = self.handshake(snapshot).await?;
         let mut sent = welcome.committed;
         // Nothing has been sent yet, so the numbers are an earlier start's: the directory is a restored copy, say.
         if progress.committed.is_none() && sent >= self.first_sequence {
@@ -134,7 +130,7 @@ impl Pusher {
         }
         let is_behind = progress.committed.replace(sent).is_none_or(|before| sent < before);
         self.tracker.send(Event::Welcome { welcome, may_lack_runs: is_behind });
-        self.acknowledge(sent).await;
+        self.with_spool(move |spool| spool.acknowledge(sent)).await;
 
         let (mut unsent, mut in_flight) = (VecDeque::<UsageBatch>::new(), VecDeque::new());
         let (mut status_sent, mut is_asked_to_hold) = (None, false);
@@ -149,22 +145,22 @@ impl Pusher {
             };
             let fetched = unsent.back().map_or(sent, |batch| batch.sequence);
             if (unsent.is_empty() || is_held(&unsent)) && *self.appended.borrow_and_update() > fetched {
-                unsent.extend(self.batches_after(fetched).await);
+                unsent.extend(self.with_spool(move |spool| spool.after(fetched)).await.unwrap_or_default());
             }
-            let is_held = is_held(&unsent) && status_sent.as_ref() == Some(&self.outlook.borrow().status);
+            let is_held = is_held(&unsent) && status_sent.as_ref() == Some(&self.snapshot.borrow().status);
             if let Some(next) = unsent.front_mut().filter(|_| Instant::now() >= health_due) {
                 next.health = self.with_spool(|spool| health(spool)).await;
-                health_due = Instant::now() + HEALTH_EVERY;
+                health_due = Instant::now() + HEALTH_INTERVAL;
             }
             if (is_over && unsent.is_empty() && in_flight.is_empty())
-                || self.outlook.borrow().identity.agent_id != agent_id
+                || self.snapshot.borrow().identity.agent_id != agent_id
             {
                 return Ok(());
             }
             tokio::select! {
                 Ok(permit) = up.reserve(), if !unsent.is_empty() && !is_held && in_flight.len() < WINDOW => {
                     let Some(mut batch) = unsent.pop_front() else { continue };
-                    let status = &self.outlook.borrow().status;
+                    let status = &self.snapshot.borrow().status;
                     if status_sent.as_ref() != Some(status) {
                         status_sent = Some(status.clone());
                         batch.status = status_sent.clone();
@@ -173,35 +169,35 @@ impl Pusher {
                         deadline = Instant::now() + ACKNOWLEDGE_TIMEOUT;
                     }
                     // What was held goes out in one piece, and what follows waits for the answer to that.
-                    let hold = if is_asked_to_hold && unsent.is_empty() { MAX_HOLD } else { Duration::ZERO };
+                    let hold = if is_asked_to_hold && unsent.is_empty() { self.max_hold } else { Duration::ZERO };
                     (sent, hold_until) = (batch.sequence, Instant::now() + hold);
                     in_flight.push_back(sent);
                     permit.send(UsageUp { message: Some(usage_up::Message::Batch(batch)) });
                 }
                 message = down.message() => {
-                    let message = message.map_err(|status| self.link.explain(&status))?;
+                    let message = message.map_err(|status| self.link.status_error(&status))?;
                     let UsageDown { message, hold_ms } = message.ok_or_else(|| self.link.closed())?;
-                    hold_until = Instant::now() + MAX_HOLD.min(Duration::from_millis(hold_ms.into()));
+                    hold_until = Instant::now() + self.max_hold.min(Duration::from_millis(hold_ms.into()));
                     is_asked_to_hold = hold_ms > 0;
                     if let Some(usage_down::Message::Committed(committed)) = message {
                         in_flight.retain(|sequence| *sequence > committed);
                         deadline = Instant::now() + ACKNOWLEDGE_TIMEOUT;
                         progress.note_commit(committed);
-                        self.acknowledge(committed).await;
+                        self.with_spool(move |spool| spool.acknowledge(committed)).await;
                     }
                 }
                 _ = self.appended.changed(), if !is_over => {}
                 () = sleep_until(hold_until), if is_held && !unsent.is_empty() => {}
                 () = sleep_until(deadline), if !in_flight.is_empty() => {
-                    return Err(self.link.explain(&Status::deadline_exceeded("it has stopped acknowledging usage")));
+                    return Err(self.link.status_error(&Status::deadline_exceeded("it has stopped acknowledging usage")));
                 }
             }
         }
     }
 
-    async fn greet(
+    async fn handshake(
         &self,
-        outlook: Outlook,
+        snapshot: AgentSnapshot,
     ) -> Result<(mpsc::Sender<UsageUp>, Streaming<UsageDown>, UsageWelcome), LinkError> {
         let mut client = self.link.connect().await?;
         let (reply, runs) = oneshot::channel();
@@ -209,32 +205,18 @@ impl Pusher {
         let hello = UsageHello {
             // A tracker that has stopped has put all that it knew in the spool.
             runs: runs.await.unwrap_or_default(),
-            identity: Some(outlook.identity),
-            previous_agent_ids: outlook.previous_agent_ids,
+            identity: Some(snapshot.identity),
+            previous_agent_ids: snapshot.previous_agent_ids,
             time_ms: now_ms(),
             interval_ms: self.interval.as_millis() as u32,
         };
         let (up, queue) = mpsc::channel(SEND_QUEUE);
         let _ = up.try_send(UsageUp { message: Some(usage_up::Message::Hello(hello)) });
-        let mut down = self.link.answer(client.push_usage(ReceiverStream::new(queue))).await?.into_inner();
-        match self.link.answer(down.message()).await?.and_then(|message| message.message) {
+        let mut down =
+            self.link.with_timeout(client.push_usage(ReceiverStream::new(queue))).await?.into_inner();
+        match self.link.with_timeout(down.message()).await?.and_then(|message| message.message) {
             Some(usage_down::Message::Welcome(welcome)) => Ok((up, down, welcome)),
             _ => Err(self.link.closed()),
-        }
-    }
-
-    /// A stream that keeps up needs no file for this or the next, and so wakes no other thread.
-    async fn batches_after(&self, sent: u64) -> Vec<UsageBatch> {
-        let newest = self.spool.try_lock().and_then(|spool| spool.newest_after(sent));
-        match newest {
-            Some(batches) => batches,
-            None => self.with_spool(move |spool| spool.after(sent)).await.unwrap_or_default(),
-        }
-    }
-
-    async fn acknowledge(&self, committed: u64) {
-        if self.spool.try_lock().is_none_or(|mut spool| spool.note_acknowledged(committed) > 0) {
-            self.with_spool(move |spool| spool.acknowledge(committed)).await;
         }
     }
 
@@ -252,7 +234,7 @@ fn health(spool: &Spool) -> SidecarHealth {
         cpu_seconds: process::cpu_seconds(),
         resident_bytes: process::resident_bytes(),
         spool_bytes: spool.bytes(),
-        spool_limit_bytes: spool.limit(),
+        spool_limit_bytes: spool.limit,
     }
 }
 
@@ -260,7 +242,7 @@ impl Progress {
     fn note_commit(&mut self, committed: u64) {
         self.committed = Some(committed);
         self.backoff.reset();
-        if !std::mem::take(&mut self.last_complaint).is_empty() {
+        if !std::mem::take(&mut self.last_error).is_empty() {
             tracing::info!("usage reaches the aggregator again");
         }
     }

@@ -8,6 +8,8 @@ use sidelight_proto::ingest::v1::ingest_service_server::{IngestService, IngestSe
 use sidelight_proto::ingest::v1::*;
 use sidelight_proto::v1::Finding;
 use tempfile::TempDir;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpListener;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -15,10 +17,18 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::server::{Server, TcpIncoming};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Losses, Outlook, Pusher, Spool};
+use super::push::ACKNOWLEDGE_TIMEOUT;
+use super::{AgentSnapshot, Losses, Pusher, Spool};
 use crate::link::Link;
 
 const DEADLINE: Duration = Duration::from_secs(60);
+
+/// Moves the clock forward. It cannot stay paused, or it would run on while the sockets are waited for.
+async fn advance_clock(time: Duration) {
+    tokio::time::pause();
+    tokio::time::advance(time).await;
+    tokio::time::resume();
+}
 
 type Replies<T> = UnboundedReceiverStream<Result<T, Status>>;
 
@@ -71,10 +81,10 @@ impl IngestService for Aggregator {
 }
 
 /// A pusher whose spool holds the batches 1 and 2.
-struct Play {
+struct Harness {
     calls: mpsc::UnboundedReceiver<Call>,
     troubles: mpsc::UnboundedReceiver<TroubleReport>,
-    outlook: watch::Sender<Outlook>,
+    snapshot: watch::Sender<AgentSnapshot>,
     /// Dropping it tells the pusher to finish.
     appended: Option<watch::Sender<u64>>,
     spool: Arc<Mutex<Spool>>,
@@ -82,7 +92,7 @@ struct Play {
     _dir: TempDir,
 }
 
-impl Play {
+impl Harness {
     fn start(agent_id: &str) -> Self {
         Self::listing(agent_id, "")
     }
@@ -99,19 +109,20 @@ impl Play {
         let dir = tempfile::tempdir().unwrap();
         let spool = Arc::new(Mutex::new(Spool::open(dir.path(), 1 << 20, Losses::default()).unwrap()));
         (1..=2).for_each(|sequence| spool.lock().append(UsageBatch { sequence, ..UsageBatch::default() }));
-        let (outlook, appended) = (watch::Sender::new(Outlook::default()), watch::Sender::new(2));
-        outlook.send_modify(|outlook| outlook.identity.agent_id = agent_id.into());
+        let (snapshot, appended) = (watch::Sender::new(AgentSnapshot::default()), watch::Sender::new(2));
+        snapshot.send_modify(|snapshot| snapshot.identity.agent_id = agent_id.into());
         let pusher = Pusher {
             link,
             spool: spool.clone(),
-            outlook: outlook.subscribe(),
+            snapshot: snapshot.subscribe(),
             appended: appended.subscribe(),
             tracker: crate::runs::inbox().0,
             interval: Duration::from_secs(1),
             first_sequence: 3,
+            max_hold: Duration::from_secs(3600),
         };
         let pushing = tokio::spawn(pusher.run());
-        Self { calls, troubles, outlook, appended: Some(appended), spool, pushing, _dir: dir }
+        Self { calls, troubles, snapshot, appended: Some(appended), spool, pushing, _dir: dir }
     }
 
     async fn welcome(&mut self, committed: u64) -> Call {
@@ -130,33 +141,33 @@ impl Play {
 
 #[tokio::test]
 async fn a_stream_that_stops_acknowledging_is_given_up_and_resumed_where_the_store_says() {
-    let mut play = Play::start("agent");
-    let mut silent = play.welcome(0).await;
-    assert_eq!([silent.batch().await, silent.batch().await, silent.batch().await], [Some(1), Some(2), None]);
-    assert_eq!(play.welcome(1).await.batch().await, Some(2));
+    let mut harness = Harness::start("agent");
+    let mut silent = harness.welcome(0).await;
+    assert_eq!([silent.batch().await, silent.batch().await], [Some(1), Some(2)]);
+    advance_clock(ACKNOWLEDGE_TIMEOUT).await;
+    assert_eq!(silent.batch().await, None);
+    assert_eq!(harness.welcome(1).await.batch().await, Some(2));
 }
 
 #[tokio::test]
 async fn a_batch_whose_number_an_earlier_start_has_used_is_sent_under_a_new_one() {
-    let mut play = Play::start("agent");
+    let mut harness = Harness::start("agent");
     {
         // As after a restart, the new batch is in a file of its own.
-        let mut spool = play.spool.lock();
+        let mut spool = harness.spool.lock();
         spool.close();
         spool.append(UsageBatch { sequence: 3, ..UsageBatch::default() });
     }
-    let mut call = play.welcome(70).await;
-    while play.spool.lock().last_sequence() < 70 {
-        tokio::time::sleep(Duration::from_millis(5)).await;
-    }
-    play.appended.as_ref().unwrap().send_replace(play.spool.lock().last_sequence());
+    let mut call = harness.welcome(70).await;
+    sidelight_test_support::until(async || harness.spool.lock().last_sequence(), |last| *last >= 70).await;
+    harness.appended.as_ref().unwrap().send_replace(harness.spool.lock().last_sequence());
     assert_eq!(call.batch().await, Some(71));
 }
 
 #[tokio::test]
 async fn samples_are_held_when_the_aggregator_asks_until_news_comes() {
-    let mut play = Play::start("agent");
-    let mut call = play.welcome(0).await;
+    let mut harness = Harness::start("agent");
+    let mut call = harness.welcome(0).await;
     assert_eq!([call.batch().await, call.batch().await], [Some(1), Some(2)]);
     let message = Some(usage_down::Message::Committed(2));
     call.1.send(Ok(UsageDown { message, hold_ms: 3_600_000 })).unwrap();
@@ -165,8 +176,8 @@ async fn samples_are_held_when_the_aggregator_asks_until_news_comes() {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     let append = |sequence, runs| {
-        play.spool.lock().append(UsageBatch { sequence, runs, ..UsageBatch::default() });
-        play.appended.as_ref().unwrap().send_replace(sequence);
+        harness.spool.lock().append(UsageBatch { sequence, runs, ..UsageBatch::default() });
+        harness.appended.as_ref().unwrap().send_replace(sequence);
     };
     append(3, Vec::new());
     assert!(timeout(Duration::from_millis(300), call.batch()).await.is_err());
@@ -181,33 +192,40 @@ async fn samples_are_held_when_the_aggregator_asks_until_news_comes() {
 
 #[tokio::test]
 async fn a_fenced_sidecar_keeps_its_spool_and_does_not_take_the_stream_back_to_drain() {
-    let mut play = Play::start("agent");
-    let mut call = play.welcome(0).await;
+    let mut harness = Harness::start("agent");
+    let mut call = harness.welcome(0).await;
     call.1.send(Err(Status::aborted("another sidecar has connected"))).unwrap();
     while call.batch().await.is_some() {}
-    play.stop().await;
-    assert!(play.calls.is_empty());
-    assert_eq!(play.spool.lock().after(0).len(), 2);
+    harness.stop().await;
+    assert!(harness.calls.is_empty());
+    assert_eq!(harness.spool.lock().after(0).len(), 2);
 }
 
 #[tokio::test]
 async fn trouble_is_reported_until_the_agents_id_is_known() {
-    let mut play = Play::start("");
+    let mut harness = Harness::start("");
     let finding = Finding { code: "agent-unreachable".into(), ..Finding::default() };
-    play.outlook.send_modify(|outlook| outlook.status.findings = vec![finding.clone()]);
-    assert_eq!(timeout(DEADLINE, play.troubles.recv()).await.unwrap().unwrap().findings, [finding]);
-    assert!(play.calls.is_empty());
-    play.outlook.send_modify(|outlook| outlook.identity.agent_id = "agent".into());
-    assert_eq!(play.welcome(0).await.batch().await, Some(1));
+    harness.snapshot.send_modify(|snapshot| snapshot.status.findings = vec![finding.clone()]);
+    assert_eq!(timeout(DEADLINE, harness.troubles.recv()).await.unwrap().unwrap().findings, [finding]);
+    assert!(harness.calls.is_empty());
+    harness.snapshot.send_modify(|snapshot| snapshot.identity.agent_id = "agent".into());
+    assert_eq!(harness.welcome(0).await.batch().await, Some(1));
 }
 
 #[tokio::test]
 async fn an_aggregator_that_fails_or_is_paused_is_left_for_the_next() {
     // The kernel accepts connections for a process that is stopped.
-    let paused = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut play = Play::listing("agent", &format!("{},", paused.local_addr().unwrap()));
-    play.welcome(0).await.1.send(Err(Status::unavailable("the store is away"))).unwrap();
-    assert_eq!(play.welcome(1).await.batch().await, Some(2));
-    paused.set_nonblocking(true).unwrap();
-    assert!(paused.accept().is_ok(), "the other aggregator was never tried");
+    let paused = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut harness = Harness::listing("agent", &format!("{},", paused.local_addr().unwrap()));
+    let tried = tokio::spawn(async move {
+        let (mut socket, _) = paused.accept().await.unwrap();
+        // Time passes quickly until the sidecar hangs up.
+        let mut ignored = Vec::new();
+        while timeout(Duration::from_millis(20), socket.read_to_end(&mut ignored)).await.is_err() {
+            advance_clock(Duration::from_secs(1)).await;
+        }
+    });
+    harness.welcome(0).await.1.send(Err(Status::unavailable("the store is away"))).unwrap();
+    assert_eq!(harness.welcome(1).await.batch().await, Some(2));
+    assert!(tried.is_finished(), "the other aggregator was never tried");
 }

@@ -34,7 +34,7 @@ pub(crate) struct Losses {
 
 #[derive(Default)]
 struct Segment {
-    /// Names the file. No batch in it has a lower number.
+    /// This number names the file. No batch in it has a lower one.
     first: u64,
     last: u64,
     bytes: u64,
@@ -46,18 +46,19 @@ struct Segment {
     has_ends: bool,
 }
 
+#[derive(Default)]
 pub(crate) struct Spool {
     directory: PathBuf,
-    limit: u64,
-    /// Oldest first.
+    pub(super) limit: u64,
+    /// The oldest comes first.
     segments: Vec<Segment>,
     /// The last segment's file, while it takes more.
     open: Option<File>,
     /// The newest batch and the number of the one before, so that keeping up needs no read.
     newest: Option<(u64, UsageBatch)>,
-    acknowledged: u64,
+    pub(crate) acknowledged: u64,
     /// No new batch may have a number up to this.
-    used_elsewhere: u64,
+    reserved_up_to: u64,
     damaged_batches: Cell<u64>,
     pub(crate) losses: Losses,
     /// Why the last write failed, if it did.
@@ -67,18 +68,7 @@ pub(crate) struct Spool {
 impl Spool {
     pub(crate) fn open(directory: &Path, limit: u64, losses: Losses) -> io::Result<Self> {
         fs::create_dir_all(directory)?;
-        let mut spool = Self {
-            directory: directory.to_owned(),
-            limit,
-            segments: Vec::new(),
-            open: None,
-            newest: None,
-            acknowledged: 0,
-            used_elsewhere: 0,
-            damaged_batches: Cell::new(0),
-            losses,
-            write_error: None,
-        };
+        let mut spool = Self { directory: directory.to_owned(), limit, losses, ..Self::default() };
         for entry in fs::read_dir(directory)? {
             let entry = entry?;
             let Some(first) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
@@ -100,11 +90,8 @@ impl Spool {
         frame(&batch, &mut bytes);
         let previous = self.last_sequence();
         let has_room = |segment: &Segment| segment.bytes < self.segment_bytes() && !segment.thinned;
-        if !self
-            .segments
-            .last()
-            .is_some_and(|last| has_room(last) && (self.open.is_some() || last.unsaved.is_some()))
-        {
+        let is_writable = |last: &Segment| self.open.is_some() || last.unsaved.is_some();
+        if !self.segments.last().is_some_and(|last| has_room(last) && is_writable(last)) {
             self.start_segment(batch.sequence);
         }
         if let Some(Err(error)) = self.open.as_mut().map(|file| file.write_all(&bytes)) {
@@ -113,11 +100,9 @@ impl Spool {
             if let Some(empty) = self.segments.pop_if(|last| last.bytes == 0) {
                 self.delete(&empty);
             }
-            self.segments.push(Segment {
-                first: batch.sequence,
-                unsaved: Some(Vec::new()),
-                ..Segment::default()
-            });
+            let in_memory =
+                Segment { first: batch.sequence, unsaved: Some(Vec::new()), ..Segment::default() };
+            self.segments.push(in_memory);
         }
         if let Some(segment) = self.segments.last_mut() {
             segment.note(&batch);
@@ -131,16 +116,10 @@ impl Spool {
         while self.is_over_limit() && self.shrink() {}
     }
 
-    /// The batches after a sequence number, if giving them takes no file.
-    pub(crate) fn newest_after(&self, sequence: u64) -> Option<Vec<UsageBatch>> {
-        let (_, newest) = self.newest.as_ref().filter(|(previous, _)| *previous <= sequence)?;
-        Some((newest.sequence > sequence).then(|| newest.clone()).into_iter().collect())
-    }
-
     /// The next batches after a sequence number, at most a file's worth.
     pub(crate) fn after(&self, sequence: u64) -> Vec<UsageBatch> {
-        if let Some(newest) = self.newest_after(sequence) {
-            return newest;
+        if let Some((_, newest)) = self.newest.as_ref().filter(|(previous, _)| *previous <= sequence) {
+            return Vec::from_iter((newest.sequence > sequence).then(|| newest.clone()));
         }
         let later = self.segments.iter().filter(|segment| segment.last > sequence);
         let mut unsent = later.map(|segment| {
@@ -153,17 +132,11 @@ impl Spool {
 
     /// Lets go of the batches up to a sequence number. The open file stays until it is full.
     pub(crate) fn acknowledge(&mut self, sequence: u64) {
-        let done = self.note_acknowledged(sequence);
-        for segment in self.segments.drain(..done).collect::<Vec<_>>() {
-            self.delete(&segment);
-        }
-    }
-
-    /// The part of [`Self::acknowledge`] that takes no file. It gives the number of files to delete.
-    pub(crate) fn note_acknowledged(&mut self, sequence: u64) -> usize {
         self.acknowledged = sequence;
         let closed = self.segments.len() - usize::from(self.open.is_some());
-        self.segments[..closed].iter().take_while(|segment| segment.last <= sequence).count()
+        let done = self.segments[..closed].iter().take_while(|segment| segment.last <= sequence).count();
+        self.segments[..done].iter().for_each(|segment| self.delete(segment));
+        self.segments.drain(..done);
     }
 
     /// The number of the oldest batch that could still be sent.
@@ -173,19 +146,16 @@ impl Spool {
 
     pub(crate) fn last_sequence(&self) -> u64 {
         let stored = self.segments.last().map_or(0, |segment| segment.last);
-        self.newest.as_ref().map_or(stored, |(_, newest)| newest.sequence).max(self.used_elsewhere)
+        self.newest.as_ref().map_or(stored, |(_, newest)| newest.sequence).max(self.reserved_up_to)
     }
 
     /// Takes the numbers of batches that an earlier start made, and counts those whose file has gone or is short.
-    pub(crate) fn expect(&mut self, sequences: impl Iterator<Item = u64>) {
+    pub(crate) fn count_missing(&mut self, sequences: impl Iterator<Item = u64>) {
         let oldest = self.first_sequence().unwrap_or(u64::MAX);
-        let is_held = |sequence: &u64| {
-            self.segments
-                .iter()
-                .any(|segment| segment.bytes > 0 && (segment.first..=segment.last).contains(sequence))
-        };
+        let files = || self.segments.iter().filter(|segment| segment.bytes > 0);
+        let is_stored = |sequence: &u64| files().any(|file| (file.first..=file.last).contains(sequence));
         let missing: HashSet<_> =
-            sequences.filter(|sequence| *sequence >= oldest && !is_held(sequence)).collect();
+            sequences.filter(|sequence| *sequence >= oldest && !is_stored(sequence)).collect();
         self.damaged_batches.set(self.damaged_batches().max(missing.len() as u64));
     }
 
@@ -199,7 +169,7 @@ impl Spool {
     pub(crate) fn renumber(&mut self, from: u64, used: u64) {
         let (kept, last) =
             (self.segments.partition_point(|segment| segment.first < from), self.last_sequence());
-        (self.open, self.newest, self.used_elsewhere) = (None, None, used);
+        (self.open, self.newest, self.reserved_up_to) = (None, None, used);
         // The new numbers also lie beyond the old, which name the files that have yet to be read.
         let shift = last.max(used) + 1 - from;
         for segment in self.segments.split_off(kept) {
@@ -212,10 +182,6 @@ impl Spool {
 
     pub(crate) fn bytes(&self) -> u64 {
         self.segments.iter().map(|segment| segment.bytes).sum()
-    }
-
-    pub(crate) fn limit(&self) -> u64 {
-        self.limit
     }
 
     /// Whether what is not urgent should wait.
@@ -344,12 +310,7 @@ impl Spool {
         self.losses.dropped_runs += keys.len() as u64;
         for index in (0..=last).rev() {
             let mut batches = self.load(&self.segments[index]);
-            let size = |batches: &[UsageBatch]| {
-                batches.iter().map(|batch| batch.runs.len() + batch.samples.len()).sum::<usize>()
-            };
-            let before = size(&batches);
-            drop_runs(&mut batches, &keys);
-            if index == last || size(&batches) < before {
+            if drop_runs(&mut batches, &keys) || index == last {
                 self.rewrite(index, &batches);
             }
         }

@@ -145,7 +145,7 @@ fn a_file_that_has_gone_or_is_empty_counts_as_damage() {
     let damaged = || {
         let mut spool = open(dir.path());
         // The first was delivered and deleted.
-        spool.expect(1..=5);
+        spool.count_missing(1..=5);
         spool.damaged_batches()
     };
     assert_eq!(damaged(), 0);

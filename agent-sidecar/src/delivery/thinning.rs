@@ -30,13 +30,15 @@ pub(super) fn ended_runs(batches: &[UsageBatch]) -> HashSet<u64> {
     records.filter(|run| run.end.is_some()).map(|run| run_key(&run.container_id)).collect()
 }
 
-/// Removes all trace of some runs.
-pub(super) fn drop_runs(batches: &mut Vec<UsageBatch>, keys: &HashSet<u64>) {
+/// Removes all trace of some runs, and returns whether there was any.
+pub(super) fn drop_runs(batches: &mut Vec<UsageBatch>, keys: &HashSet<u64>) -> bool {
+    let mut dropped = 0;
     for batch in batches.iter_mut() {
-        batch.runs.retain(|run| !keys.contains(&run_key(&run.container_id)));
-        batch.samples.retain(|sample| !keys.contains(&sample.run_key));
+        dropped += batch.runs.extract_if(.., |run| keys.contains(&run_key(&run.container_id))).count();
+        dropped += batch.samples.extract_if(.., |sample| keys.contains(&sample.run_key)).count();
     }
     remove_empty(batches);
+    dropped > 0
 }
 
 fn remove_empty(batches: &mut Vec<UsageBatch>) {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use sidelight_proto::ingest::v1::Sample;
 use sidelight_proto::v1::SampleSource;
 
-use super::{KeptFiles, Reader};
+use super::{FdCache, Reader};
 use crate::limits::Limit;
 
 /// The most cgroups that are looked at below one. A task can make its own.
@@ -51,7 +51,7 @@ pub(crate) struct MemoryRecord {
 
 /// The ceilings that the kernel enforces on a cgroup. Each is infinite if there is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Limits {
+pub(crate) struct CgroupLimits {
     pub(crate) cpus: Option<f64>,
     pub(crate) memory_bytes: Option<f64>,
 }
@@ -136,8 +136,8 @@ impl Cgroup {
     }
 
     /// The counters and the gauges.
-    pub(super) fn read(&self, reader: &mut Reader, kept: &mut KeptFiles) -> Sample {
-        let mut sample = self.counters(reader, kept);
+    pub(super) fn read(&self, reader: &mut Reader, cache: &mut FdCache) -> Sample {
+        let mut sample = self.counters(reader, cache);
         let (directory, keys, total) = match self {
             Self::V1 { memory: Some(memory), .. } => {
                 (memory, ["total_rss", "total_cache"], "memory.usage_in_bytes")
@@ -145,40 +145,40 @@ impl Cgroup {
             Self::V2 { directory, has_memory: true } => (directory, ["anon", "file"], "memory.current"),
             _ => return sample,
         };
-        [sample.rss_bytes, sample.cache_bytes] = fields(kept.text(reader, directory, "memory.stat"), keys);
-        sample.total_bytes = number(kept.text(reader, directory, total));
+        [sample.rss_bytes, sample.cache_bytes] = fields(cache.text(reader, directory, "memory.stat"), keys);
+        sample.total_bytes = number(cache.text(reader, directory, total));
         sample
     }
 
     /// CPU time, which is read first, then throttling and block I/O.
-    pub(super) fn counters(&self, reader: &mut Reader, kept: &mut KeptFiles) -> Sample {
+    pub(super) fn counters(&self, reader: &mut Reader, cache: &mut FdCache) -> Sample {
         let mut sample = Sample::default();
         match self {
             Self::V1 { cpuacct, cpu, blkio, .. } => {
                 sample.cpu_nanos =
-                    cpuacct.as_ref().and_then(|cpuacct| number(kept.text(reader, cpuacct, "cpuacct.usage")));
+                    cpuacct.as_ref().and_then(|cpuacct| number(cache.text(reader, cpuacct, "cpuacct.usage")));
                 if let Some(cpu) = cpu {
                     [sample.cpu_periods, sample.cpu_throttled_periods] =
-                        fields(kept.text(reader, cpu, "cpu.stat"), ["nr_periods", "nr_throttled"]);
+                        fields(cache.text(reader, cpu, "cpu.stat"), ["nr_periods", "nr_throttled"]);
                 }
                 if let Some(blkio) = blkio {
                     // The first, which includes nested cgroups, needs Linux 4.16.
                     let names =
                         ["blkio.throttle.io_service_bytes_recursive", "blkio.throttle.io_service_bytes"];
                     let totals =
-                        names.iter().find_map(|name| kept.text(reader, blkio, name).map(io_bytes_v1));
+                        names.iter().find_map(|name| cache.text(reader, blkio, name).map(io_bytes_v1));
                     (sample.io_read_bytes, sample.io_write_bytes) = totals.unzip();
                 }
             }
             Self::V2 { directory, .. } => {
                 let micros;
                 [micros, sample.cpu_periods, sample.cpu_throttled_periods] = fields(
-                    kept.text(reader, directory, "cpu.stat"),
+                    cache.text(reader, directory, "cpu.stat"),
                     ["usage_usec", "nr_periods", "nr_throttled"],
                 );
                 sample.cpu_nanos = micros.map(|micros| micros.saturating_mul(1000));
                 (sample.io_read_bytes, sample.io_write_bytes) =
-                    kept.text(reader, directory, "io.stat").map(io_bytes_v2).unzip();
+                    cache.text(reader, directory, "io.stat").map(io_bytes_v2).unzip();
             }
         }
         sample
@@ -193,38 +193,34 @@ impl Cgroup {
             _ => return MemoryRecord::default(),
         };
         let [kills] = fields(reader.text(directory, events), ["oom_kill"]);
-        MemoryRecord {
-            peak_bytes: number(reader.text(directory, peak)),
-            oom_killed: kills.map(|kills| kills > 0),
-        }
+        let oom_killed = kills.map(|kills| kills > 0);
+        MemoryRecord { peak_bytes: number(reader.text(directory, peak)), oom_killed }
     }
 
-    pub(crate) fn limits(&self, reader: &mut Reader) -> Limits {
+    pub(crate) fn limits(&self, reader: &mut Reader) -> CgroupLimits {
         let mut read =
-            |directory: &Path, name| reader.text(directory, name).map(|text| text.trim().to_owned());
-        let (quota_and_period, memory) = match self {
-            Self::V1 { cpu, memory, .. } => (
-                cpu.as_ref()
-                    .and_then(|cpu| read(cpu, "cpu.cfs_quota_us").zip(read(cpu, "cpu.cfs_period_us"))),
-                memory.as_ref().and_then(|memory| read(memory, "memory.limit_in_bytes")),
-            ),
-            Self::V2 { directory, .. } => (
-                read(directory, "cpu.max").and_then(|text| {
-                    text.split_once(' ').map(|(quota, period)| (quota.to_owned(), period.to_owned()))
-                }),
-                read(directory, "memory.max"),
-            ),
+            |directory: Option<&PathBuf>, name| Some(reader.text(directory?, name)?.trim().to_owned());
+        // Both versions give the text `QUOTA PERIOD`, once version 1's two files are joined.
+        let (cpu, memory) = match self {
+            Self::V1 { cpu, memory, .. } => {
+                let both =
+                    read(cpu.as_ref(), "cpu.cfs_quota_us").zip(read(cpu.as_ref(), "cpu.cfs_period_us"));
+                let cpu = both.map(|(quota, period)| format!("{quota} {period}"));
+                (cpu, read(memory.as_ref(), "memory.limit_in_bytes"))
+            }
+            Self::V2 { directory, .. } => {
+                (read(Some(directory), "cpu.max"), read(Some(directory), "memory.max"))
+            }
         };
         let ceiling = |text: &str| match text.parse::<u64>() {
             Ok(amount) if amount < NO_MEMORY_LIMIT => Some(amount as f64),
             parsed => (parsed.is_ok() || matches!(text, "max" | "-1")).then_some(f64::INFINITY),
         };
-        Limits {
-            cpus: quota_and_period.and_then(|(quota, period)| {
-                Some(ceiling(&quota)? / number(Some(&period)).filter(|period| *period > 0)? as f64)
-            }),
-            memory_bytes: memory.and_then(|memory| ceiling(&memory)),
-        }
+        let cpus = cpu.and_then(|text| {
+            let (quota, period) = text.split_once(' ')?;
+            Some(ceiling(quota)? / number(Some(period)).filter(|period| *period > 0)? as f64)
+        });
+        CgroupLimits { cpus, memory_bytes: memory.and_then(|memory| ceiling(&memory)) }
     }
 
     /// Whether any process is in it or below it. On version 1 this sees only our pid namespace.
@@ -241,22 +237,18 @@ impl Cgroup {
     /// list cannot be complete.
     pub(super) fn pids(&self, reader: &mut Reader, enters: fn(&OsStr) -> bool) -> Option<Vec<i32>> {
         let (mut pending, mut pids) = (vec![self.main_directory()?.to_owned()], Vec::new());
+        let is_entered = |entry: &fs::DirEntry| {
+            entry.file_type().is_ok_and(|kind| kind.is_dir()) && enters(&entry.file_name())
+        };
         for _ in 0..MAX_DESCENDANTS {
             let Some(directory) = pending.pop() else { return Some(pids) };
-            pids.extend(
-                reader.text(&directory, "cgroup.procs")?.lines().filter_map(|pid| pid.parse::<i32>().ok()),
-            );
-            let entries = fs::read_dir(directory).ok()?.flatten();
-            pending.extend(
-                entries
-                    .filter(|entry| {
-                        entry.file_type().is_ok_and(|kind| kind.is_dir()) && enters(&entry.file_name())
-                    })
-                    .map(|entry| entry.path()),
-            );
+            let listed = reader.text(&directory, "cgroup.procs")?;
+            pids.extend(listed.lines().filter_map(|pid| pid.parse::<i32>().ok()));
+            let children = fs::read_dir(directory).ok()?.flatten().filter(is_entered);
+            pending.extend(children.map(|entry| entry.path()));
         }
         let detail = format!("{MAX_DESCENDANTS} or more in {}", self.main_directory()?.display());
-        reader.limits.note(MANY_DESCENDANTS, detail);
+        reader.limits.record(MANY_DESCENDANTS, detail);
         None
     }
 }
@@ -267,15 +259,7 @@ fn number(text: Option<&str>) -> Option<u64> {
 
 /// The numbers after `keys` in a file of `key value` lines.
 fn fields<const N: usize>(text: Option<&str>, keys: [&str; N]) -> [Option<u64>; N] {
-    let text = text.unwrap_or_default();
-    keys.map(|key| {
-        let mut places = memchr::memmem::find_iter(text.as_bytes(), key);
-        let value = places.find_map(|at| {
-            let begins_a_line = at == 0 || text.as_bytes()[at - 1] == b'\n';
-            text[at + key.len()..].strip_prefix(' ').filter(|_| begins_a_line)
-        });
-        value?.lines().next()?.parse().ok()
-    })
+    keys.map(|key| number(text?.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '))))
 }
 
 fn total<'a>(numbers: impl Iterator<Item = &'a str>) -> u64 {

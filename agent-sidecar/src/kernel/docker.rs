@@ -12,26 +12,28 @@ use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use parking_lot::{Condvar, Mutex};
+use sidelight_proto::ingest::run_key;
 use sidelight_proto::time::now_ms;
 
-use super::mounts::{Identity, engine_id, identify};
-use super::{Cgroups, Network, Probe, Proc, Reader, raise_thread_priority};
-use crate::file_events::{FileEvents, Watch, WatchError, WatchFlags};
+use super::mounts::{Owner, engine_id, identify};
+use super::process::raise_thread_priority;
+use super::{Cgroups, ExitTarget, Network, Probe, Proc, Reader};
+use crate::file_events::{FileEvents, InotifyFailure, Watch, WatchError, WatchFlags};
 
 /// The most cgroups that are searched. Those below a run's own do not count.
 const MAX_CGROUPS: usize = 8192;
 
-/// A container that is not matched yet is looked at again after this part of its age, within the bounds.
-const AGE_PER_PAUSE: u32 = 200;
-const MIN_PAUSE: Duration = Duration::from_millis(4);
-const MAX_PAUSE: Duration = Duration::from_secs(10);
+/// An unmatched container is retried after this fraction of its age, within the bounds.
+const AGE_PER_RETRY_DELAY: u32 = 200;
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(4);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(10);
 
-/// The pause between listings of the whole tree, with inotify and without.
-const RESCAN_PAUSE: Duration = Duration::from_secs(30);
-const POLL_PAUSE: Duration = Duration::from_millis(250);
+/// The intervals between listings of the whole tree, with inotify and without.
+const RESCAN_INTERVAL: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// How many of a container's processes are looked at, oldest first. Some may have called `chroot`.
-const MAX_WITNESSES: usize = 16;
+const MAX_INSPECTED: usize = 16;
 
 /// How many runs are remembered to have had their container.
 const MAX_MATCHED: usize = 4096;
@@ -57,17 +59,27 @@ pub(crate) struct DockerContainer {
     pub(crate) appeared_at_ms: Option<i64>,
 }
 
+impl DockerContainer {
+    pub(crate) fn target(&self) -> ExitTarget {
+        ExitTarget {
+            key: run_key(&self.container_id),
+            probe: self.probe.clone(),
+            runtime_dir: None,
+            is_docker: true,
+        }
+    }
+}
+
 /// What the search has come across, which explains why a container is not found.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct DockerSight {
+pub(crate) struct SearchStatus {
     pub(crate) saw_container: bool,
     /// A container had no process that we could see.
     pub(crate) saw_hidden: bool,
     pub(crate) has_matched: bool,
     /// The limit on cgroups, if the tree has more.
     pub(crate) cut_at: Option<usize>,
-    /// Why inotify failed, with the remedy.
-    pub(crate) watch_failure: Option<String>,
+    pub(crate) watch_failure: Option<InotifyFailure>,
 }
 
 #[derive(Default)]
@@ -75,7 +87,7 @@ struct Mailbox {
     /// The watched cgroups whose children have changed.
     changed: HashSet<PathBuf>,
     is_stopping: bool,
-    sight: DockerSight,
+    status: SearchStatus,
 }
 
 #[derive(Default)]
@@ -105,7 +117,7 @@ impl DockerSearch {
             shared: shared.clone(),
             tree: BTreeMap::new(),
             matched: VecDeque::new(),
-            sight: DockerSight::default(),
+            status: SearchStatus::default(),
         };
         searcher.rescan(None);
         let found = searcher.examine_due();
@@ -113,8 +125,8 @@ impl DockerSearch {
         Ok((Self(shared), found))
     }
 
-    pub(crate) fn sight(&self) -> DockerSight {
-        self.0.mailbox.lock().sight.clone()
+    pub(crate) fn status(&self) -> SearchStatus {
+        self.0.mailbox.lock().status.clone()
     }
 }
 
@@ -150,11 +162,11 @@ struct Searcher {
     events: FileEvents,
     reader: Reader,
     shared: Arc<Shared>,
-    /// By path within the hierarchy, so that a cgroup's descendants follow it.
+    /// The key is the path within the hierarchy, so that a cgroup's descendants follow it.
     tree: BTreeMap<PathBuf, Node>,
     /// The runs whose containers have gone, oldest first.
     matched: VecDeque<String>,
-    sight: DockerSight,
+    status: SearchStatus,
 }
 
 impl Searcher {
@@ -162,14 +174,11 @@ impl Searcher {
         raise_thread_priority();
         let mut scanned = Instant::now();
         loop {
-            let pause = if self.sight.watch_failure.is_some() { POLL_PAUSE } else { RESCAN_PAUSE };
-            let due = self.unmatched().map(|(_, due)| due).fold(scanned + pause, Instant::min);
+            let delay = if self.status.watch_failure.is_some() { POLL_INTERVAL } else { RESCAN_INTERVAL };
+            let due = self.unmatched().map(|(_, due)| due).fold(scanned + delay, Instant::min);
             let mut mailbox = self.shared.mailbox.lock();
-            self.shared.wake.wait_while_until(
-                &mut mailbox,
-                |box_| box_.changed.is_empty() && !box_.is_stopping,
-                due,
-            );
+            let is_idle = |mailbox: &mut Mailbox| mailbox.changed.is_empty() && !mailbox.is_stopping;
+            self.shared.wake.wait_while_until(&mut mailbox, is_idle, due);
             if mailbox.is_stopping {
                 return;
             }
@@ -178,7 +187,7 @@ impl Searcher {
             for path in changed {
                 self.list(&path, Some(now_ms()));
             }
-            if scanned.elapsed() >= pause {
+            if scanned.elapsed() >= delay {
                 // Whatever is new was made after the last scan.
                 self.rescan(Some(now_ms() - scanned.elapsed().as_millis() as i64));
                 scanned = Instant::now();
@@ -189,7 +198,7 @@ impl Searcher {
 
     fn rescan(&mut self, appeared_at_ms: Option<i64>) {
         self.cgroups = Cgroups::at(&self.scope.cgroup_mount);
-        (self.sight.cut_at, self.sight.watch_failure) = (None, None);
+        (self.status.cut_at, self.status.watch_failure) = (None, None);
         self.tree.entry(PathBuf::new()).or_insert(Node { inode: 0, watch: None, role: Role::Parent });
         for path in self.tree.keys().cloned().collect::<Vec<_>>() {
             self.list(&path, appeared_at_ms);
@@ -204,17 +213,15 @@ impl Searcher {
             Some(Node { watch: None, .. }) => self.watch(path, &directory),
             Some(_) => {}
         }
-        // Running out of descriptors, say, is no news of the children.
+        // An error, such as running out of descriptors, says nothing about the children.
         let Ok(entries) = fs::read_dir(directory) else { return };
         let is_searched = |entry: &fs::DirEntry| {
             entry.file_type().is_ok_and(|kind| kind.is_dir())
                 && (path != self.scope.mesos_parent || engine_id(&entry.file_name()).is_some())
         };
-        let children: BTreeMap<_, _> = entries
-            .flatten()
-            .filter(is_searched)
-            .map(|entry| (path.join(entry.file_name()), entry.ino()))
-            .collect();
+        let entries = entries.flatten().filter(is_searched);
+        let children: BTreeMap<_, _> =
+            entries.map(|entry| (path.join(entry.file_name()), entry.ino())).collect();
         let is_gone = |(child, node): &(&PathBuf, &Node)| {
             child.parent() == Some(path) && children.get(*child) != Some(&node.inode)
         };
@@ -226,7 +233,7 @@ impl Searcher {
                 continue;
             }
             if self.tree.len() >= MAX_CGROUPS {
-                self.sight.cut_at = Some(MAX_CGROUPS);
+                self.status.cut_at = Some(MAX_CGROUPS);
                 return;
             }
             let now = Instant::now();
@@ -248,8 +255,8 @@ impl Searcher {
         });
         match watch {
             Ok(watch) => _ = self.tree.entry(path.to_owned()).and_modify(|node| node.watch = Some(watch)),
-            Err(WatchError::Path(_)) => {}
-            Err(error) => self.sight.watch_failure = Some(error.to_string()),
+            Err(WatchError::Path) => {}
+            Err(WatchError::Inotify(failure)) => self.status.watch_failure = Some(failure),
         }
     }
 
@@ -288,11 +295,11 @@ impl Searcher {
             let is_taken = self.matched.contains(id)
                 || self.tree.values().any(|node| matches!(&node.role, Role::Run(run) if run == id));
             if let Some(node) = self.tree.get_mut(&path).filter(|_| !is_taken) {
-                (node.role, node.watch, self.sight.has_matched) = (Role::Run(id.clone()), None, true);
+                (node.role, node.watch, self.status.has_matched) = (Role::Run(id.clone()), None, true);
                 found.push(container);
             }
         }
-        self.shared.mailbox.lock().sight.clone_from(&self.sight);
+        self.shared.mailbox.lock().status.clone_from(&self.status);
         found
     }
 
@@ -304,24 +311,24 @@ impl Searcher {
             self.cgroups.find(path).and_then(|cgroup| cgroup.pids(reader, |name| engine_id(name).is_none()));
         let processes = self.proc.oldest_first(pids.unwrap_or_default(), reader);
         let age = processes.first().map_or(Duration::ZERO, |first| first.age()).max(seen.elapsed());
-        *due = Instant::now() + (age / AGE_PER_PAUSE).clamp(MIN_PAUSE, MAX_PAUSE);
-        self.sight.saw_container = true;
+        *due = Instant::now() + (age / AGE_PER_RETRY_DELAY).clamp(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
+        self.status.saw_container = true;
         if processes.is_empty() {
             // Anonymous memory goes with its processes, so some are there.
             let sample = self.cgroups.find(path)?.read(reader, &mut Default::default());
-            self.sight.saw_hidden |= sample.rss_bytes > Some(0);
+            self.status.saw_hidden |= sample.rss_bytes > Some(0);
         }
 
-        let (identity, witness) = processes.iter().take(MAX_WITNESSES).find_map(|process| {
+        let (owner, inspected) = processes.iter().take(MAX_INSPECTED).find_map(|process| {
             let mountinfo = reader.bytes(&self.proc.directory(process.pid).join("mountinfo")).ok()?;
-            let identity = identify(mountinfo, own_id, &self.scope.sandbox_mount);
-            (identity != Identity::Unknown).then_some((identity, *process))
+            let owner = identify(mountinfo, own_id, &self.scope.sandbox_mount);
+            (owner != Owner::Unknown).then_some((owner, *process))
         })?;
         // The runtime's own first processes may have exited since they were listed.
         let process =
-            processes.into_iter().find(|process| !self.proc.has_exited(process, reader)).unwrap_or(witness);
+            processes.into_iter().find(|process| !self.proc.has_exited(process, reader)).unwrap_or(inspected);
         node.role = Role::Parent;
-        let Identity::Run { container_id, sandbox, borrows_network } = identity else { return None };
+        let Owner::Run { container_id, sandbox, borrows_network } = owner else { return None };
         let network = Network::of(&process, &self.proc, reader).filter(|_| !borrows_network);
         // Only now has the runtime made the cgroup in every hierarchy.
         let probe = Probe { cgroup: Some(self.cgroups.find(path)?), process: Some(process), network };

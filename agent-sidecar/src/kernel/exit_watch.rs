@@ -19,34 +19,39 @@ use sidelight_proto::ingest::v1::Sample;
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::SampleSource;
 
-use super::{Cgroup, KeptFiles, MemoryRecord, Probe, Proc, Reader, raise_thread_priority};
+use super::process::raise_thread_priority;
+use super::{Cgroup, FdCache, MemoryRecord, Probe, Proc, Process, Reader};
 
-/// The pause between readings of a cgroup that is being killed, which can still use CPU.
-const KILL_PAUSE: Duration = Duration::from_millis(2);
+/// The interval between readings of a cgroup that is being killed, which can still use CPU.
+const KILL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// The pause between readings of an empty cgroup, and between looks for a new run's executor.
-const IDLE_PAUSE: Duration = Duration::from_millis(20);
+/// The interval between readings of an empty cgroup, and between searches for a new run's executor.
+const IDLE_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The pause between checks of a process that has no pidfd, or of a cgroup that outlives its helper.
-const POLL_PAUSE: Duration = Duration::from_millis(50);
+/// The interval between polls of a process that has no pidfd, or of a cgroup that outlives its helper.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// How long the quicker pauses last, and how long an empty cgroup is watched if nobody removes it.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long an empty cgroup is watched if nobody removes it.
+pub(crate) const EMPTY_CGROUP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// How long the shorter intervals apply.
+const FAST_POLL_PERIOD: Duration = Duration::from_secs(1);
 
 /// How long a new run's executor is looked for. Fetching its files can take longer, but a run is
 /// then sampled as usual.
-const EXECUTOR_SEARCH: Duration = Duration::from_secs(5);
+const EXECUTOR_SEARCH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A cgroup that goes as soon as it is empty is also read after each such part of its age, until the
-/// pauses reach `PATIENCE`. A last sample that comes too late then costs a short run 2% and not all.
+/// A cgroup that goes as soon as it is empty is also read after each such fraction of its age, until that
+/// reaches `FAST_POLL_PERIOD`. A last sample that comes too late then costs a short run 2% and not all.
 const AGE_PER_READING: u32 = 50;
 
-/// The epoll token of the wake-up descriptor. A watch's tokens are its number, doubled, plus 0 for
-/// the helper and 1 for the early sign.
+/// The epoll token of the wake-up descriptor. A watch's id is its run's key without the lowest bit. That is
+/// the token of its helper, and with the bit set, of its early signal.
 const WAKE: u64 = u64::MAX;
+const EARLY_SIGNAL: u64 = 1;
 
 /// A run whose end is awaited.
-pub(crate) struct Target {
+pub(crate) struct ExitTarget {
     pub(crate) key: u64,
     pub(crate) probe: Probe,
     /// Where the launch helper writes the executor's exit status.
@@ -69,52 +74,53 @@ pub(crate) struct LastSample {
 }
 
 enum Command {
-    Watch(Box<Target>),
+    Watch(Box<ExitTarget>),
     Exited(u64),
     Forget(u64),
+    Stop,
 }
 
 /// A handle on the thread, which ends when this is dropped. At most a few commands for each run
 /// can be waiting.
 pub(crate) struct ExitWatch {
-    commands: Option<mpsc::Sender<Command>>,
+    commands: mpsc::Sender<Command>,
     wake: Arc<OwnedFd>,
     has_priority: Arc<OnceLock<bool>>,
 }
 
 impl ExitWatch {
     /// `deliver` is called once for each run, and must not block.
-    pub(crate) fn start(proc: Proc, deliver: impl Fn(LastSample) + Send + 'static) -> io::Result<Self> {
+    pub(crate) fn start(
+        proc: Proc,
+        empty_timeout: Duration,
+        deliver: impl Fn(LastSample) + Send + 'static,
+    ) -> io::Result<Self> {
         let wake = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &wake, epoll::EventData::new_u64(WAKE), epoll::EventFlags::IN)?;
         let (commands, inbox) = mpsc::channel();
-        let watcher = Watcher {
-            kernel: Kernel { proc, epoll, reader: Reader::default(), sees_pids: false },
-            watches: HashMap::new(),
-            timed: HashSet::new(),
-            next_number: 0,
-        };
+        let kernel = Kernel { proc, epoll, empty_timeout, reader: Reader::default(), sees_pids: false };
+        let watcher = Watcher { kernel, watches: HashMap::new(), timed: HashSet::new() };
         let has_priority = Arc::new(OnceLock::new());
         let (woken, outcome) = (wake.clone(), has_priority.clone());
         thread::Builder::new().name("last-sample".into()).spawn(move || {
             outcome.get_or_init(raise_thread_priority);
             watcher.serve(&inbox, &woken, deliver)
         })?;
-        Ok(Self { commands: Some(commands), wake, has_priority })
+        Ok(Self { commands, wake, has_priority })
     }
 
-    /// Whether the thread was refused a place ahead of the tasks.
+    /// Whether the thread was refused a higher priority than the tasks'.
     pub(crate) fn lacks_priority(&self) -> bool {
         self.has_priority.get() == Some(&false)
     }
 
     /// Does nothing for a run that is watched already.
-    pub(crate) fn watch(&self, target: Target) {
+    pub(crate) fn watch(&self, target: ExitTarget) {
         self.send(Command::Watch(Box::new(target)));
     }
 
-    /// Passes on news of an exit, for a run whose helper cannot be watched.
+    /// Reports the exit of a run whose helper cannot be watched.
     pub(crate) fn exited(&self, key: u64) {
         self.send(Command::Exited(key));
     }
@@ -125,21 +131,21 @@ impl ExitWatch {
 
     fn send(&self, command: Command) {
         // Both fail only if the thread has gone, and runs then end by their other signs.
-        let _ = self.commands.as_ref().map(|commands| commands.send(command));
+        let _ = self.commands.send(command);
         let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
     }
 }
 
 impl Drop for ExitWatch {
     fn drop(&mut self) {
-        self.commands = None;
-        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
+        self.send(Command::Stop);
     }
 }
 
 struct Kernel {
     proc: Proc,
     epoll: OwnedFd,
+    empty_timeout: Duration,
     reader: Reader,
     /// A container's processes have been seen. From another pid namespace every
     /// version 1 cgroup looks empty, so until then emptiness proves nothing.
@@ -148,77 +154,64 @@ struct Kernel {
 
 struct Watcher {
     kernel: Kernel,
-    watches: HashMap<u64, Watch>,
+    watches: HashMap<u64, WatchedRun>,
     /// The watches that have a `due` time.
     timed: HashSet<u64>,
-    next_number: u64,
 }
 
 impl Watcher {
     fn serve(mut self, inbox: &mpsc::Receiver<Command>, wake: &OwnedFd, deliver: impl Fn(LastSample)) {
         let mut ready = Vec::with_capacity(64);
         loop {
-            let due = self.timed.iter().filter_map(|number| self.watches.get(number)?.due).min();
+            let due = self.timed.iter().filter_map(|id| self.watches.get(id)?.due).min();
             let timeout = due.and_then(|due| due.saturating_duration_since(Instant::now()).try_into().ok());
             ready.clear();
             // An interrupted wait just gives no events.
             let _ = epoll::wait(&self.kernel.epoll, spare_capacity(&mut ready), timeout.as_ref());
             for token in ready.iter().map(|event| event.data.u64()).filter(|token| *token != WAKE) {
-                self.on_exit(token / 2, token % 2 == 1);
+                self.on_exit(watch_id(token), token & EARLY_SIGNAL != 0);
             }
             let _ = rustix::io::read(wake, &mut [0; 8]);
-            loop {
-                match inbox.try_recv() {
-                    Ok(command) => self.obey(command),
-                    Err(mpsc::TryRecvError::Empty) => break,
-                    Err(mpsc::TryRecvError::Disconnected) => return,
+            for command in inbox.try_iter() {
+                match command {
+                    Command::Watch(target) => self.add(*target),
+                    Command::Exited(key) => self.on_exit(watch_id(key), false),
+                    Command::Forget(key) => drop(self.watches.remove(&watch_id(key))),
+                    Command::Stop => return,
                 }
             }
             self.serve_timed(&deliver);
         }
     }
 
-    fn on_exit(&mut self, number: u64, is_early_sign: bool) {
-        let Some(watch) = self.watches.get_mut(&number) else { return };
-        if is_early_sign {
+    fn on_exit(&mut self, id: u64, is_early_signal: bool) {
+        let Some(watch) = self.watches.get_mut(&id) else { return };
+        if is_early_signal {
             watch.read_tree(&mut self.kernel);
             watch.read_cgroup(&mut self.kernel);
         } else {
             watch.begin_closing(&mut self.kernel);
-            self.timed.insert(number);
+            self.timed.insert(id);
         }
     }
 
-    fn obey(&mut self, command: Command) {
-        match command {
-            Command::Watch(target) if self.watches.values().any(|watch| watch.target.key == target.key) => {}
-            Command::Watch(target) => {
-                self.next_number += 1;
-                self.watches
-                    .insert(self.next_number, Watch::new(self.next_number, *target, &mut self.kernel));
-                self.timed.insert(self.next_number);
-            }
-            Command::Exited(key) => {
-                let watch = self.watches.values().find(|watch| watch.target.key == key);
-                if let Some(number) = watch.map(|watch| watch.number) {
-                    self.on_exit(number, false);
-                }
-            }
-            Command::Forget(key) => self.watches.retain(|_, watch| watch.target.key != key),
-        }
+    fn add(&mut self, target: ExitTarget) {
+        let id = watch_id(target.key);
+        self.watches.entry(id).or_insert_with(|| WatchedRun::new(target, &mut self.kernel));
+        self.timed.insert(id);
     }
 
     fn serve_timed(&mut self, deliver: &impl Fn(LastSample)) {
         let now = Instant::now();
-        self.timed.retain(|number| {
-            let Some(watch) = self.watches.get_mut(number) else { return false };
+        self.timed.retain(|id| {
+            let Some(watch) = self.watches.get_mut(id) else { return false };
             if watch.due.is_some_and(|due| due <= now) {
-                watch.due = watch.step(&mut self.kernel).map(|pause| Instant::now() + pause);
+                watch.due = watch.step(&mut self.kernel).map(|delay| Instant::now() + delay);
             }
             let is_timed = watch.due.is_some();
             if !is_timed
                 && watch.exited.is_some()
-                && let Some(watch) = self.watches.remove(number)
+                && let Some(watch) = self.watches.remove(id)
             {
                 deliver(watch.last);
             }
@@ -227,14 +220,17 @@ impl Watcher {
     }
 }
 
-struct Watch {
-    number: u64,
-    target: Target,
+fn watch_id(key: u64) -> u64 {
+    key & !EARLY_SIGNAL
+}
+
+struct WatchedRun {
+    target: ExitTarget,
     helper: Option<OwnedFd>,
     /// What tells of the end a moment before the helper exits. Without a cgroup it is the helper's child,
     /// which covers the times when Mesos waits for the helper before we have read it. For a Docker container
     /// it is `cgroup.events`, which systemd also watches, and after which it removes the cgroup.
-    early_sign: Option<OwnedFd>,
+    early_signal: Option<OwnedFd>,
     seeks_executor_until: Option<Instant>,
     exited: Option<Instant>,
     empty_since: Option<Instant>,
@@ -242,33 +238,28 @@ struct Watch {
     last: LastSample,
 }
 
-impl Watch {
-    fn new(number: u64, target: Target, kernel: &mut Kernel) -> Self {
-        let now = Instant::now();
-        let helper = target.probe.process.and_then(|process| kernel.await_exit(&process, number * 2));
+impl WatchedRun {
+    fn new(target: ExitTarget, kernel: &mut Kernel) -> Self {
+        let (id, now) = (watch_id(target.key), Instant::now());
+        let helper = target.probe.process.and_then(|process| kernel.await_exit(&process, id));
         // A process that was confirmed, or found in the cgroup, is in a pid namespace that we see.
         kernel.sees_pids |= target.probe.process.is_some();
         let is_tree = target.probe.cpu_source() == Some(SampleSource::ProcessTree);
-        let early_sign = target
-            .probe
-            .cgroup
-            .as_ref()
-            .filter(|_| target.is_docker)
-            .and_then(|cgroup| kernel.await_emptying(cgroup, number * 2 + 1));
+        let docker_cgroup = target.probe.cgroup.as_ref().filter(|_| target.is_docker);
+        let early_signal = docker_cgroup.and_then(|cgroup| kernel.await_empty(cgroup, id | EARLY_SIGNAL));
         Self {
-            number,
-            seeks_executor_until: (is_tree && helper.is_some()).then(|| now + EXECUTOR_SEARCH),
+            seeks_executor_until: (is_tree && helper.is_some()).then(|| now + EXECUTOR_SEARCH_TIMEOUT),
             last: LastSample { key: target.key, ..LastSample::default() },
             target,
             helper,
-            early_sign,
+            early_signal,
             exited: None,
             empty_since: None,
             due: Some(now),
         }
     }
 
-    /// Does what is due, and gives the pause until more is, if ever.
+    /// Does what is due, and returns the delay until more is, if ever.
     fn step(&mut self, kernel: &mut Kernel) -> Option<Duration> {
         if self.exited.is_some() {
             return self.read_closing(kernel);
@@ -278,7 +269,7 @@ impl Watch {
             self.begin_closing(kernel);
             return self.read_closing(kernel);
         }
-        let poll = self.helper.is_none().then_some(POLL_PAUSE);
+        let poll = self.helper.is_none().then_some(POLL_INTERVAL);
         if self.target.is_docker {
             return [poll, self.read_young(&process, kernel)].into_iter().flatten().min();
         }
@@ -288,22 +279,22 @@ impl Watch {
         if let Some(child) =
             self.seeks_executor_until.and_then(|_| kernel.proc.first_child(&process, &mut kernel.reader))
         {
-            self.early_sign = kernel.await_exit(&child, self.number * 2 + 1);
+            self.early_signal = kernel.await_exit(&child, self.target.key | EARLY_SIGNAL);
             return None;
         }
-        self.seeks_executor_until.filter(|until| Instant::now() < *until).map(|_| IDLE_PAUSE)
+        self.seeks_executor_until.filter(|until| Instant::now() < *until).map(|_| IDLE_INTERVAL)
     }
 
-    /// Gives the pause until the next reading, or `None` once the usual samples are close enough.
-    fn read_young(&mut self, process: &super::Process, kernel: &mut Kernel) -> Option<Duration> {
-        let pause =
-            Some((process.age() / AGE_PER_READING).max(IDLE_PAUSE)).filter(|pause| *pause < PATIENCE)?;
+    /// Returns the delay until the next reading, or `None` once the usual samples are close enough.
+    fn read_young(&mut self, process: &Process, kernel: &mut Kernel) -> Option<Duration> {
+        let delay = Some((process.age() / AGE_PER_READING).max(IDLE_INTERVAL))
+            .filter(|delay| *delay < FAST_POLL_PERIOD)?;
         let counters =
-            self.target.probe.cgroup.as_ref()?.counters(&mut kernel.reader, &mut KeptFiles::default());
+            self.target.probe.cgroup.as_ref()?.counters(&mut kernel.reader, &mut FdCache::default());
         if counters.cpu_nanos.is_some() {
             self.last.counters = counters;
         }
-        Some(pause)
+        Some(delay)
     }
 
     fn begin_closing(&mut self, kernel: &mut Kernel) {
@@ -313,14 +304,11 @@ impl Watch {
         self.read_tree(kernel);
         self.read_cgroup(kernel);
         let now = Instant::now();
-        (self.helper, self.early_sign, self.exited, self.due) = (None, None, Some(now), Some(now));
+        (self.helper, self.early_signal, self.exited, self.due) = (None, None, Some(now), Some(now));
         self.last.exited_at_ms = now_ms();
         // A helper that was killed has written no status, but has one of its own.
-        let own_status = self
-            .target
-            .probe
-            .process
-            .and_then(|process| kernel.proc.wait_status(&process, &mut kernel.reader));
+        let helper = self.target.probe.process;
+        let own_status = helper.and_then(|process| kernel.proc.wait_status(&process, &mut kernel.reader));
         let written = |directory| checkpoint::exit(directory).and_then(|exit| exit.code);
         let runtime_dir = self.target.runtime_dir.as_deref();
         self.last.exit_code =
@@ -341,7 +329,7 @@ impl Watch {
     fn read_cgroup(&mut self, kernel: &mut Kernel) {
         let Some(cgroup) = &self.target.probe.cgroup else { return };
         let populated = cgroup.is_populated(&mut kernel.reader);
-        let counters = cgroup.counters(&mut kernel.reader, &mut KeptFiles::default());
+        let counters = cgroup.counters(&mut kernel.reader, &mut FdCache::default());
         let memory = cgroup.memory_record(&mut kernel.reader);
 
         let is_v1 = matches!(cgroup, Cgroup::V1 { .. });
@@ -366,24 +354,26 @@ impl Watch {
             return None;
         }
         match self.empty_since.map(|since| since.elapsed()) {
-            Some(empty) if empty >= PATIENCE => None,
+            Some(empty) if empty >= kernel.empty_timeout => None,
             // A process leaves the list a moment before it has freed its memory.
-            Some(empty) if empty >= IDLE_PAUSE => Some(IDLE_PAUSE),
-            _ if self.exited.is_some_and(|exited| exited.elapsed() >= PATIENCE) => Some(POLL_PAUSE),
-            _ => Some(KILL_PAUSE),
+            Some(empty) if empty >= IDLE_INTERVAL => Some(IDLE_INTERVAL),
+            _ if self.exited.is_some_and(|exited| exited.elapsed() >= FAST_POLL_PERIOD) => {
+                Some(POLL_INTERVAL)
+            }
+            _ => Some(KILL_INTERVAL),
         }
     }
 }
 
 impl Kernel {
-    fn await_exit(&mut self, process: &super::Process, token: u64) -> Option<OwnedFd> {
+    fn await_exit(&mut self, process: &Process, token: u64) -> Option<OwnedFd> {
         let pidfd = self.proc.pidfd(process, &mut self.reader)?;
         let once = epoll::EventFlags::IN | epoll::EventFlags::ONESHOT;
         epoll::add(&self.epoll, &pidfd, epoll::EventData::new_u64(token), once).ok()?;
         Some(pidfd)
     }
 
-    fn await_emptying(&self, cgroup: &Cgroup, token: u64) -> Option<OwnedFd> {
+    fn await_empty(&self, cgroup: &Cgroup, token: u64) -> Option<OwnedFd> {
         let Cgroup::V2 { directory, .. } = cgroup else { return None };
         let events = File::open(directory.join("cgroup.events")).ok()?;
         let each_change = epoll::EventFlags::PRI | epoll::EventFlags::ET;

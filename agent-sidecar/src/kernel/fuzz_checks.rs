@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use super::{Cgroup, KeptFiles, Probe, Proc, Reader, mounts, network};
+use super::{Cgroup, FdCache, Probe, Proc, Reader, mounts, network};
 
 const NAMES: &str = "cpuacct.usage cpu.stat io.stat blkio.throttle.io_service_bytes cgroup.events stat cgroup \
                      memory.stat memory.current memory.peak memory.events memory.oom_control cpu.max memory.max \
@@ -17,6 +17,8 @@ pub fn kernel_file(scratch: &Path, input: &[u8]) -> bool {
         fs::write(folder.join("cgroup.procs"), "10\n").unwrap();
         NAMES.split_whitespace().for_each(|name| symlink(&file, folder.join(name)).unwrap());
     }
+    // Ext4 flushes a file that is truncated and written again, which a new one is spared.
+    let _ = fs::remove_file(&file);
     fs::write(&file, input).unwrap();
     let here = || Some(folder.clone());
     let cgroups = [
@@ -26,7 +28,7 @@ pub fn kernel_file(scratch: &Path, input: &[u8]) -> bool {
     let (proc, mut reader) = (Proc::old_kernel(scratch), Reader::default());
     for cgroup in &cgroups {
         let _ = (
-            cgroup.read(&mut reader, &mut KeptFiles::default()),
+            cgroup.read(&mut reader, &mut FdCache::default()),
             cgroup.memory_record(&mut reader),
             cgroup.is_populated(&mut reader),
             cgroup.limits(&mut reader),
@@ -36,7 +38,7 @@ pub fn kernel_file(scratch: &Path, input: &[u8]) -> bool {
     let _ = network::parse_traffic(&String::from_utf8_lossy(input));
     let _ = proc.confirm(10, std::time::SystemTime::now(), "c", &mut reader);
     let probe = Probe { process: proc.first_in(&cgroups[0], &mut reader), ..Probe::default() };
-    probe.read(&proc, &mut reader, &mut KeptFiles::default()).cpu_nanos.is_some()
+    probe.read(&proc, &mut reader, &mut FdCache::default()).cpu_nanos.is_some()
 }
 
 #[test]
@@ -51,6 +53,8 @@ fn no_damaged_kernel_file_causes_a_panic() {
         "titles\ntitles\n eth0: 1 0 0 0 0 0 0 0 2 0\n",
     ];
     let (dir, mut trees) = (tempfile::tempdir().unwrap(), 0);
-    crate::fuzz::fuzz("kernel_files", &samples, |input| trees += usize::from(kernel_file(dir.path(), input)));
+    sidelight_test_support::fuzz("kernel_files", &samples, |input| {
+        trees += usize::from(kernel_file(dir.path(), input))
+    });
     assert!(trees > 0);
 }

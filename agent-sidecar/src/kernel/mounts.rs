@@ -12,10 +12,10 @@ const ENGINE_ID_LENGTH: usize = 64;
 
 /// What a container's mounts show.
 #[derive(Debug, PartialEq)]
-pub(super) enum Identity {
+pub(super) enum Owner {
     Run {
         container_id: String,
-        /// Within its own file system, so it can lack the start of its path on the host.
+        /// The path is within its own file system, so it can lack the start of its path on the host.
         sandbox: PathBuf,
         /// It has joined another container's network, whose `/etc/hostname` it is given.
         borrows_network: bool,
@@ -32,11 +32,12 @@ pub(super) fn engine_id(name: &OsStr) -> Option<&[u8]> {
 }
 
 /// `own_id` is the engine's id of the container, and `sandbox_mount` the agent's `--sandbox_directory`.
-pub(super) fn identify(mountinfo: &[u8], own_id: &[u8], sandbox_mount: &Path) -> Identity {
+pub(super) fn identify(mountinfo: &[u8], own_id: &[u8], sandbox_mount: &Path) -> Owner {
     let mounts: Vec<_> = mountinfo.split(|byte| *byte == b'\n').filter_map(source_and_target).collect();
     // A later mount covers an earlier one in the same place.
-    let source_at =
-        |place: &Path| mounts.iter().rfind(|(_, target)| target == place).map(|(source, _)| source);
+    let source_at = |mount_point: &Path| {
+        mounts.iter().rfind(|(_, target)| target == mount_point).map(|(source, _)| source)
+    };
     let hostname_owner =
         source_at(Path::new("/etc/hostname")).and_then(|source| source.iter().rev().find_map(engine_id));
     // A link in the image, such as from `/mnt` to `/var/mnt`, moves the mount point. Before the runtime has
@@ -49,13 +50,13 @@ pub(super) fn identify(mountinfo: &[u8], own_id: &[u8], sandbox_mount: &Path) ->
     let sandbox = source_at(sandbox_mount).or_else(moved).filter(is_sandbox);
     let Some((sandbox, container_id)) = sandbox.and_then(|sandbox| Some((sandbox, sandbox.file_name()?)))
     else {
-        return if hostname_owner == Some(own_id) { Identity::Other } else { Identity::Unknown };
+        return if hostname_owner == Some(own_id) { Owner::Other } else { Owner::Unknown };
     };
     // Under `--docker_mesos_image` the executor's container has the sandbox at its path on the host too.
     if mounts.iter().any(|(source, target)| source == sandbox && target.ends_with(container_id)) {
-        return Identity::Other;
+        return Owner::Other;
     }
-    Identity::Run {
+    Owner::Run {
         container_id: container_id.to_string_lossy().into_owned(),
         sandbox: sandbox.clone(),
         borrows_network: hostname_owner.is_some_and(|owner| owner != own_id),

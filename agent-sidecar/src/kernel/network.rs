@@ -29,13 +29,9 @@ impl Network {
         (!is_shared).then(|| Self { counters: counters(&pid), inode: own })
     }
 
+    /// The kernel gives an inode number out again, so this also checks that its own namespace still exists.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
-        self.inode == other.inode
-    }
-
-    /// Whether the process that it was found by is still in it.
-    pub(crate) fn exists(&self) -> bool {
-        fs::metadata(&self.counters).is_ok_and(|file| file.ino() == self.inode)
+        self.inode == other.inode && fs::metadata(&self.counters).is_ok_and(|file| file.ino() == self.inode)
     }
 
     /// Bytes received and sent.

@@ -13,8 +13,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::{Cgroup, Reader};
 use crate::limits::Limit;
 
-/// The most processes that are counted in one tree.
-pub(super) const MAX_TREE: usize = if cfg!(test) { 256 } else { 65_536 };
+const MAX_TREE_PROCESSES: usize = 65_536;
 
 const LARGE_TREE: Limit = Limit {
     problem: "a run had too many processes to add up, so its memory is unknown and its CPU time is too low",
@@ -43,9 +42,9 @@ impl Process {
 /// The totals of a process and its descendants.
 #[derive(Debug, PartialEq)]
 pub(super) struct Tree {
-    /// Includes children that were waited for.
+    /// This includes children that were waited for.
     pub(super) cpu_nanos: u64,
-    /// Unknown once the first process has exited, or if there are too many.
+    /// This is unknown once the first process has exited, or if there are too many.
     pub(super) rss_bytes: Option<u64>,
 }
 
@@ -65,7 +64,9 @@ pub(crate) struct Proc {
     root: PathBuf,
     /// The kernel lists each thread's children, so that no scan of all processes is needed.
     lists_children: bool,
-    has_pidfd: bool,
+    pub(crate) has_pidfd: bool,
+    /// The most processes that are counted in one tree.
+    pub(super) max_tree: usize,
 }
 
 impl Proc {
@@ -79,17 +80,14 @@ impl Proc {
             // `/proc/thread-self` came only in Linux 3.17, years after the lists.
             lists_children: root.join(format!("self/task/{}/children", std::process::id())).exists(),
             has_pidfd: pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).is_ok(),
+            max_tree: MAX_TREE_PROCESSES,
         }
     }
 
-    /// As on an old kernel, with no pidfd and no lists of children.
+    /// Behaves like an old kernel, with no pidfd and no lists of children.
     #[cfg(any(test, feature = "fuzzing"))]
     pub(crate) fn old_kernel(root: &Path) -> Self {
-        Self { root: root.to_owned(), lists_children: false, has_pidfd: false }
-    }
-
-    pub(crate) fn has_pidfd(&self) -> bool {
-        self.has_pidfd
+        Self { root: root.to_owned(), lists_children: false, has_pidfd: false, max_tree: MAX_TREE_PROCESSES }
     }
 
     /// The process named in a container's pid file, if it is still the one that was meant: it is in
@@ -107,10 +105,9 @@ impl Proc {
             let window = written.checked_sub(START_BEFORE_FILE)?..=written.checked_add(START_AFTER_FILE)?;
             Some(window.contains(&start_time(stat.start_ticks)?))
         };
+        let names_container = |paths: &str| paths.split(['/', '\n']).any(|name| name == container_id);
         let is_confirmed = started_in_time() == Some(true)
-            || reader
-                .text(&directory, "cgroup")
-                .is_some_and(|paths| paths.split(['/', '\n']).any(|name| name == container_id))
+            || reader.text(&directory, "cgroup").is_some_and(names_container)
             || fs::read_link(directory.join("cwd")).is_ok_and(|sandbox| sandbox.ends_with(container_id));
         is_confirmed.then_some(Process { pid, start_ticks: stat.start_ticks })
     }
@@ -121,10 +118,10 @@ impl Proc {
         self.oldest_first(pids, reader).into_iter().next()
     }
 
-    /// Those of the processes that can be seen.
+    /// Returns those of the processes that can be seen.
     pub(super) fn oldest_first(&self, pids: Vec<i32>, reader: &mut Reader) -> Vec<Process> {
         let mut processes: Vec<_> =
-            pids.into_iter().take(MAX_TREE).filter_map(|pid| self.process(pid, reader)).collect();
+            pids.into_iter().take(self.max_tree).filter_map(|pid| self.process(pid, reader)).collect();
         processes.sort_unstable();
         processes
     }
@@ -150,7 +147,7 @@ impl Proc {
     pub(crate) fn has_exited(&self, process: &Process, reader: &mut Reader) -> bool {
         match self.try_stat(process.pid, reader) {
             Ok(stat) => stat.exited || stat.start_ticks != process.start_ticks,
-            // Running out of descriptors, say, is no news of the process.
+            // Another error, such as running out of descriptors, says nothing about the process.
             Err(error) => error.kind() == io::ErrorKind::NotFound,
         }
     }
@@ -158,10 +155,8 @@ impl Proc {
     /// The raw wait status of a process that has exited and has not been waited for. The kernel
     /// shows 0 to those who may not see it, so 0 counts as unknown.
     pub(super) fn wait_status(&self, process: &Process, reader: &mut Reader) -> Option<i32> {
-        self.current_stat(process, reader)
-            .filter(|stat| stat.exited)?
-            .wait_status
-            .filter(|status| *status != 0)
+        let stat = self.current_stat(process, reader).filter(|stat| stat.exited)?;
+        stat.wait_status.filter(|status| *status != 0)
     }
 
     /// A parent is always read before its children. A child that is waited for in between is then
@@ -182,13 +177,14 @@ impl Proc {
                 Some(scanned) => scanned.get(&pid).cloned().unwrap_or_default(),
                 None => self.listed_children(pid, stat.threads, reader),
             };
-            let children = children.into_iter().filter(|child| seen.len() < MAX_TREE && seen.insert(*child));
+            let children =
+                children.into_iter().filter(|child| seen.len() < self.max_tree && seen.insert(*child));
             let stats = children.filter_map(|child| Some((child, self.stat(child, reader)?)));
             pending.extend(stats.filter(|(_, stat)| stat.parent == pid));
         }
-        let is_whole = seen.len() < MAX_TREE;
+        let is_whole = seen.len() < self.max_tree;
         if !is_whole {
-            reader.limits.note(LARGE_TREE, format!("{MAX_TREE} or more under pid {}", first.pid));
+            reader.limits.record(LARGE_TREE, format!("{} or more under pid {}", self.max_tree, first.pid));
         }
         let rss_bytes =
             (is_alive && is_whole).then(|| pages.saturating_mul(rustix::param::page_size() as u64));
@@ -254,11 +250,19 @@ impl Proc {
     }
 }
 
+/// This niceness puts a thread ahead of the tasks on a busy host.
+const NICENESS: i32 = -10;
+
+/// Applies `NICENESS` to this thread, and returns whether that was allowed.
+pub(super) fn raise_thread_priority() -> bool {
+    rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS).is_ok()
+}
+
 fn parse_stat(line: &[u8]) -> Option<Stat> {
     // A process names itself, with any bytes, so only the last parenthesis can be trusted.
     let after_name = line.rsplit(|byte| *byte == b')').next()?;
     let fields: Vec<_> = str::from_utf8(after_name).ok()?.split_whitespace().collect();
-    // Numbered as in proc_pid_stat(5).
+    // The fields are numbered as in proc_pid_stat(5).
     let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
     let threads = field(20)?;
     Some(Stat {

@@ -2,6 +2,10 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
+
+/// Nothing removes a made-up cgroup, so the exit watch is told to give up on an empty one soon.
+pub(crate) const EMPTY_TIMEOUT: Duration = Duration::from_millis(10);
 
 /// Writes files, and the directories that they need.
 pub(crate) fn write_files(root: &Path, files: &[(&str, &str)]) {

@@ -5,10 +5,13 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, SystemTime};
 
-use super::testing::{ticks_in_nanos, write_files, write_process};
+use sidelight_proto::ingest::v1::Sample;
+
+use super::reader::MAX_FILE_BYTES;
+use super::testing::{EMPTY_TIMEOUT, ticks_in_nanos, write_files, write_process};
 use super::*;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn find(mount: &Path, path: &str) -> Cgroup {
     Cgroups::at(mount).find(Path::new(path)).unwrap()
@@ -45,7 +48,7 @@ fn version_1_is_read_from_each_mount_with_cache_apart_from_rss() {
         io_write_bytes: Some(20),
         ..Sample::default()
     };
-    assert_eq!(cgroup.read(reader, &mut KeptFiles::default()), expected);
+    assert_eq!(cgroup.read(reader, &mut FdCache::default()), expected);
     assert_eq!(
         cgroup.memory_record(reader),
         MemoryRecord { peak_bytes: Some(128 << 20), oom_killed: Some(true) }
@@ -62,7 +65,7 @@ fn block_io_is_unknown_on_a_host_that_does_not_count_it() {
             ("blkio/c/blkio.throttle.io_service_bytes", "Total 0\n"),
         ];
         write_files(dir.path(), &files);
-        let sample = find(dir.path(), "c").read(&mut Reader::default(), &mut KeptFiles::default());
+        let sample = find(dir.path(), "c").read(&mut Reader::default(), &mut FdCache::default());
         assert_eq!(sample.io_read_bytes, expected, "{of_host}");
     }
 }
@@ -83,7 +86,7 @@ fn version_2_is_read_above_the_leaf_and_in_microseconds() {
         ],
     );
     let (cgroup, reader) = (find(dir.path(), "mesos/c"), &mut Reader::default());
-    let sample = cgroup.read(reader, &mut KeptFiles::default());
+    let sample = cgroup.read(reader, &mut FdCache::default());
     assert_eq!((sample.cpu_nanos, sample.cpu_throttled_periods), (Some(1_500_000_000), Some(2)));
     assert_eq!(
         (sample.rss_bytes, sample.cache_bytes, sample.total_bytes),
@@ -99,7 +102,7 @@ fn a_malformed_or_removed_file_reads_as_unknown_and_never_zero() {
     let dir = tempfile::tempdir().unwrap();
     write_files(dir.path(), &[("cpuacct/c/cpuacct.usage", ""), ("memory/c/memory.stat", "total_rss -1\n")]);
     assert_eq!(
-        find(dir.path(), "c").read(&mut Reader::default(), &mut KeptFiles::default()),
+        find(dir.path(), "c").read(&mut Reader::default(), &mut FdCache::default()),
         Sample::default()
     );
 }
@@ -114,10 +117,10 @@ fn a_tree_counts_descendants_and_their_waited_for_children_but_no_stranger() {
     let (proc, reader) = (Proc::old_kernel(dir.path()), &mut Reader::default());
     let probe = Probe {
         cgroup: None,
-        process: proc.confirm(10, SystemTime::now() + PATIENCE, "c", reader),
+        process: proc.confirm(10, SystemTime::now() + TIMEOUT, "c", reader),
         network: None,
     };
-    let sample = probe.read(&proc, reader, &mut KeptFiles::default());
+    let sample = probe.read(&proc, reader, &mut FdCache::default());
     assert_eq!(sample.cpu_nanos, Some(ticks_in_nanos(444)));
     assert_eq!(sample.rss_bytes, Some(30 * rustix::param::page_size() as u64));
 }
@@ -127,7 +130,7 @@ fn a_pid_that_has_passed_to_another_process_is_not_confirmed() {
     let (proc, reader) = (Proc::of_this_host(), &mut Reader::default());
     let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
     let now = SystemTime::now();
-    for written in [now - PATIENCE * 60, now + PATIENCE * 60] {
+    for written in [now - TIMEOUT * 60, now + TIMEOUT * 60] {
         assert_eq!(proc.confirm(child.id() as i32, written, "some-container", reader), None);
     }
     child.wait().unwrap();
@@ -154,7 +157,7 @@ fn limits_are_read_from_either_version_and_no_ceiling_is_infinite() {
     ] {
         let dir = tempfile::tempdir().unwrap();
         write_files(dir.path(), &files);
-        assert_eq!(find(dir.path(), "c").limits(&mut Reader::default()), Limits { cpus, memory_bytes });
+        assert_eq!(find(dir.path(), "c").limits(&mut Reader::default()), CgroupLimits { cpus, memory_bytes });
     }
 }
 
@@ -181,8 +184,9 @@ fn one_scan_serves_every_tree_and_none_is_made_where_the_kernel_lists_children()
 
 fn watch(proc: &Proc, probe: Probe) -> (ExitWatch, Receiver<LastSample>) {
     let (sender, last) = mpsc::channel();
-    let exits = ExitWatch::start(proc.clone(), move |sample| drop(sender.send(sample))).unwrap();
-    exits.watch(Target { key: 7, probe, runtime_dir: Some("/nonexistent".into()), is_docker: false });
+    let exits =
+        ExitWatch::start(proc.clone(), EMPTY_TIMEOUT, move |sample| drop(sender.send(sample))).unwrap();
+    exits.watch(ExitTarget { key: 7, probe, runtime_dir: Some("/nonexistent".into()), is_docker: false });
     (exits, last)
 }
 
@@ -193,7 +197,7 @@ fn helper(script: &str, dir: &Path, proc: &Proc) -> (Child, Process) {
     let child = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let id = dir.file_name().unwrap().to_str().unwrap();
     let process =
-        proc.confirm(child.id() as i32, SystemTime::UNIX_EPOCH + PATIENCE, id, &mut Reader::default());
+        proc.confirm(child.id() as i32, SystemTime::UNIX_EPOCH + TIMEOUT, id, &mut Reader::default());
     (child, process.unwrap())
 }
 
@@ -206,7 +210,7 @@ fn the_last_sample_of_a_tree_has_the_children_that_were_waited_for_with_or_witho
         let (mut shell, process) = helper(&format!("sh -c '{child}'; exit 3"), dir.path(), &proc);
         let (_exits, last) = watch(&proc, Probe { cgroup: None, process: Some(process), network: None });
         drop(shell.stdin.take());
-        let last = last.recv_timeout(PATIENCE).unwrap();
+        let last = last.recv_timeout(TIMEOUT).unwrap();
 
         let charged = BufReader::new(shell.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         assert!(last.counters.cpu_nanos.unwrap() >= ticks_in_nanos(charged.parse().unwrap()));
@@ -234,7 +238,7 @@ fn what_a_cgroup_uses_after_its_helper_has_exited_is_counted_and_exact() {
     shell.wait().unwrap();
     assert!(last.recv_timeout(Duration::from_millis(100)).is_err(), "a nested cgroup still has a process");
     write_files(&root, &[("cpuacct.usage", "250"), ("mesos/nested/cgroup.procs", "")]);
-    let last = last.recv_timeout(PATIENCE).unwrap();
+    let last = last.recv_timeout(TIMEOUT).unwrap();
     assert_eq!((last.counters.cpu_nanos, last.exact), (Some(250), true));
 }
 
@@ -251,7 +255,7 @@ fn a_cgroup_that_goes_before_it_was_seen_empty_is_not_exact() {
     exits.exited(7);
     assert!(last.recv_timeout(Duration::from_millis(50)).is_err());
     fs::rename(dir.path().join("c"), dir.path().join("gone")).unwrap();
-    assert!(!last.recv_timeout(PATIENCE).unwrap().exact);
+    assert!(!last.recv_timeout(TIMEOUT).unwrap().exact);
 }
 
 #[test]
@@ -264,7 +268,7 @@ fn emptiness_is_proof_on_version_2_but_not_on_version_1_from_another_pid_namespa
         let probe = Probe { cgroup: Some(find(dir.path(), "c")), process: None, network: None };
         let (exits, last) = watch(&Proc::of_this_host(), probe);
         exits.exited(7);
-        let last = last.recv_timeout(PATIENCE).unwrap();
+        let last = last.recv_timeout(TIMEOUT).unwrap();
         assert_eq!((last.counters.cpu_nanos, last.exact), (Some(5000), exact));
     }
 }
@@ -272,9 +276,10 @@ fn emptiness_is_proof_on_version_2_but_not_on_version_1_from_another_pid_namespa
 #[test]
 fn a_tree_of_too_many_processes_has_unknown_memory_and_is_reported() {
     let dir = tempfile::tempdir().unwrap();
-    let (proc, reader) = (Proc::old_kernel(dir.path()), &mut Reader::default());
+    let (mut proc, reader) = (Proc::old_kernel(dir.path()), &mut Reader::default());
+    proc.max_tree = 16;
     write_process(dir.path(), 10, 1, 'S', 1);
-    (0..process::MAX_TREE as i32).for_each(|child| write_process(dir.path(), 11 + child, 10, 'S', 1));
+    (0..16).for_each(|child| write_process(dir.path(), 11 + child, 10, 'S', 1));
     let first = proc.oldest_first(vec![10], reader)[0];
     assert_eq!(proc.tree(&first, reader).unwrap().rss_bytes, None);
     assert!(reader.limits.findings()[0].problem.contains("under pid 10"));

@@ -16,7 +16,7 @@ const VERSION: u8 = 1;
 pub(super) struct FileId {
     #[prost(uint64, tag = "1")]
     pub(super) inode: u64,
-    /// 0 where the kernel or the file system does not tell.
+    /// This is 0 where the kernel or the file system does not record it.
     #[prost(int64, tag = "2")]
     pub(super) born_ns: i64,
 }
@@ -72,7 +72,7 @@ impl Checkpoint {
         [&[VERSION][..], &self.encode_to_vec()].concat().into()
     }
 
-    /// No bytes stand for the beginning. Gives `None` for damaged bytes and for a later version's.
+    /// Empty bytes mean the beginning. Returns `None` for damaged bytes and for a later version's.
     pub(super) fn from_bytes(bytes: &[u8]) -> Option<Self> {
         match bytes {
             [] => Some(Self::default()),
@@ -100,6 +100,6 @@ mod tests {
 
     #[test]
     fn a_damaged_checkpoint_is_refused_or_reads_back_as_itself() {
-        crate::fuzz::fuzz("sidecar_files", &[FIRST_VERSION], crate::fuzz_checks::checkpoint);
+        sidelight_test_support::fuzz("sidecar_files", &[FIRST_VERSION], crate::fuzz_checks::checkpoint);
     }
 }

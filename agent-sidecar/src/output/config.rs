@@ -43,6 +43,10 @@ impl OutputConfig {
         self.max_open_files.min(descriptor_limit / 2)
     }
 
+    pub(crate) fn backfill_ms(&self) -> i64 {
+        self.backfill.as_millis().try_into().unwrap_or(i64::MAX)
+    }
+
     pub(super) fn archives(&self, path: &str) -> bool {
         STANDARD_FILES.contains(&path) || self.archive.iter().any(|pattern| pattern.file.is_match(path))
     }
@@ -56,7 +60,7 @@ impl OutputConfig {
 #[derive(Clone)]
 pub struct FilePattern {
     file: GlobMatcher,
-    /// Match the directories on the way to a file, so that no others need be searched.
+    /// These match the directories on the way to a file, so that no others need be searched.
     directories: Vec<GlobMatcher>,
 }
 

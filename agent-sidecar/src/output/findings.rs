@@ -8,6 +8,7 @@ use tokio::sync::watch;
 use super::schedule::Key;
 use super::search::{MAX_DIRECTORIES, MAX_ENTRIES, MAX_FILES};
 use super::stream::{POLL_INTERVAL, Stream};
+use crate::file_events::InotifyFailure;
 use crate::finding::finding;
 use crate::limits::Limit;
 
@@ -42,13 +43,12 @@ impl Findings {
         if self.open.get(&subject) == finding.as_ref() {
             return;
         }
-        match finding {
-            Some(finding) => {
-                tracing::warn!("{}; {}", finding.problem, finding.remedy);
-                self.open.insert(subject, finding)
-            }
-            None => self.open.remove(&subject),
-        };
+        if let Some(finding) = finding {
+            tracing::warn!("{}; {}", finding.problem, finding.remedy);
+            self.open.insert(subject, finding);
+        } else {
+            self.open.remove(&subject);
+        }
         self.publish();
     }
 
@@ -79,22 +79,21 @@ pub(super) fn of_stream(stream: &Stream) -> Option<Finding> {
             "run the sidecar as root or with CAP_DAC_READ_SEARCH, with /proc mounted and descriptors to spare",
         ));
     }
-    stream.follower.refusal().map(|why| {
+    stream.follower.refusal.map(|why| {
         let problem = format!("{file:?} of run {container_id} is not read because {why}");
         finding(Severity::Error, "output-unsafe", problem, "have the task write to a plain file of its own")
     })
 }
 
-pub(super) fn link_fails(error: String) -> Finding {
+pub(super) fn link_failed(error: String) -> Finding {
     let remedy = "output waits in the sandboxes until this is put right";
     finding(Severity::Error, "output-stalled", format!("output is not being archived: {error}"), remedy)
 }
 
-pub(super) fn polling(why: &str) -> Finding {
-    let (cause, remedy) = why.rsplit_once("; ").unwrap_or((why, ""));
+pub(super) fn polling(InotifyFailure { problem: cause, remedy }: &InotifyFailure) -> Finding {
     let problem =
         format!("output is looked for only every {} ms, because {cause}", POLL_INTERVAL.as_millis());
-    finding(Severity::Warning, "output-polled", problem, remedy)
+    finding(Severity::Warning, "output-polled", problem, *remedy)
 }
 
 pub(super) fn backlog_overflowed(limit: usize) -> Finding {

@@ -11,11 +11,11 @@ mod findings;
 mod follower;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz_checks;
+mod message;
 mod on_demand;
 mod outbox;
 mod reader;
 mod rotation;
-mod sandbox;
 mod schedule;
 mod search;
 mod session;
@@ -29,12 +29,13 @@ use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
 pub use config::{FilePattern, FilePatternError, OutputConfig};
-use tailer::{Message, Tailer};
+use message::Message;
+use tailer::Tailer;
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::file_events::FileEvents;
-use crate::handoff::{Host, OutputLinks, RunNotice};
+use crate::handoff::{OutputChannels, RunNotice, ServedAgent, known_host};
 use crate::link::Link;
 
 /// Notices that may wait for the tailer's thread.
@@ -45,10 +46,10 @@ pub(crate) async fn run(
     config: OutputConfig,
     link: Link,
     file_events: FileEvents,
-    links: OutputLinks,
+    channels: OutputChannels,
     shutdown: CancellationToken,
 ) -> io::Result<()> {
-    let OutputLinks { host, notices, findings } = links;
+    let OutputChannels { host, notices, findings } = channels;
     let config = Arc::new(config);
     let (mailbox, messages) = mpsc::channel();
     let tailer = Tailer::new(config.clone(), file_events, mailbox.clone(), findings)?;
@@ -57,7 +58,8 @@ pub(crate) async fn run(
         let _alive = alive;
         tailer.run(&messages);
     })?;
-    let stop = StopOnDrop(mailbox.clone());
+    // The thread must stop even if this future is dropped.
+    let stop = scopeguard::guard(&mailbox, |mailbox| drop(mailbox.send(Message::Stop)));
     let work = async {
         tokio::join!(
             pass_notices(notices, host.clone(), &mailbox),
@@ -74,18 +76,9 @@ pub(crate) async fn run(
     Ok(())
 }
 
-/// Stops the thread even if the future of [`run`] is dropped.
-struct StopOnDrop(mpsc::Sender<Message>);
-
-impl Drop for StopOnDrop {
-    fn drop(&mut self) {
-        let _ = self.0.send(Message::Stop);
-    }
-}
-
 async fn pass_notices(
     mut notices: tokio::sync::mpsc::Receiver<RunNotice>,
-    mut host: watch::Receiver<Option<Host>>,
+    mut host: watch::Receiver<Option<ServedAgent>>,
     mailbox: &mpsc::Sender<Message>,
 ) -> Option<()> {
     let room = Arc::new(Semaphore::new(NOTICES_IN_TRANSIT));
@@ -95,8 +88,4 @@ async fn pass_notices(
         let work_dir = known_host(&mut host).await?.work_dir;
         mailbox.send(Message::Notice { notice, work_dir, _permit: permit }).ok()?;
     }
-}
-
-async fn known_host(host: &mut watch::Receiver<Option<Host>>) -> Option<Host> {
-    host.wait_for(Option::is_some).await.ok()?.clone()
 }

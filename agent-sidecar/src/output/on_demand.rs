@@ -10,7 +10,7 @@ use bytes::Bytes;
 use sidelight_proto::ingest::v1::sandbox_reply::Result as Answer;
 use sidelight_proto::ingest::v1::sandbox_request::Action;
 use sidelight_proto::ingest::v1::{
-    Chunk, FilePart, ListDirectory, Listing, Payload, ReadFile, Refusal, SandboxRequest, chunk,
+    Chunk, FilePart, ListDirectory, Listing, ReadFile, Refusal, SandboxRequest, chunk,
 };
 use sidelight_proto::time;
 use sidelight_proto::v1::{FileInfo, FileKind, Gap};
@@ -18,16 +18,17 @@ use tonic::Code;
 
 use super::checkpoint::{Checkpoint, modified_ns};
 use super::config::OutputConfig;
-use super::follower::{Follower, Step, Turn, Want};
-use super::sandbox::{self, Directory, OpenError, Place};
+use super::follower::{Follower, ReadMode, Step, StepContext};
+use super::stream::uncompressed;
+use crate::sandbox::{self, Directory, Entry, OpenError, OpenResult, SandboxFile};
 
 const MAX_READ_BYTES: u32 = 1 << 20;
 const MAX_LISTED: u32 = 1000;
 
 /// How long a request may spend unpacking, listing, or waiting for a rotation to finish.
-const TIME_LIMIT: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
-const UNSETTLED_PAUSE: Duration = Duration::from_millis(5);
+const UNSETTLED_RETRY: Duration = Duration::from_millis(5);
 
 pub(super) fn refuse(code: Code, message: impl Into<String>) -> Answer {
     Answer::Refusal(Refusal { code: code as i32, message: message.into() })
@@ -42,14 +43,11 @@ pub(super) fn answer(config: &OutputConfig, work_dir: &Path, request: &SandboxRe
                        start it with --sandbox-access to list sandboxes and read other files";
         return refuse(Code::PermissionDenied, message);
     }
-    let deadline = Instant::now() + TIME_LIMIT;
-    let sandbox = request
-        .run
-        .as_ref()
-        .ok_or(OpenError::Missing)
-        .and_then(|run| sandbox::locate_for_certain(work_dir, run));
+    let deadline = Instant::now() + REQUEST_TIMEOUT;
+    let run = request.run.as_ref().ok_or(OpenError::Missing);
+    let sandbox = run.and_then(|run| sandbox::locate_for_certain(work_dir, run));
     let answer = sandbox.and_then(|sandbox| match &request.action {
-        Some(Action::Read(read)) => read_file(Place::new(work_dir, &sandbox, path), read, deadline),
+        Some(Action::Read(read)) => read_file(SandboxFile::new(work_dir, &sandbox, path), read, deadline),
         Some(Action::List(list)) => {
             let directory = Directory::sandbox(work_dir, &sandbox)?.descend(path.as_ref())?;
             list_directory(&directory, path, list, deadline)
@@ -69,62 +67,58 @@ pub(super) fn answer(config: &OutputConfig, work_dir: &Path, request: &SandboxRe
     })
 }
 
-fn too_slow() -> Answer {
-    let message =
-        format!("the sidecar gave up after {} s; try again, or read it on the agent", TIME_LIMIT.as_secs());
+fn timed_out() -> Answer {
+    let message = format!(
+        "the sidecar gave up after {} s; try again, or read it on the agent",
+        REQUEST_TIMEOUT.as_secs()
+    );
     refuse(Code::DeadlineExceeded, message)
 }
 
-fn read_file(place: Place, read: &ReadFile, deadline: Instant) -> Result<Answer, OpenError> {
+fn read_file(location: SandboxFile, read: &ReadFile, deadline: Instant) -> OpenResult<Answer> {
     let Some(start) = Checkpoint::from_bytes(&read.checkpoint) else {
-        return Ok(refuse(
-            Code::FailedPrecondition,
-            "the sidecar was replaced during the read; start it again",
-        ));
+        let message = "the sidecar was replaced during the read; start it again";
+        return Ok(refuse(Code::FailedPrecondition, message));
     };
-    place.directory()?;
+    location.directory()?;
     let from = if read.checkpoint.is_empty() { read.offset } else { start.offset };
-    let mut follower = Follower::new(place);
+    let mut follower = Follower::new(location);
     follower.resume(start.offset, &read.checkpoint);
     let mut room = read.max_bytes.min(MAX_READ_BYTES) as usize;
     let mut part = FilePart::default();
     loop {
         let (offset, now) = (follower.checkpoint().offset, Instant::now());
-        if offset >= from && room == 0 && (follower.holds_a_file() || read.max_bytes > 0) {
+        if offset >= from && room == 0 && (follower.has_open_file() || read.max_bytes > 0) {
             break;
         }
         if now > deadline {
-            return Ok(too_slow());
+            return Ok(timed_out());
         }
-        let want = if offset < from { Want::Skip(from - offset) } else { Want::Read(room) };
-        let step = follower.step(&Turn { want, ending: false, now, arrivals: &|| None })?;
-        if let Some(why) = follower.refusal().filter(|_| !follower.holds_a_file()) {
+        let mode = if offset < from { ReadMode::Skip(from - offset) } else { ReadMode::Read(room) };
+        let step = follower.step(&StepContext { mode, ending: false, now, arrivals: &|| None })?;
+        if let Some(why) = follower.refusal.filter(|_| !follower.has_open_file()) {
             return Err(OpenError::Unsafe(why));
         }
         let body = match step {
             Step::Data(bytes) => {
                 room -= bytes.len();
-                chunk::Body::Data(Payload {
-                    length: bytes.len() as u32,
-                    bytes: bytes.into(),
-                    compressed: false,
-                })
+                chunk::Body::Data(uncompressed(bytes))
             }
             Step::Gap(reason, length) if offset >= from => {
                 chunk::Body::Gap(Gap { offset, reason: reason.into(), length })
             }
             Step::Unsettled => {
-                thread::sleep(UNSETTLED_PAUSE);
+                thread::sleep(UNSETTLED_RETRY);
                 continue;
             }
             Step::Idle if follower.checkpoint() == Checkpoint::default() => return Err(OpenError::Missing),
             Step::Idle => break,
-            Step::Gap(..) | Step::Skipped(_) | Step::Moved => continue,
+            Step::Gap(..) | Step::Skipped(_) | Step::Again => continue,
         };
         part.chunks.push(Chunk { offset, body: Some(body), ..Chunk::default() });
     }
     let end = follower.checkpoint();
-    part.size = follower.reach().unwrap_or(end.offset);
+    part.size = follower.estimated_end().unwrap_or(end.offset);
     // Short of the requested offset there is no place to go on from.
     part.checkpoint = if end.offset < from { Bytes::new() } else { end.to_bytes() };
     Ok(Answer::Part(part))
@@ -135,7 +129,7 @@ fn list_directory(
     path: &str,
     list: &ListDirectory,
     deadline: Instant,
-) -> Result<Answer, OpenError> {
+) -> OpenResult<Answer> {
     let limit = if list.limit == 0 { MAX_LISTED } else { list.limit.min(MAX_LISTED) } as usize;
     // The first names in order, and one more to tell whether the listing goes on.
     let mut first = BTreeSet::new();
@@ -146,16 +140,15 @@ fn list_directory(
             first.pop_last();
         }
         if Instant::now() > deadline {
-            return Ok(too_slow());
+            return Ok(timed_out());
         }
     }
     let prefix: PathBuf = path.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
     let more = first.len() > limit;
     let describe = |(shown, name): (String, std::ffi::OsString)| {
         let path = prefix.join(shown).to_string_lossy().into_owned();
-        let metadata = match directory.entry(&name) {
-            Ok(entry) => entry.metadata,
-            Err(_) => return FileInfo { path, kind: FileKind::Other.into(), ..FileInfo::default() },
+        let Ok(Entry { metadata, .. }) = directory.entry(&name) else {
+            return FileInfo { path, kind: FileKind::Other.into(), ..FileInfo::default() };
         };
         let kind = match metadata.file_type() {
             kind if kind.is_file() => FileKind::Regular,
@@ -164,13 +157,8 @@ fn list_directory(
             _ => FileKind::Other,
         };
         let modified_at = Some(time::from_ms(modified_ns(&metadata) / 1_000_000));
-        FileInfo {
-            path,
-            kind: kind.into(),
-            size: metadata.len(),
-            modified_at,
-            mode: metadata.mode() & 0o7777,
-        }
+        let mode = metadata.mode() & 0o7777;
+        FileInfo { path, kind: kind.into(), size: metadata.len(), modified_at, mode }
     };
     Ok(Answer::Listing(Listing { files: first.into_iter().take(limit).map(describe).collect(), more }))
 }

@@ -13,8 +13,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 /// The window's limits, in bytes before compression.
-const NARROWEST: usize = 512 << 10;
-pub(super) const WIDEST: usize = 8 << 20;
+const MIN_WINDOW: usize = 512 << 10;
+pub(super) const MAX_WINDOW: usize = 8 << 20;
 
 /// How far beyond the window quiet files may go.
 pub(super) const HEADROOM: usize = 1 << 20;
@@ -53,13 +53,13 @@ pub(super) struct Outbox {
     pub(super) uplink: Uplink,
     chunks: Vec<Chunk>,
     batch_bytes: usize,
-    /// Of the last batch that was sent.
+    /// The number of the last batch that was sent.
     sequence: u64,
     unacknowledged: VecDeque<Sent>,
-    /// In those batches and the one being filled.
+    /// The size of those batches and of the one being filled.
     bytes: usize,
     window: usize,
-    quickest: Duration,
+    min_delay: Duration,
 }
 
 impl Outbox {
@@ -71,8 +71,8 @@ impl Outbox {
             sequence: 0,
             unacknowledged: VecDeque::new(),
             bytes: 0,
-            window: NARROWEST,
-            quickest: Duration::MAX,
+            window: MIN_WINDOW,
+            min_delay: Duration::MAX,
         }
     }
 
@@ -119,12 +119,12 @@ impl Outbox {
         let was_needed = self.bytes >= self.window / 2;
         while let Some(sent) = self.unacknowledged.pop_front_if(|sent| sent.sequence <= sequence) {
             let delay = now.saturating_duration_since(sent.at);
-            self.quickest = self.quickest.min(delay);
+            self.min_delay = self.min_delay.min(delay);
             self.bytes -= sent.bytes;
-            if delay > self.quickest + TOLERATED_DELAY {
-                self.window = self.window.saturating_sub(sent.bytes / 2).max(NARROWEST);
+            if delay > self.min_delay + TOLERATED_DELAY {
+                self.window = self.window.saturating_sub(sent.bytes / 2).max(MIN_WINDOW);
             } else if was_needed {
-                self.window = (self.window + sent.bytes).min(WIDEST);
+                self.window = (self.window + sent.bytes).min(MAX_WINDOW);
             }
         }
     }
@@ -156,6 +156,6 @@ mod tests {
             (0..8).map(|_| fill_and_acknowledge(&mut outbox, Duration::from_millis(delay_ms))).collect()
         };
         let (quick, slow) = (rounds(5), rounds(500));
-        assert_eq!([quick[0], quick[7], slow[7]], [NARROWEST, WIDEST, NARROWEST]);
+        assert_eq!([quick[0], quick[7], slow[7]], [MIN_WINDOW, MAX_WINDOW, MIN_WINDOW]);
     }
 }

@@ -15,16 +15,16 @@ pub(super) const TAIL_BYTES: u64 = 2048;
 /// A tail whose last so many bytes also come earlier in it counts as repeating.
 const REPEAT_BYTES: usize = 256;
 
-/// The most that one call unpacks only to pass over it, so that other files get their turn.
-const UNPACK_STEP: u64 = 1 << 20;
+/// The most that one call decompresses only to skip it, so that other files are not starved.
+const MAX_SKIP_BYTES: u64 = 1 << 20;
 
 /// A gzip file is taken for damaged if a read uses this much more of it than twice what it yields.
 /// One made of empty blocks would otherwise hold up every other file.
-const PACKED_SLACK: u64 = 256 << 10;
+const GZIP_SLACK_BYTES: u64 = 256 << 10;
 
-pub(super) struct Reader {
+pub(super) struct FileReader {
     file: File,
-    unpacker: Option<Box<MultiGzDecoder<Take<File>>>>,
+    decoder: Option<Box<MultiGzDecoder<Take<File>>>>,
     /// Why unpacking failed. The bytes before the damage are given first.
     damage: Option<io::Error>,
     id: FileId,
@@ -34,12 +34,12 @@ pub(super) struct Reader {
     tail: Vec<u8>,
 }
 
-impl Reader {
+impl FileReader {
     pub(super) fn new(file: File, gzipped: bool) -> io::Result<Self> {
         let metadata = file.metadata()?;
         let packed = gzipped.then(|| file.try_clone()).transpose()?;
         Ok(Self {
-            unpacker: packed.map(|packed| Box::new(MultiGzDecoder::new(packed.take(PACKED_SLACK)))),
+            decoder: packed.map(|packed| Box::new(MultiGzDecoder::new(packed.take(GZIP_SLACK_BYTES)))),
             file,
             damage: None,
             id: FileId::of(&metadata),
@@ -59,7 +59,7 @@ impl Reader {
     }
 
     pub(super) fn is_gzipped(&self) -> bool {
-        self.unpacker.is_some()
+        self.decoder.is_some()
     }
 
     pub(super) fn metadata(&self) -> io::Result<Metadata> {
@@ -94,12 +94,12 @@ impl Reader {
 
     /// The next bytes, or none at the end.
     pub(super) fn read(&mut self, limit: usize) -> io::Result<Vec<u8>> {
-        let bytes = if let Some(unpacker) = &mut self.unpacker {
+        let bytes = if let Some(decoder) = &mut self.decoder {
             let mut bytes = Vec::with_capacity(limit);
             if self.damage.is_none() {
-                unpacker.get_mut().set_limit(2 * limit as u64 + PACKED_SLACK);
-                self.damage = unpacker.take(limit as u64).read_to_end(&mut bytes).err();
-                if unpacker.get_ref().limit() == 0 {
+                decoder.get_mut().set_limit(2 * limit as u64 + GZIP_SLACK_BYTES);
+                self.damage = decoder.take(limit as u64).read_to_end(&mut bytes).err();
+                if decoder.get_ref().limit() == 0 {
                     self.damage = Some(io::ErrorKind::InvalidData.into());
                 }
             }
@@ -123,7 +123,7 @@ impl Reader {
     /// Passes over up to `limit` bytes and says how many, which is 0 only at the end.
     pub(super) fn skip(&mut self, limit: u64) -> io::Result<u64> {
         if self.is_gzipped() {
-            return Ok(self.read(limit.min(UNPACK_STEP) as usize)?.len() as u64);
+            return Ok(self.read(limit.min(MAX_SKIP_BYTES) as usize)?.len() as u64);
         }
         let length = self.unread()?.min(limit);
         if length > 0 {

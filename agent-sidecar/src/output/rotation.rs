@@ -5,8 +5,8 @@
 use std::io::Read;
 
 use super::checkpoint::{FileId, Mark, modified_ns};
-use super::reader::Reader;
-use super::sandbox::{Directory, Entry, OpenError};
+use super::reader::FileReader;
+use crate::sandbox::{Directory, Entry, OpenError, OpenResult};
 
 /// The highest number that is looked for. What lies beyond is a gap.
 const MAX_NUMBER: i32 = 4096;
@@ -30,7 +30,7 @@ const SECOND_NS: i64 = 1_000_000_000;
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Generation {
     name: String,
-    /// `None` for the file that is being written.
+    /// This is `None` for the file that is being written.
     number: Option<i32>,
     pub(super) gzipped: bool,
     pub(super) id: FileId,
@@ -39,7 +39,7 @@ pub(super) struct Generation {
 }
 
 impl Generation {
-    fn find(directory: &Directory, name: String, number: Option<i32>) -> Result<Option<Self>, OpenError> {
+    fn find(directory: &Directory, name: String, number: Option<i32>) -> OpenResult<Option<Self>> {
         let metadata = match directory.file(&name) {
             Ok(Entry { metadata, .. }) => metadata,
             Err(OpenError::Missing) => return Ok(None),
@@ -57,7 +57,7 @@ impl Generation {
     }
 
     /// The plain file goes first: while both exist, the gzipped one is incomplete.
-    fn numbered(directory: &Directory, name: &str, number: i32) -> Result<Option<Self>, OpenError> {
+    fn numbered(directory: &Directory, name: &str, number: i32) -> OpenResult<Option<Self>> {
         match Self::find(directory, format!("{name}.{number}"), Some(number))? {
             None => Self::find(directory, format!("{name}.{number}.gz"), Some(number)),
             plain => Ok(plain),
@@ -69,17 +69,17 @@ impl Generation {
     }
 
     /// Fails with `Missing` if the file has moved since it was found.
-    pub(super) fn open(&self, directory: &Directory) -> Result<Reader, OpenError> {
+    pub(super) fn open(&self, directory: &Directory) -> OpenResult<FileReader> {
         let entry = directory.file(&self.name)?;
         if FileId::of(&entry.metadata) != self.id {
             return Err(OpenError::Missing);
         }
-        Ok(Reader::new(entry.open()?, self.gzipped)?)
+        Ok(FileReader::new(entry.open()?, self.gzipped)?)
     }
 
     /// Whether this is the file that was marked at its end. Compression keeps the time of change,
     /// though old versions of logrotate cut it to seconds.
-    pub(super) fn is(&self, directory: &Directory, end: &Mark) -> Result<bool, OpenError> {
+    pub(super) fn is(&self, directory: &Directory, end: &Mark) -> OpenResult<bool> {
         let same_time =
             [end.modified_ns, end.modified_ns / SECOND_NS * SECOND_NS].contains(&self.modified_ns);
         let likely = self.id == end.id || (self.gzipped && same_time);
@@ -87,7 +87,7 @@ impl Generation {
     }
 
     /// A mark by which [`Self::is`] knows this file.
-    pub(super) fn end(&self, directory: &Directory) -> Result<Mark, OpenError> {
+    pub(super) fn end(&self, directory: &Directory) -> OpenResult<Mark> {
         let mut reader = self.open(directory)?;
         reader.skip(u64::MAX)?;
         Ok(reader.mark())
@@ -100,50 +100,44 @@ impl Generation {
 }
 
 /// The rotated file with the lowest number. It changes with every rotation.
-pub(super) fn newest_rotated(directory: &Directory, name: &str) -> Result<Option<FileId>, OpenError> {
+pub(super) fn newest_rotated(directory: &Directory, name: &str) -> OpenResult<Option<FileId>> {
     let mut found = (0..=ABSENT_NUMBERS).map(|number| Generation::numbered(directory, name, number));
     Ok(found.find_map(Result::transpose).transpose()?.map(|newest| newest.id))
 }
 
 /// The series at one moment.
 #[derive(Debug, Default)]
-pub(super) struct Survey {
+pub(super) struct FileSeries {
     /// The file that the checkpoint calls finished, if it is still there.
     pub(super) finished: Option<Generation>,
-    /// All that is newer, oldest first.
+    /// These are all the newer files, oldest first.
     pub(super) unread: Vec<Generation>,
     pub(super) newest_rotated: Option<FileId>,
     /// A `copytruncate` may be half done.
-    pub(super) doubtful: bool,
+    pub(super) is_ambiguous: bool,
     /// Why the live file must not be read.
     pub(super) refusal: Option<&'static str>,
 }
 
-impl Survey {
+impl FileSeries {
     /// Fails with `Missing` if a rotation came in between.
-    pub(super) fn take(
-        directory: &Directory,
-        name: &str,
-        finished: Option<&Mark>,
-    ) -> Result<Self, OpenError> {
-        let mut survey = Self::default();
+    pub(super) fn scan(directory: &Directory, name: &str, finished: Option<&Mark>) -> OpenResult<Self> {
+        let mut series = Self::default();
         let newest = newest_rotated(directory, name)?;
-        let live = survey.find_live(directory, name)?;
-        survey.unread.extend(live.clone());
-        survey.find_rotated(directory, name, finished)?;
-        survey.unread.reverse();
-        survey.newest_rotated = newest;
-        survey.doubtful = survey.drop_unfinished_copy(directory, name)?;
-        let live_now = survey.find_live(directory, name)?;
-        if newest_rotated(directory, name)? != newest
-            || live_now.map(|live| live.id) != live.map(|live| live.id)
-        {
+        let live = series.find_live(directory, name)?;
+        series.unread.extend(live.clone());
+        series.find_rotated(directory, name, finished)?;
+        series.unread.reverse();
+        series.newest_rotated = newest;
+        series.is_ambiguous = series.drop_unfinished_copy(directory, name)?;
+        let id = |live: Option<Generation>| live.map(|live| live.id);
+        if id(series.find_live(directory, name)?) != id(live) || newest_rotated(directory, name)? != newest {
             return Err(OpenError::Missing);
         }
-        Ok(survey)
+        Ok(series)
     }
 
-    fn find_live(&mut self, directory: &Directory, name: &str) -> Result<Option<Generation>, OpenError> {
+    fn find_live(&mut self, directory: &Directory, name: &str) -> OpenResult<Option<Generation>> {
         match Generation::find(directory, name.to_owned(), None) {
             Err(OpenError::Unsafe(why)) => {
                 self.refusal = Some(why);
@@ -154,12 +148,7 @@ impl Survey {
     }
 
     /// Goes the way that files move, so it can meet one twice but cannot miss one.
-    fn find_rotated(
-        &mut self,
-        directory: &Directory,
-        name: &str,
-        end: Option<&Mark>,
-    ) -> Result<(), OpenError> {
+    fn find_rotated(&mut self, directory: &Directory, name: &str, end: Option<&Mark>) -> OpenResult<()> {
         let mut last_found = 0;
         for number in 0..=MAX_NUMBER {
             if number > last_found + ABSENT_NUMBERS {
@@ -189,7 +178,7 @@ impl Survey {
     /// Leaves out a copy that `copytruncate` has made of a live file that it has yet to empty. Says
     /// whether that was in doubt and the copy was kept: the file may have been emptied and then
     /// filled with the same bytes.
-    fn drop_unfinished_copy(&mut self, directory: &Directory, name: &str) -> Result<bool, OpenError> {
+    fn drop_unfinished_copy(&mut self, directory: &Directory, name: &str) -> OpenResult<bool> {
         let [.., copy, live] = &self.unread[..] else { return Ok(false) };
         let born_first = live.id.born_ns < copy.id.born_ns || live.id.born_ns == 0;
         if !live.is_live() || copy.gzipped || !born_first || live.stored_bytes < copy.stored_bytes {
@@ -210,7 +199,7 @@ impl Survey {
             return Ok(true);
         }
         self.unread.remove(self.unread.len() - 2);
-        // So that the next read looks again.
+        // This makes the next read scan the files again.
         self.newest_rotated = None;
         Ok(false)
     }
@@ -222,7 +211,7 @@ impl Survey {
             return !has_been_rotated(directory, name);
         };
         let all_found = oldest.number.is_some_and(|number| number < MAX_NUMBER);
-        let kept = Policy::read(directory, name).kept;
+        let kept = RotationPolicy::read(directory, name).kept;
         (all_found && kept.is_some_and(|kept| rotated < kept)) || born_at_launch(directory, name, oldest)
     }
 }
@@ -250,7 +239,7 @@ fn born_at_launch(directory: &Directory, name: &str, oldest: &Generation) -> boo
 
 /// What the configuration that Mesos's logger leaves beside a file says.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Policy {
+pub(super) struct RotationPolicy {
     /// How many rotated files are kept, if they all go by the names that we know.
     kept: Option<usize>,
     /// A file larger than this may be rotated at the next write.
@@ -258,7 +247,7 @@ pub(super) struct Policy {
     pub(super) copytruncate: bool,
 }
 
-impl Policy {
+impl RotationPolicy {
     pub(super) fn read(directory: &Directory, name: &str) -> Self {
         let mut text = Vec::new();
         let file = directory.file(&format!("{name}.logrotate.conf")).and_then(|entry| entry.open());
@@ -285,7 +274,7 @@ impl Policy {
     }
 }
 
-/// For `NAME.3` or `NAME.3.gz`, gives `NAME`.
+/// Returns `NAME` for `NAME.3` or `NAME.3.gz`.
 pub(super) fn rotated_from(path: &str) -> Option<&str> {
     let (name, number) = path.strip_suffix(".gz").unwrap_or(path).rsplit_once('.')?;
     number.parse().is_ok_and(|number| (0..=MAX_NUMBER).contains(&number)).then_some(name)
@@ -297,8 +286,12 @@ mod tests {
 
     #[test]
     fn the_count_of_kept_files_is_trusted_only_for_names_that_we_know() {
-        let parse = |options| Policy::parse(&format!("\"/a b/stdout\" {{\n{options}\nsize 12288\n}}"));
-        assert_eq!(parse("rotate 3"), Policy { kept: Some(3), size: Some(12288), copytruncate: false });
+        let parse =
+            |options| RotationPolicy::parse(&format!("\"/a b/stdout\" {{\n{options}\nsize 12288\n}}"));
+        assert_eq!(
+            parse("rotate 3"),
+            RotationPolicy { kept: Some(3), size: Some(12288), copytruncate: false }
+        );
         assert_eq!(parse("rotate 3\n  compress\n\trotate=9").kept, Some(9));
         assert_eq!(parse("rotate -1").kept, Some(usize::MAX));
         for options in ["", "rotate many", "rotate 3\nmaxage 1", "compressext .xz\nrotate 3"] {

@@ -1,35 +1,35 @@
-//! Whose turn it is.
+//! Chooses the stream that gets the next time slice.
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::Instant;
 
-/// Names a stream or a search. Keys are never reused.
+/// A key names a stream or a search, and is never reused.
 pub(super) type Key = u64;
 
-/// A lane with work waits for at most this many turns of the lanes before it.
-const TURNS_AHEAD: u32 = 7;
+/// A lane with work waits for at most this many slices of the lanes before it.
+const MAX_SKIPS: u32 = 7;
 
-/// In order of precedence.
+/// The lanes are in order of priority.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Lane {
-    /// Had nothing left after its last turn.
+    /// The stream had nothing left after its last slice.
     Quiet,
     Busy,
-    /// Of a run that ended a while ago.
+    /// The stream's run ended a while ago.
     Backlog,
 }
 
 #[derive(Default)]
 pub(super) struct Schedule {
     lanes: [VecDeque<Key>; 3],
-    passed_over: [u32; 3],
+    skips: [u32; 3],
     queued: HashSet<Key>,
     timers: BTreeSet<(Instant, Key)>,
     timer_of: HashMap<Key, Instant>,
 }
 
 impl Schedule {
-    /// What is queued already keeps its place.
+    /// A key that is queued already keeps its position.
     pub(super) fn enqueue(&mut self, key: Key, lane: Lane) {
         if self.queued.insert(key) {
             self.lanes[lane as usize].push_back(key);
@@ -39,11 +39,10 @@ impl Schedule {
     pub(super) fn next(&mut self, only_quiet: bool) -> Option<Key> {
         let open = if only_quiet { 1 } else { self.lanes.len() };
         let waiting = || (0..open).filter(|lane| !self.lanes[*lane].is_empty());
-        let lane =
-            waiting().find(|lane| self.passed_over[*lane] >= TURNS_AHEAD).or_else(|| waiting().next())?;
-        self.passed_over[lane] = 0;
+        let lane = waiting().find(|lane| self.skips[*lane] >= MAX_SKIPS).or_else(|| waiting().next())?;
+        self.skips[lane] = 0;
         for later in lane + 1..open {
-            self.passed_over[later] += u32::from(!self.lanes[later].is_empty());
+            self.skips[later] += u32::from(!self.lanes[later].is_empty());
         }
         let key = self.lanes[lane].pop_front()?;
         self.queued.remove(&key);
@@ -83,11 +82,11 @@ mod tests {
         (0..3).for_each(|key| schedule.enqueue(key, lanes[key as usize]));
         schedule.enqueue(3, Lane::Quiet);
         assert_eq!([schedule.next(true), schedule.next(true)], [Some(3), None]);
-        let turns = (0..9).map(|_| {
+        let slices = (0..9).map(|_| {
             let key = schedule.next(false).unwrap();
             schedule.enqueue(key, lanes[key as usize]);
             key
         });
-        assert_eq!(turns.collect::<Vec<_>>(), [1, 2, 1, 2, 1, 2, 1, 0, 2]);
+        assert_eq!(slices.collect::<Vec<_>>(), [1, 2, 1, 2, 1, 2, 1, 0, 2]);
     }
 }

@@ -13,11 +13,11 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Status};
 
+use super::message::Message;
 use super::outbox::Uplink;
-use super::tailer::Message;
-use super::{OutputConfig, known_host, on_demand};
+use super::{OutputConfig, on_demand};
 use crate::backoff::Backoff;
-use crate::handoff::Host;
+use crate::handoff::{ServedAgent, known_host};
 use crate::link::{Client, Link, LinkError};
 
 /// Reads and listings that are under way or whose replies wait to be sent. Each holds up to 1 MiB.
@@ -40,7 +40,7 @@ struct Session<'a> {
 pub(super) async fn keep_connected(
     config: Arc<OutputConfig>,
     link: Link,
-    mut hosts: watch::Receiver<Option<Host>>,
+    mut hosts: watch::Receiver<Option<ServedAgent>>,
     mailbox: &mpsc::Sender<Message>,
 ) {
     let session = Session { config, link, mailbox, requests: Arc::new(Semaphore::new(MAX_REQUESTS)) };
@@ -50,57 +50,57 @@ pub(super) async fn keep_connected(
         let choice = session.link.current().await;
         let attempt = async {
             // The usage half reports a failure to connect.
-            let client = session.link.join(&choice).await?;
-            session.converse(client, &host).await.inspect_err(|_| failures += 1)
+            let client = session.link.connect_to(&choice).await?;
+            session.run_stream(client, &host).await.inspect_err(|_| failures += 1)
         };
         let ended = tokio::select! {
             Err(error) = attempt => Some(error),
             true = async { hosts.wait_for(|now| now.as_ref() != Some(&host)).await.is_ok() } => None,
-            () = session.link.moved_from(&choice) => None,
+            () = session.link.changed_from(&choice) => None,
         };
         if started.elapsed() > HEALTHY_AFTER {
             backoff.reset();
             failures = 0;
         }
-        let trouble = ended.as_ref().filter(|_| failures >= FAILURES_TO_REPORT).map(LinkError::to_string);
-        session.tell(Message::Disconnected { trouble });
+        let error = ended.as_ref().filter(|_| failures >= FAILURES_TO_REPORT).map(LinkError::to_string);
+        session.send(Message::Disconnected { error });
         if let Some(error) = ended {
             tracing::debug!("output is waiting: {error}");
-            let wait = backoff.next_wait(error.fenced, 1);
-            let _ = tokio::time::timeout(wait, session.link.moved_from(&choice)).await;
+            let wait = backoff.next_delay(error.fenced, 1);
+            let _ = tokio::time::timeout(wait, session.link.changed_from(&choice)).await;
         }
     }
 }
 
 impl Session<'_> {
-    async fn converse(&self, mut client: Client, host: &Host) -> Result<Infallible, LinkError> {
+    async fn run_stream(&self, mut client: Client, host: &ServedAgent) -> Result<Infallible, LinkError> {
         // The tailer's window and `MAX_REQUESTS` bound what is in it.
         let (sender, outgoing) = unbounded_channel();
         let uplink = Uplink(sender);
         uplink.send(output_up::Message::Hello(OutputHello { identity: Some(host.identity.clone()) }));
         let outgoing = UnboundedReceiverStream::new(outgoing).map(|(up, _permit)| up);
-        let mut incoming = self.link.answer(client.push_output(outgoing)).await?.into_inner();
-        let first = self.link.answer(incoming.message()).await?.ok_or_else(|| self.link.closed())?;
+        let mut incoming = self.link.with_timeout(client.push_output(outgoing)).await?.into_inner();
+        let first = self.link.with_timeout(incoming.message()).await?.ok_or_else(|| self.link.closed())?;
         let Some(Down::Welcome(welcome)) = first.message else {
-            return Err(self.link.explain(&Status::internal("its first message was no welcome")));
+            return Err(self.link.status_error(&Status::internal("its first message was no welcome")));
         };
-        self.tell(Message::Connected { uplink: uplink.clone(), welcome, work_dir: host.work_dir.clone() });
+        self.send(Message::Connected { uplink: uplink.clone(), welcome, work_dir: host.work_dir.clone() });
         loop {
-            let down = incoming.message().await.map_err(|status| self.link.explain(&status))?;
+            let down = incoming.message().await.map_err(|status| self.link.status_error(&status))?;
             match down.ok_or_else(|| self.link.closed())?.message {
-                Some(Down::Opened(opened)) => self.tell(Message::Opened(opened.streams)),
-                Some(Down::Committed(sequence)) => self.tell(Message::Committed(sequence)),
+                Some(Down::Opened(opened)) => self.send(Message::Opened(opened.streams)),
+                Some(Down::Committed(sequence)) => self.send(Message::Committed(sequence)),
                 Some(Down::Request(request)) => self.serve(request, host, &uplink),
                 Some(Down::Welcome(_)) | None => {}
             }
         }
     }
 
-    fn serve(&self, request: SandboxRequest, host: &Host, uplink: &Uplink) {
+    fn serve(&self, request: SandboxRequest, host: &ServedAgent, uplink: &Uplink) {
         let request_id = request.request_id;
         if let Some(Action::Flush(_)) = request.action {
             let container_id = request.run.map(|run| run.container_id).unwrap_or_default();
-            return self.tell(Message::Flush { request_id, container_id, file: request.path });
+            return self.send(Message::Flush { request_id, container_id, file: request.path });
         }
         let Ok(permit) = self.requests.clone().try_acquire_owned() else {
             let message = format!("this agent's sidecar is busy with {MAX_REQUESTS} other reads; try again");
@@ -112,7 +112,7 @@ impl Session<'_> {
         });
     }
 
-    fn tell(&self, message: Message) {
+    fn send(&self, message: Message) {
         // If the thread has died, `run` is about to say so.
         let _ = self.mailbox.send(message);
     }

@@ -4,39 +4,40 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sidelight_proto::ingest::v1::{Chunk, OpenedStream, Payload, RunRecord, chunk::Body};
+use sidelight_proto::ingest::v1::chunk::Body;
+use sidelight_proto::ingest::v1::{Chunk, OpenedStream, Payload, RunRecord};
 use sidelight_proto::v1::{Gap, GapReason};
 use zstd::bulk::Compressor;
 
 use super::checkpoint::Checkpoint;
 use super::config::STANDARD_FILES;
-use super::follower::{Follower, Step, Turn, Want};
+use super::follower::{Follower, ReadMode, Step, StepContext};
 use super::outbox::Outbox;
-use super::sandbox::Place;
 use super::waker::{NameWatch, Waker};
-use crate::file_events::{FileEvents, WatchError};
+use crate::file_events::{FileEvents, InotifyFailure, WatchError};
+use crate::sandbox::SandboxFile;
 
-/// A turn ends after this many bytes or this much time, whichever comes first.
-pub(super) const TURN_BYTES: usize = 256 << 10;
-const TURN_TIME: Duration = Duration::from_millis(5);
+/// A time slice ends after this many bytes or this much time, whichever comes first.
+pub(super) const SLICE_BYTES: usize = 256 << 10;
+pub(super) const SLICE_TIME: Duration = Duration::from_millis(5);
 
 /// Less than this is not worth compressing.
 const COMPRESS_FROM: usize = 512;
 
-/// How often a file is looked at when file events cannot tell of it.
+/// How often a file is polled when there are no file events for it.
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 const UNSETTLED_RETRY: Duration = Duration::from_millis(5);
 const ERROR_RETRY: Duration = Duration::from_secs(1);
 
 /// How long an error that may pass, such as a lack of descriptors, delays a finished run's end.
-const ERROR_PATIENCE: Duration = Duration::from_secs(60);
+const ERROR_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A deleted file that has not grown for this long is closed.
 pub(super) const DELETED_GRACE: Duration = Duration::from_secs(5);
 
 /// Past the cap, a gap is sent this often at most.
-const CAPPED_REST: Duration = Duration::from_millis(250);
+const CAPPED_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Where a stream stands on the present connection.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,32 +53,33 @@ pub(super) enum Phase {
     Closed,
 }
 
-/// What came of a turn.
-pub(super) enum Outcome {
+/// What came of a time slice.
+pub(super) enum SliceOutcome {
     /// There is more to do at once.
     Busy,
     /// Nothing can be done before this time.
     Paused(Instant),
-    /// All that can be read has been sent. Look again at this time, or at a file event.
+    /// All that can be read has been sent. The next slice is due at this time, or at a file event.
     Drained(Option<Instant>),
     Ended,
 }
 
 /// What all streams share.
-pub(super) struct Tools {
+pub(super) struct SharedState {
     pub(super) events: FileEvents,
     pub(super) compressor: Compressor<'static>,
     pub(super) quiet_period: Duration,
+    pub(super) slice_time: Duration,
     /// Why the last attempt at a watch failed, if inotify was at fault.
-    pub(super) watch_trouble: Option<String>,
+    pub(super) watch_error: Option<InotifyFailure>,
 }
 
-impl Tools {
-    pub(super) fn note<T>(&mut self, attempt: Result<T, WatchError>) -> Option<T> {
+impl SharedState {
+    pub(super) fn record_watch<T>(&mut self, attempt: Result<T, WatchError>) -> Option<T> {
         match &attempt {
-            Ok(_) => self.watch_trouble = None,
-            Err(WatchError::Path(_)) => {}
-            Err(error) => self.watch_trouble = Some(error.to_string()),
+            Ok(_) => self.watch_error = None,
+            Err(WatchError::Path) => {}
+            Err(WatchError::Inotify(failure)) => self.watch_error = Some(failure.clone()),
         }
         attempt.ok()
     }
@@ -100,16 +102,22 @@ pub(super) struct Stream {
     /// What the task printed may have gone elsewhere, so an empty file proves nothing.
     is_diverted: bool,
     last_change: Instant,
-    resting_until: Option<Instant>,
+    not_before: Option<Instant>,
 }
 
 impl Stream {
-    pub(super) fn new(container_id: &str, file: &str, place: Place, waker: Arc<Waker>, now: Instant) -> Self {
+    pub(super) fn new(
+        container_id: &str,
+        file: &str,
+        location: SandboxFile,
+        waker: Arc<Waker>,
+        now: Instant,
+    ) -> Self {
         Self {
             container_id: container_id.to_owned(),
             file: file.to_owned(),
             phase: Phase::Unopened,
-            follower: Follower::new(place),
+            follower: Follower::new(location),
             flushes: Vec::new(),
             error: None,
             waker,
@@ -118,7 +126,7 @@ impl Stream {
             run_is_over: false,
             is_diverted: false,
             last_change: now,
-            resting_until: None,
+            not_before: None,
         }
     }
 
@@ -129,7 +137,7 @@ impl Stream {
     }
 
     pub(super) fn close(&mut self) {
-        self.follower = Follower::new(self.follower.place().clone());
+        self.follower = Follower::new(self.follower.location.clone());
         (self.phase, self.watch, self.error) = (Phase::Closed, None, None);
     }
 
@@ -140,45 +148,50 @@ impl Stream {
         }
     }
 
-    pub(super) fn let_go(&mut self) {
-        self.follower.let_go(self.run_is_over);
+    pub(super) fn release(&mut self) {
+        self.follower.release(self.run_is_over);
     }
 
-    pub(super) fn take_turn(&mut self, tools: &mut Tools, outbox: &mut Outbox, now: Instant) -> Outcome {
-        let Phase::Open { id, cap } = self.phase else { return Outcome::Drained(None) };
-        if let Some(until) = self.resting_until.filter(|until| now < *until) {
-            return Outcome::Paused(until);
+    pub(super) fn run_slice(
+        &mut self,
+        shared: &mut SharedState,
+        outbox: &mut Outbox,
+        now: Instant,
+    ) -> SliceOutcome {
+        let Phase::Open { id, cap } = self.phase else { return SliceOutcome::Drained(None) };
+        if let Some(until) = self.not_before.filter(|until| now < *until) {
+            return SliceOutcome::Paused(until);
         }
         if self.waker.rearm() {
             self.last_change = now;
         }
-        let watched = self.keep_watching(tools);
-        let (started, mut room, mut capped) = (Instant::now(), TURN_BYTES, false);
+        let watched = self.ensure_watch(shared);
+        let (started, mut room, mut capped) = (Instant::now(), SLICE_BYTES, false);
         loop {
             let offset = self.follower.checkpoint().offset;
-            let want = match cap.saturating_sub(offset) {
-                0 => Want::Skip(u64::MAX),
-                below_cap => Want::Read(below_cap.min(room as u64) as usize),
+            let mode = match cap.saturating_sub(offset) {
+                0 => ReadMode::Skip(u64::MAX),
+                below_cap => ReadMode::Read(below_cap.min(room as u64) as usize),
             };
-            let ending = self.end_due(tools, now).is_some_and(|due| due <= now);
-            let body = match self.step(want, ending, now) {
-                None => return Outcome::Drained(Some(now + ERROR_RETRY)),
-                Some(Step::Unsettled) => return Outcome::Paused(now + UNSETTLED_RETRY),
+            let ending = self.end_due(shared, now).is_some_and(|due| due <= now);
+            let body = match self.step(mode, ending, now) {
+                None => return SliceOutcome::Drained(Some(now + ERROR_RETRY)),
+                Some(Step::Unsettled) => return SliceOutcome::Paused(now + UNSETTLED_RETRY),
                 Some(Step::Idle) if ending => {
                     self.send(outbox, id, offset, Some(Body::End(true)));
-                    return Outcome::Ended;
+                    return SliceOutcome::Ended;
                 }
-                Some(Step::Idle) if self.lets_deleted_file_go(now) => None,
+                Some(Step::Idle) if self.release_deleted_file(now) => None,
                 Some(Step::Idle) => {
-                    self.resting_until = capped.then_some(now + CAPPED_REST);
+                    self.not_before = capped.then_some(now + CAPPED_INTERVAL);
                     self.pin_empty_file(outbox, id);
                     let poll = (!watched || self.follower.is_displaced()).then_some(now + POLL_INTERVAL);
-                    return Outcome::Drained(poll.into_iter().chain(self.end_due(tools, now)).min());
+                    return SliceOutcome::Drained(poll.into_iter().chain(self.end_due(shared, now)).min());
                 }
-                Some(Step::Moved) => None,
+                Some(Step::Again) => None,
                 Some(Step::Data(bytes)) => {
                     (room, self.last_change) = (room - bytes.len(), now);
-                    Some(Body::Data(pack(bytes, &mut tools.compressor)))
+                    Some(Body::Data(compress(bytes, &mut shared.compressor)))
                 }
                 Some(Step::Skipped(length)) => {
                     (capped, self.last_change) = (true, now);
@@ -191,18 +204,18 @@ impl Stream {
             if body.is_some() {
                 self.send(outbox, id, offset, body);
             }
-            if room == 0 || started.elapsed() > TURN_TIME {
-                return Outcome::Busy;
+            if room == 0 || started.elapsed() > shared.slice_time {
+                return SliceOutcome::Busy;
             }
         }
     }
 
-    /// Gives `None` for an error that is worth waiting out.
-    fn step(&mut self, want: Want, ending: bool, now: Instant) -> Option<Step> {
+    /// Returns `None` for an error that is worth retrying.
+    fn step(&mut self, mode: ReadMode, ending: bool, now: Instant) -> Option<Step> {
         let arrivals = || self.watch.as_ref().map(NameWatch::arrivals);
-        let error = match self.follower.step(&Turn { want, ending, now, arrivals: &arrivals }) {
+        let error = match self.follower.step(&StepContext { mode, ending, now, arrivals: &arrivals }) {
             Ok(Step::Idle) if ending && self.is_diverted && self.follower.checkpoint().offset == 0 => {
-                return Some(self.follower.lose(GapReason::ContainerLogger));
+                return Some(self.follower.unknown_gap(GapReason::ContainerLogger));
             }
             Ok(step) => {
                 self.error = None;
@@ -211,24 +224,24 @@ impl Stream {
             Err(error) => error,
         };
         let since = self.error.as_ref().map_or(now, |(_, since)| *since);
-        let hopeless = error.kind() == io::ErrorKind::PermissionDenied || now >= since + ERROR_PATIENCE;
+        let is_permanent = error.kind() == io::ErrorKind::PermissionDenied || now >= since + ERROR_TIMEOUT;
         self.error = Some((error, since));
-        (ending && hopeless).then(|| self.follower.give_up())
+        (ending && is_permanent).then(|| self.follower.give_up())
     }
 
     /// When the stream ends unless something changes first.
-    fn end_due(&self, tools: &Tools, now: Instant) -> Option<Instant> {
-        let after = |periods| self.last_change.checked_add(tools.quiet_period.saturating_mul(periods));
+    fn end_due(&self, shared: &SharedState, now: Instant) -> Option<Instant> {
+        let after = |periods| self.last_change.checked_add(shared.quiet_period.saturating_mul(periods));
         let earliest = after(1).filter(|_| self.run_is_over)?;
         if now < earliest { Some(earliest) } else { after(self.follower.quiet_periods()) }
     }
 
-    fn lets_deleted_file_go(&mut self, now: Instant) -> bool {
+    fn release_deleted_file(&mut self, now: Instant) -> bool {
         let due = self.follower.is_displaced()
             && now >= self.last_change + DELETED_GRACE
-            && self.follower.holds_a_deleted_file();
+            && self.follower.has_deleted_file();
         if due {
-            self.let_go();
+            self.release();
         }
         due
     }
@@ -241,13 +254,17 @@ impl Stream {
         }
     }
 
-    /// Says whether file events will tell of changes.
-    fn keep_watching(&mut self, tools: &mut Tools) -> bool {
-        let place = self.follower.place();
-        let Ok(directory) = place.directory() else { return false };
+    /// Returns whether changes will cause file events.
+    fn ensure_watch(&mut self, shared: &mut SharedState) -> bool {
+        let location = &self.follower.location;
+        let Ok(directory) = location.directory() else { return false };
         if !self.watch.as_ref().is_some_and(|watch| watch.is_on(&directory)) {
-            self.watch =
-                tools.note(NameWatch::new(&tools.events, &directory, &place.name, self.waker.clone()));
+            self.watch = shared.record_watch(NameWatch::new(
+                &shared.events,
+                &directory,
+                &location.name,
+                self.waker.clone(),
+            ));
         }
         self.watch.is_some()
     }
@@ -258,14 +275,18 @@ impl Stream {
     }
 }
 
-fn pack(bytes: Vec<u8>, compressor: &mut Compressor) -> Payload {
+fn compress(bytes: Vec<u8>, compressor: &mut Compressor) -> Payload {
     let length = bytes.len() as u32;
-    let packed = (bytes.len() >= COMPRESS_FROM).then(|| compressor.compress(&bytes).ok()).flatten();
-    match packed.filter(|packed| packed.len() < bytes.len()) {
-        Some(mut packed) => {
-            packed.shrink_to_fit();
-            Payload { bytes: packed.into(), compressed: true, length }
+    let compressed = (bytes.len() >= COMPRESS_FROM).then(|| compressor.compress(&bytes).ok()).flatten();
+    match compressed.filter(|compressed| compressed.len() < bytes.len()) {
+        Some(mut compressed) => {
+            compressed.shrink_to_fit();
+            Payload { bytes: compressed.into(), compressed: true, length }
         }
-        None => Payload { bytes: bytes.into(), compressed: false, length },
+        None => uncompressed(bytes),
     }
+}
+
+pub(super) fn uncompressed(bytes: Vec<u8>) -> Payload {
+    Payload { length: bytes.len() as u32, bytes: bytes.into(), compressed: false }
 }

@@ -1,4 +1,4 @@
-//! Turns file events into turns for the tailer.
+//! Wakes the tailer at file events.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
@@ -7,12 +7,10 @@ use parking_lot::Mutex;
 
 use super::checkpoint::FileId;
 use super::follower::Arrivals;
-use super::sandbox::Directory;
+use super::message::Message;
 use super::schedule::Key;
-use super::tailer::Message;
-use crate::file_events::{FileEvent, FileEvents, Watch, WatchError, WatchFlags};
-
-pub(super) const ARRIVAL: WatchFlags = WatchFlags::CREATE.union(WatchFlags::MOVED_TO);
+use crate::file_events::{ARRIVAL, FileEvent, FileEvents, Watch, WatchError, WatchFlags};
+use crate::sandbox::Directory;
 
 const CHANGE: WatchFlags = ARRIVAL
     .union(WatchFlags::MODIFY)
@@ -39,7 +37,7 @@ impl Waker {
         }
     }
 
-    /// Says whether it was woken. Call it before looking at the files.
+    /// Returns whether it was woken. Call it before reading the files.
     pub(super) fn rearm(&self) -> bool {
         self.woken.swap(false, Ordering::AcqRel)
     }
@@ -76,7 +74,11 @@ impl NameWatch {
             }
             waker.wake();
         })?;
-        Ok(Self { directory: FileId::of(&directory.metadata().map_err(WatchError::Path)?), watch, arrivals })
+        Ok(Self {
+            directory: FileId::of(&directory.metadata().map_err(|_| WatchError::Path)?),
+            watch,
+            arrivals,
+        })
     }
 
     pub(super) fn is_on(&self, directory: &Directory) -> bool {
@@ -84,7 +86,7 @@ impl NameWatch {
     }
 
     pub(super) fn arrivals(&self) -> Arrivals {
-        self.watch.catch_up();
+        self.watch.flush();
         *self.arrivals.lock()
     }
 }

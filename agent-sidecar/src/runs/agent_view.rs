@@ -15,12 +15,12 @@ use sidelight_proto::v1::SampleSource;
 
 use super::allocation::with_limits;
 use super::counter::{Reading, Scale};
-use super::host::RECOVERY_PATIENCE;
+use super::host::RECOVERY_TIMEOUT;
 use super::{Run, Tracker};
 use crate::agent_poll::Poll;
 
-/// The start of the id that is made up for an agent, or a container, whose own is not to be had.
-const MADE_UP: &str = "unidentified-";
+/// The start of a synthetic id, which an agent or a container gets when its own is unknown.
+const SYNTHETIC_PREFIX: &str = "unidentified-";
 
 /// How long before a listing a run can have started without being in it.
 const LISTING_SLACK_MS: i64 = 2000;
@@ -31,7 +31,7 @@ type ByExecutor = HashMap<(String, String), u64>;
 impl Tracker {
     pub(super) fn apply_poll(&mut self, poll: Poll) {
         let Poll { began, began_ms, settings, containers, listing, state, v1_refusal, withheld } = poll;
-        let before = (self.host.facts.started_at_ms, self.host.facts.agent_id.clone());
+        let before = (self.host.info.started_at_ms, self.host.info.agent_id.clone());
         let knew_all = self.host.has_state() || self.host.listing_at_ms.is_some();
         let runs_before: HashSet<_> = self.runs.keys().copied().collect();
         let executors_before = self.live_executors();
@@ -42,12 +42,12 @@ impl Tracker {
         }
         let state = self.note_state(state, began_ms);
         // Containers may not be asked for again for long, so an agent that is back must clear their error.
-        let is_passing = |error: &mut Error| {
+        let is_transient = |error: &mut Error| {
             matches!(error.problem(), Problem::Unreachable(_) | Problem::Unavailable | Problem::Status(404))
         };
-        self.host.containers_error.take_if(|error| state.is_some() && is_passing(error));
+        self.host.containers_error.take_if(|error| state.is_some() && is_transient(error));
         let containers = containers.and_then(|containers| self.note_containers(containers, listing));
-        self.update_places();
+        self.update_paths();
         self.update_docker_search();
 
         let mut listed = HashSet::new();
@@ -74,7 +74,7 @@ impl Tracker {
 
         let has_restarted = state.is_some()
             && before.0.is_some()
-            && before != (self.host.facts.started_at_ms, self.host.facts.agent_id.clone());
+            && before != (self.host.info.started_at_ms, self.host.info.agent_id.clone());
         let lists_nested = containers.is_some() && listing == Listing::GetContainers;
         if state.is_some() || (containers.is_some() && !self.host.is_recovering()) {
             self.note_absences(&listed, began, has_restarted, lists_nested);
@@ -106,10 +106,9 @@ impl Tracker {
         Some(containers)
     }
 
-    fn may_make_up_ids(&self) -> bool {
-        self.host
-            .state_failing_since
-            .is_some_and(|since| !self.host.is_recovering() || since.elapsed() > RECOVERY_PATIENCE)
+    fn may_synthesize_ids(&self) -> bool {
+        let is_lasting = |since: Instant| !self.host.is_recovering() || since.elapsed() > RECOVERY_TIMEOUT;
+        self.host.state_failing_since.is_some_and(is_lasting)
     }
 
     fn note_clock(&mut self, containers: &[Container], began_ms: i64) {
@@ -124,21 +123,20 @@ impl Tracker {
     }
 
     fn live_executors(&self) -> ByExecutor {
-        let mut live: Vec<_> =
-            self.runs.values().filter(|run| run.is_live() && run.parent_key().is_none()).collect();
+        let mut live: Vec<_> = self.runs.values().filter(|run| run.is_live() && !run.is_nested()).collect();
         live.sort_by_key(|run| (!run.anonymous, run.record.started_at_ms));
         live.into_iter()
             .map(|run| ((run.record.framework_id.clone(), run.record.executor_id.clone()), run.key))
             .collect()
     }
 
-    /// Ends each run with a made-up id whose real one has become known. The CPU time that it was
-    /// charged is not charged again to the run that takes its place.
+    /// Ends each run with a synthetic id whose real one has become known. The CPU time that it was charged is
+    /// not charged again to the run that replaces it.
     fn replace_anonymous_runs(&mut self) {
         for key in self.keys_where(|run| run.anonymous && run.is_live()) {
             let Run { record, counter, last_sample_ms, .. } = &self.runs[&key];
             let executor = (record.framework_id.clone(), record.executor_id.clone());
-            let (counter, last_sample_ms) = (counter.handed_on(), *last_sample_ms);
+            let (counter, last_sample_ms) = (counter.for_successor(), *last_sample_ms);
             let real = self.live_executors().get(&executor).and_then(|real| self.runs.get_mut(real));
             let Some(real) = real.filter(|real| !real.anonymous) else { continue };
             let is_later_launch = real.record.kind() == RunKind::Command
@@ -154,24 +152,23 @@ impl Tracker {
     fn track_listed(&mut self, framework_id: &str, executor_id: &str, container_id: &str) -> Option<u64> {
         let is_new = !self.runs.contains_key(&run_key(container_id));
         // The store takes no run without its agent. It is listed again once that is known.
-        let agent_id = Some(self.host.facts.agent_id.clone()).filter(|id| !id.is_empty() || !is_new)?;
+        let agent_id = Some(self.host.info.agent_id.clone()).filter(|id| !id.is_empty() || !is_new)?;
         let sandbox = Sandbox::new(&agent_id, framework_id, executor_id, container_id);
-        let key = match sandbox.filter(|_| !agent_id.starts_with(MADE_UP)) {
+        let key = match sandbox.filter(|_| !agent_id.starts_with(SYNTHETIC_PREFIX)) {
             Some(sandbox) => self.track(sandbox),
-            None => {
-                let [container_id, framework_id, executor_id] =
-                    [container_id, framework_id, executor_id].map(str::to_owned);
-                self.track_record(
-                    Vec::new(),
-                    RunRecord { container_id, agent_id, framework_id, executor_id, ..RunRecord::default() },
-                    None,
-                )
-            }
+            None => self.track_without_sandbox(framework_id, executor_id, container_id),
         }?;
-        if is_new && self.strays.contains(container_id) {
+        if is_new && self.unmatched_dirs.contains(container_id) {
             self.inspect_runtime(&[container_id.to_owned()]);
         }
         Some(key)
+    }
+
+    fn track_without_sandbox(&mut self, framework: &str, executor: &str, container: &str) -> Option<u64> {
+        let ids = [&self.host.info.agent_id, framework, executor, container];
+        let [agent_id, framework_id, executor_id, container_id] = ids.map(str::to_owned);
+        let record = RunRecord { container_id, agent_id, framework_id, executor_id, ..RunRecord::default() };
+        self.track_record(Vec::new(), record, None)
     }
 
     fn apply_executor(&mut self, framework: &Framework, executor: &Executor, listed: &mut HashSet<u64>) {
@@ -191,17 +188,11 @@ impl Tracker {
         let rules =
             if executor.kind == ExecutorKind::Command { self.host.rules() } else { self.host.rules_for(run) };
         let mut allocation = rules.executor(executor);
-        if let Some(known) = run.record.allocation.filter(|_| rules.flags.is_none()) {
-            let limits = Resources {
-                cpus: known.cpu_limit,
-                memory_bytes: known.memory_limit_bytes,
-                ..Default::default()
-            };
-            allocation = if (known.cpus, known.memory_bytes) == (allocation.cpus, allocation.memory_bytes) {
-                with_limits(allocation, limits)
-            } else {
-                allocation
-            };
+        if let Some(known) = run.record.allocation.filter(|_| rules.flags.is_none())
+            && (known.cpus, known.memory_bytes) == (allocation.cpus, allocation.memory_bytes)
+        {
+            let (cpus, memory_bytes) = (known.cpu_limit, known.memory_limit_bytes);
+            allocation = with_limits(allocation, Resources { cpus, memory_bytes, ..Resources::default() });
         }
         // Its last tasks are a better guide to what an ended run held than none, but no change.
         if !(executor.completed && run.allocation_is_full) {
@@ -261,19 +252,16 @@ impl Tracker {
         before: &ByExecutor,
         began_ms: i64,
     ) -> Vec<(u64, &'a Statistics)> {
-        if self.host.facts.agent_id.is_empty() && self.may_make_up_ids() {
-            let id = format!("{MADE_UP}{}", self.state_id.split('-').next().unwrap_or_default());
+        if self.host.info.agent_id.is_empty() && self.may_synthesize_ids() {
+            let id = format!("{SYNTHETIC_PREFIX}{}", self.state_id.split('-').next().unwrap_or_default());
             self.host.learn_agent_id(&id);
         }
         let live = self.live_executors();
         let is_nested =
             |container: &&Container| container.id.as_ref().is_some_and(|id| !id.ancestors.is_empty());
+        let (nested, top_level): (Vec<_>, Vec<_>) = containers.iter().partition(is_nested);
         let mut joined = Vec::new();
-        for container in containers
-            .iter()
-            .filter(|container| !is_nested(container))
-            .chain(containers.iter().filter(is_nested))
-        {
+        for container in top_level.into_iter().chain(nested) {
             let executor = (container.framework_id.clone(), container.executor_id.clone());
             let key = match &container.id {
                 // Others, such as debugging sessions, are known only by their runtime directory.
@@ -285,9 +273,7 @@ impl Tracker {
                     self.join_by_executor(container, live.get(&executor), before.get(&executor), began_ms)
                 }
             };
-            if let Some(run) =
-                key.and_then(|key| self.runs.get_mut(&key)).filter(|run| run.parent_key().is_none())
-            {
+            if let Some(run) = key.and_then(|key| self.runs.get_mut(&key)).filter(|run| !run.is_nested()) {
                 describe_from_listing(run, container);
             }
             joined.extend(key.map(|key| (key, &container.statistics)));
@@ -295,7 +281,7 @@ impl Tracker {
         joined
     }
 
-    /// For `/monitor/statistics`, which has no container ids.
+    /// Finds the run of an entry of `/monitor/statistics`, which has no container ids.
     fn join_by_executor(
         &mut self,
         container: &Container,
@@ -311,25 +297,19 @@ impl Tracker {
                 return before.is_none_or(|before| *before == run.key).then_some(run.key);
             }
             let can_fall = self.host.flags.as_ref().is_some_and(|flags| !flags.has_cgroup_isolator("cpu"));
-            if can_fall
-                || !statistics.cpu_nanos.is_some_and(|nanos| run.counter.has_restarted(nanos, time_ms))
-            {
+            let has_restarted = |nanos| run.counter.has_restarted(nanos, time_ms);
+            if can_fall || !statistics.cpu_nanos.is_some_and(has_restarted) {
                 return Some(run.key);
             }
             self.note_completed(run.key);
         }
-        if !self.may_make_up_ids() {
+        if !self.may_synthesize_ids() {
             return None;
         }
-        let (framework_id, executor_id) = (container.framework_id.clone(), container.executor_id.clone());
-        let agent_id = self.host.facts.agent_id.clone();
-        let origin = format!("{:?}", (&agent_id, &framework_id, &executor_id, time_ms));
-        let container_id = format!("{MADE_UP}{:016x}", run_key(&origin));
-        let key = self.track_record(
-            Vec::new(),
-            RunRecord { container_id, agent_id, framework_id, executor_id, ..RunRecord::default() },
-            None,
-        )?;
+        let Container { framework_id, executor_id, .. } = container;
+        let origin = format!("{:?}", (&self.host.info.agent_id, framework_id, executor_id, time_ms));
+        let container_id = format!("{SYNTHETIC_PREFIX}{:016x}", run_key(&origin));
+        let key = self.track_without_sandbox(framework_id, executor_id, &container_id)?;
         self.runs.entry(key).and_modify(|run| run.anonymous = true);
         Some(key)
     }
@@ -357,7 +337,7 @@ impl Tracker {
         if let Some(stated) = rules.statistics(statistics, is_command, run.docker) {
             match run.record.allocation {
                 Some(known) if run.allocation_is_full && (is_command || self.host.has_state()) => {
-                    if rules.flags.is_none() && run.parent_key().is_none() {
+                    if rules.flags.is_none() && !run.is_nested() {
                         run.allocate(with_limits(known, statistics.limits), true);
                     }
                 }
@@ -368,20 +348,17 @@ impl Tracker {
         let Statistics { disk_bytes, network_rx_bytes, network_tx_bytes, .. } = *statistics;
         run.agent_figures = Sample { disk_bytes, network_rx_bytes, network_tx_bytes, ..Sample::default() };
         let time_ms = statistics.time_ms.unwrap_or_else(now_ms);
-        let is_news = match run.last_sample_ms {
+        let is_newer = match run.last_sample_ms {
             Some(last) if run.record.source() != SampleSource::AgentApi => time_ms > last,
             last => last != Some(time_ms),
         };
-        if run.is_read_from_kernel() || !is_news {
+        if run.is_read_from_kernel() || !is_newer {
             return;
         }
-        let has_cgroup = self
-            .host
-            .flags
-            .as_ref()
-            .map_or(statistics.total_bytes.or(statistics.cache_bytes).is_some(), |flags| {
-                flags.has_cgroup_isolator("cpu")
-            });
+        let has_cgroup = match &self.host.flags {
+            Some(flags) => flags.has_cgroup_isolator("cpu"),
+            None => statistics.total_bytes.or(statistics.cache_bytes).is_some(),
+        };
         let reading = Reading {
             nanos: 0,
             scale: if has_cgroup || run.docker { Scale::AgentCgroup } else { Scale::LiveProcesses },

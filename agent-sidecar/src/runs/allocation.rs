@@ -6,14 +6,14 @@ use sidelight_mesos::task::Task;
 use sidelight_proto::ingest::v1::Allocation;
 
 use crate::agent_poll::version;
-use crate::kernel::Limits;
+use crate::kernel::CgroupLimits;
 
 /// What decides whether a request is also a ceiling.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Rules<'a> {
     /// Without them, limits are taken from the statistics.
     pub(super) flags: Option<&'a Flags>,
-    /// Empty when unknown.
+    /// This is empty when unknown.
     pub(super) version: &'a str,
     /// The run is Docker's, which a custom executor's tasks do not show.
     pub(super) docker: bool,
@@ -21,9 +21,9 @@ pub(super) struct Rules<'a> {
 
 /// A container's resources as Mesos sees them.
 #[derive(Clone, Copy, Default)]
-struct Holding {
+struct ContainerResources {
     charged: Resources,
-    /// With the command executor's allowance.
+    /// This includes the command executor's allowance.
     held: Resources,
     /// Explicit limits, where tasks have them.
     limits: Resources,
@@ -31,7 +31,7 @@ struct Holding {
 }
 
 impl Rules<'_> {
-    /// From the agent's state. An executor that has ended holds what its last tasks did.
+    /// Uses the agent's state. An executor that has ended holds what its last tasks did.
     pub(super) fn executor(&self, executor: &Executor) -> Allocation {
         let live: Vec<_> = executor.tasks.iter().filter(|task| !task.has_ended()).collect();
         let own = executor.resources - live.iter().map(|task| task.resources).sum();
@@ -45,8 +45,9 @@ impl Rules<'_> {
     /// A command task is charged its own resources, and its container holds the allowance too.
     pub(super) fn command(&self, task: &Task, allowance: Resources) -> Allocation {
         // From 1.10 a Docker container is given the task's resources alone.
-        let allowance = if task.docker && self.is_at_least_1_10() { Resources::default() } else { allowance };
-        self.allocation(Holding {
+        let lacks_allowance = task.docker && version(self.version) >= Some((1, 10));
+        let allowance = if lacks_allowance { Resources::default() } else { allowance };
+        self.allocation(ContainerResources {
             charged: task.resources,
             held: task.resources + allowance,
             limits: self.limits(&[task], allowance),
@@ -56,12 +57,17 @@ impl Rules<'_> {
 
     fn custom(&self, own: Resources, tasks: &[&Task]) -> Allocation {
         let held = own + tasks.iter().map(|task| task.resources).sum();
-        self.allocation(Holding { charged: held, held, limits: self.limits(tasks, own), docker: self.docker })
+        self.allocation(ContainerResources {
+            charged: held,
+            held,
+            limits: self.limits(tasks, own),
+            docker: self.docker,
+        })
     }
 
-    /// From the runtime directory, for a container that is not a command task's.
+    /// Uses the runtime directory, for a container that is not a command task's.
     pub(super) fn launched(&self, resources: Resources, limits: Resources) -> Allocation {
-        self.allocation(Holding { charged: resources, held: resources, limits, docker: false })
+        self.allocation(ContainerResources { charged: resources, held: resources, limits, docker: false })
     }
 
     /// A nested task that shares its executor's cgroups has no ceiling of its own.
@@ -69,8 +75,8 @@ impl Rules<'_> {
         if task.own_cgroups { self.launched(task.resources, task.limits) } else { charged(task.resources) }
     }
 
-    /// For want of the agent's state. `None` if the statistics say nothing, or show a command
-    /// task's container after it has shrunk to the allowance.
+    /// Estimates it without the agent's state. Returns `None` if the statistics say nothing, or show a
+    /// command task's container after it has shrunk to the allowance.
     pub(super) fn statistics(
         &self,
         statistics: &Statistics,
@@ -81,21 +87,20 @@ impl Rules<'_> {
         request.cpus.or(request.memory_bytes)?;
         let has_allowance = is_command && !(docker && statistics.has_soft_limit);
         let less = request - COMMAND_ALLOWANCE;
+        // It has less than the allowance, so this Mesos is too old to add one.
+        let predates_allowance =
+            request.memory_bytes.is_some() && request.memory_bytes < COMMAND_ALLOWANCE.memory_bytes;
         let charged = match (less.cpus, less.memory_bytes) {
-            _ if !has_allowance => request,
-            // Less than the allowance, so this Mesos is too old to add one.
-            _ if request.memory_bytes.is_some() && request.memory_bytes < COMMAND_ALLOWANCE.memory_bytes => {
-                request
-            }
+            _ if !has_allowance || predates_allowance => request,
             (Some(0.0) | None, Some(0.0) | None) => return None,
             _ => less,
         };
         let limits = if statistics.has_soft_limit { statistics.limits } else { Resources::default() };
-        let allocation = self.allocation(Holding { charged, held: request, limits, docker });
+        let allocation = self.allocation(ContainerResources { charged, held: request, limits, docker });
         Some(if self.flags.is_some() { allocation } else { with_limits(allocation, statistics.limits) })
     }
 
-    /// As Mesos adds them up: once one task has a limit, the others count with their requests.
+    /// Adds them up as Mesos does: once one task has a limit, the others count with their requests.
     fn limits(&self, tasks: &[&Task], own: Resources) -> Resources {
         let total = |pick: fn(&Resources) -> Option<f64>, needs_all: bool| {
             let explicit = tasks.iter().filter(|task| pick(&task.limits).is_some()).count();
@@ -111,7 +116,8 @@ impl Rules<'_> {
         }
     }
 
-    fn allocation(&self, Holding { charged: resources, held, limits, docker }: Holding) -> Allocation {
+    fn allocation(&self, container: ContainerResources) -> Allocation {
+        let ContainerResources { charged: resources, held, limits, docker } = container;
         let Some(flags) = self.flags else { return with_limits(charged(resources), limits) };
         let docker = docker || flags.containerizers == ["docker"];
         let ceiling = |subsystem, limit: Option<f64>| {
@@ -127,10 +133,6 @@ impl Rules<'_> {
             gpus: None,
         };
         with_limits(charged(resources), enforced)
-    }
-
-    fn is_at_least_1_10(&self) -> bool {
-        version(self.version) >= Some((1, 10))
     }
 }
 
@@ -168,15 +170,13 @@ pub(super) fn with_limits(mut allocation: Allocation, limits: Resources) -> Allo
 }
 
 /// Puts the limits that the kernel is known to enforce in place of those that were worked out.
-pub(super) fn with_enforced(mut allocation: Allocation, enforced: Limits) -> Allocation {
+pub(super) fn with_enforced(mut allocation: Allocation, enforced: CgroupLimits) -> Allocation {
     if enforced.cpus.is_some() {
         (allocation.cpu_limit, allocation.cpu_unlimited) = (None, false);
     }
     if enforced.memory_bytes.is_some() {
         (allocation.memory_limit_bytes, allocation.memory_unlimited) = (None, false);
     }
-    with_limits(
-        allocation,
-        Resources { cpus: enforced.cpus, memory_bytes: enforced.memory_bytes, ..Resources::default() },
-    )
+    let CgroupLimits { cpus, memory_bytes } = enforced;
+    with_limits(allocation, Resources { cpus, memory_bytes, ..Resources::default() })
 }

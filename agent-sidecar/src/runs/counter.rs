@@ -19,7 +19,7 @@ const YOUNG_MS: i64 = 10_000;
 pub(super) enum Scale {
     /// All that the run ever used, from its cgroup.
     Cgroup = 0,
-    /// The same through the agent, in clock ticks.
+    /// The cgroup's count as the agent reports it, in clock ticks.
     AgentCgroup = 1,
     /// Its processes and the children that they waited for. It dips while one is being waited for.
     Tree = 2,
@@ -42,7 +42,7 @@ pub(super) struct CpuCounter {
     /// The run's own total, without `nested`.
     #[prost(uint64, optional, tag = "1")]
     own: Option<u64>,
-    /// Added to a raw reading to give `own`.
+    /// This is added to a raw reading to give `own`.
     #[prost(sint64, tag = "2")]
     offset: i64,
     #[prost(enumeration = "Scale", tag = "3")]
@@ -53,7 +53,7 @@ pub(super) struct CpuCounter {
     last_ms: i64,
     #[prost(uint32, tag = "10")]
     dips: u32,
-    /// Cores over the last step.
+    /// The cores used over the last step.
     #[prost(double, tag = "6")]
     rate: f64,
     /// What nested runs used outside this run's process tree.
@@ -61,7 +61,7 @@ pub(super) struct CpuCounter {
     nested: u64,
     #[prost(uint32, tag = "8")]
     rejections: u32,
-    /// The part of `own` that was charged to this container under a made-up id.
+    /// The part of `own` that was charged to this container under a synthetic id.
     #[prost(uint64, tag = "9")]
     charged_before: u64,
 }
@@ -77,7 +77,7 @@ impl CpuCounter {
     }
 
     /// The counter for a run that carries on from this one, with a total of zero.
-    pub(super) fn handed_on(&self) -> Self {
+    pub(super) fn for_successor(&self) -> Self {
         Self { charged_before: self.own.unwrap_or(0), nested: 0, ..*self }
     }
 
@@ -154,7 +154,7 @@ impl CpuCounter {
 
     /// Makes the cgroup's final reading the total, even if a change of source had lost some of it.
     /// Returns whether the total is now that reading.
-    pub(super) fn settle(&mut self, nanos: u64) -> bool {
+    pub(super) fn finalize(&mut self, nanos: u64) -> bool {
         self.own = self.own.max(Some(nanos));
         self.total() == Some(nanos)
     }
@@ -227,7 +227,7 @@ mod tests {
     fn a_final_reading_below_what_was_reported_is_not_exact() {
         let mut counter = CpuCounter::default();
         counter.advance(Reading { nanos: 50, scale: AgentCgroup, time_ms: 1, max_cores: 1.0 }, 0);
-        assert!(!counter.settle(49));
-        assert!(counter.settle(60));
+        assert!(!counter.finalize(49));
+        assert!(counter.finalize(60));
     }
 }

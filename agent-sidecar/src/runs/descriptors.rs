@@ -7,7 +7,7 @@ use super::{Run, Tracker};
 use crate::finding::finding;
 use crate::kernel::FILES_PER_CGROUP;
 
-/// For connections, the spool, and files that are open for a moment.
+/// These are set aside for connections, the spool, and files that are open for a moment.
 const RESERVE: usize = 128;
 
 impl Tracker {
@@ -25,7 +25,7 @@ impl Tracker {
     pub(super) fn share_descriptors(&mut self) {
         let room = self.cgroups_with_room();
         for (index, run) in self.runs.values_mut().filter(|run| has_cgroup(run)).enumerate() {
-            run.kept_files.allow(index < room);
+            run.fd_cache.allow(index < room);
         }
     }
 
@@ -41,14 +41,12 @@ impl Tracker {
         };
         let runs = self.runs.values().filter(|run| run.is_live()).count();
         let enough = 2 * (RESERVE + runs * (FILES_PER_CGROUP + 1));
-        Some(finding(
-            severity,
-            "few-descriptors",
-            format!("the sidecar may open {limit} files, which is too few for {runs} containers, so {cost}"),
-            format!(
-                "raise its hard limit to {enough} or more: LimitNOFILE under systemd, --ulimit nofile under Docker"
-            ),
-        ))
+        let problem =
+            format!("the sidecar may open {limit} files, which is too few for {runs} containers, so {cost}");
+        let remedy = format!(
+            "raise its hard limit to {enough} or more: LimitNOFILE under systemd, --ulimit nofile under Docker"
+        );
+        Some(finding(severity, "few-descriptors", problem, remedy))
     }
 }
 

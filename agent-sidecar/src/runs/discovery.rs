@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use sidelight_mesos::agent::ExecutorKind;
 use sidelight_mesos::checkpoint::{self, Launch};
@@ -12,68 +13,104 @@ use sidelight_proto::ingest::v1::{RunKind, RunRecord};
 use sidelight_proto::time::now_ms;
 
 use super::allocation::charged;
-use super::inbox::FileNews;
-use super::{Run, Tracker, epoch_ms};
-use crate::kernel::Cgroups;
+use super::inbox::WatchEvent;
+use super::{Run, Tracker};
+use crate::kernel::{Cgroups, DockerContainer, DockerScope};
 use crate::limits::Limit;
+use crate::sandbox::task_containers;
 
 const UNREAD_CHECKPOINTS: Limit = Limit {
     problem: "not all of a run's checkpointed tasks were read, so some cannot be selected by their ids",
     remedy: "select by executor for their usage and output",
 };
 
+/// Of one task group. A task can make up any number, which must not crowd out other runs' reports.
+const MAX_UNSEEN_TASKS: usize = 200;
+
+const UNREAD_TASK_LINKS: Limit = Limit {
+    problem: "not all links to a task group's tasks were read, so tasks that ran unseen may not be recorded",
+    remedy: "look for their output in the executor's sandbox",
+};
+
 /// A run that is first seen later than this after its start is not taken to have just begun.
 const JUST_BEGUN_MS: i64 = 10_000;
 
+/// The default of the agent's `--sandbox_directory`.
+const DEFAULT_SANDBOX_MOUNT: &str = "/mnt/mesos/sandbox";
+
 impl Tracker {
-    pub(super) fn apply_file_news(&mut self, news: FileNews) {
-        match news {
-            FileNews::Directory(path) => {
-                let Some(work_dir) = self.places.work_dir.clone() else { return };
+    pub(super) fn apply_watch_event(&mut self, event: WatchEvent) {
+        match event {
+            WatchEvent::Directory(path) => {
+                let Some(work_dir) = self.paths.work_dir.clone() else { return };
                 let mut found = Vec::new();
                 self.watches.descend(&work_dir, &path, &mut found);
                 for sandbox in found {
                     self.track(sandbox);
                 }
             }
-            FileNews::Runtime(chain) if chain.is_empty() => self.list_runtime(&[]),
-            FileNews::Runtime(chain) => self.inspect_runtime(&chain),
-            FileNews::Overflow => {
+            WatchEvent::Runtime(chain) if chain.is_empty() => self.list_runtime(&[]),
+            WatchEvent::Runtime(chain) => self.inspect_runtime(&chain),
+            WatchEvent::Overflow => {
                 self.history.rescan();
-                self.look_again();
+                self.reset_watches();
             }
         }
     }
 
-    /// Takes up the places that the agent has named, if they are new.
-    pub(super) fn update_places(&mut self) {
-        let places = self.host.places(&self.config);
-        if places != self.places || !self.has_looked {
-            self.cgroups = Cgroups::at(&places.cgroup_mount);
-            self.places = places;
+    /// Adopts the paths that the agent has named, if they are new.
+    pub(super) fn update_paths(&mut self) {
+        let paths = self.host.paths(&self.config);
+        if paths != self.paths || !self.is_past_first_scan {
+            self.cgroups = Cgroups::at(&paths.cgroup_mount);
+            self.paths = paths;
             self.host.runtime_dir_proven = false;
-            self.has_looked = false;
-            self.look_again();
-            self.has_looked = true;
+            self.is_past_first_scan = false;
+            self.reset_watches();
+            self.is_past_first_scan = true;
         }
     }
 
-    /// Sets every watch anew, and looks at all that they would have told of.
-    fn look_again(&mut self) {
+    /// Searches for Docker containers if, and where, the agent's flags call for it.
+    pub(super) fn update_docker_search(&mut self) {
+        let is_wanted = self.host.flags.as_ref().is_none_or(|flags| flags.has_docker())
+            || self.runs.values().any(|run| run.docker);
+        let scope = is_wanted.then(|| DockerScope {
+            cgroup_mount: self.paths.cgroup_mount.clone(),
+            mesos_parent: self.paths.cgroup_parent.trim_start_matches('/').into(),
+            sandbox_mount: self.host.sandbox_mount.clone().unwrap_or(DEFAULT_SANDBOX_MOUNT.into()),
+        });
+        self.docker.search_in(scope, &self.proc, &self.watches, self.exits.clone());
+    }
+
+    pub(super) fn apply_docker_container(&mut self, container: DockerContainer) {
+        // Its sandbox may have been made in a directory that is not watched.
+        let is_ours =
+            |sandbox: &Sandbox| self.sandbox_path(Some(&sandbox.path)).is_some_and(|path| path.exists());
+        if let Some(sandbox) = Sandbox::from_path(&container.sandbox).filter(is_ours) {
+            self.track(sandbox);
+        }
+        let key = run_key(&container.container_id);
+        self.docker.unclaimed.insert(key, container);
+        self.attach(key);
+    }
+
+    /// Sets every watch anew, and scans for all that they would have reported.
+    fn reset_watches(&mut self) {
         self.watches.clear();
         self.wants_state = true;
-        self.look_around();
+        self.poll_directories();
         for key in self.keys_where(|_| true) {
-            self.watch_beside(key);
+            self.watch_siblings(key);
         }
     }
 
     /// Makes up for the watches that are missing, since their directory was or inotify is.
-    pub(super) fn look_around(&mut self) {
-        if let Some(work_dir) = self.places.work_dir.clone() {
+    pub(super) fn poll_directories(&mut self) {
+        if let Some(work_dir) = self.paths.work_dir.clone() {
             if !self.watches.sees_work_dir() && self.watches.failure.is_none() && work_dir.is_dir() {
                 self.watches.watch_work_dir(&work_dir);
-                if self.has_looked && self.watches.sees_work_dir() {
+                if self.is_past_first_scan && self.watches.sees_work_dir() {
                     self.history.rescan();
                 }
             }
@@ -87,17 +124,16 @@ impl Tracker {
         if !self.watches.sees_runtime_dir() || self.watches.failure.is_some() {
             self.list_runtime(&[]);
             // What is not listed any more has gone.
-            let is_unwatched = |run: &Run| !self.watches.is_watching_container(&run.chain);
-            for key in self.keys_where(|run| run.has_runtime_dir && run.is_live() && is_unwatched(run)) {
-                if let Some(chain) = self.runs.get(&key).map(|run| run.chain.clone()) {
-                    self.inspect_runtime(&chain);
-                }
+            let live = self.runs.values().filter(|run| run.has_runtime_dir && run.is_live());
+            let unwatched = live.filter(|run| !self.watches.is_watching_container(&run.chain));
+            for chain in unwatched.map(|run| run.chain.clone()).collect::<Vec<_>>() {
+                self.inspect_runtime(&chain);
             }
         }
     }
 
     fn list_runtime(&mut self, parent: &[String]) {
-        let Some(runtime_dir) = self.places.runtime_dir.clone() else { return };
+        let Some(runtime_dir) = self.paths.runtime_dir.clone() else { return };
         if parent.is_empty() {
             self.watches.watch_container(&runtime_dir, parent);
         }
@@ -115,7 +151,7 @@ impl Tracker {
         self.track_record(Vec::new(), record, Some(path))
     }
 
-    /// The same for a nested run, whose top-level run must be tracked. Checks are not runs.
+    /// Tracks a nested run, whose top-level run must be tracked. Health checks are not runs.
     pub(super) fn track_nested(&mut self, ancestors: &[String], container_id: &str) -> Option<u64> {
         let top = self.runs.get(&run_key(ancestors.first()?))?;
         let below = [&ancestors[1..], &[container_id.to_owned()]].concat();
@@ -136,6 +172,30 @@ impl Tracker {
         self.track_record(ancestors.to_vec(), record, sandbox)
     }
 
+    /// Tracks the nested runs of an ended task group that nothing but its sandbox tells of, as after a reboot.
+    pub(super) fn track_unseen_tasks(&mut self, key: u64) {
+        let may_be_group =
+            |run: &&Run| matches!(run.record.kind(), RunKind::TaskGroup | RunKind::Unspecified);
+        let Some(top) = self.runs.get(&key).filter(may_be_group) else { return };
+        let Some((work_dir, sandbox)) = self.paths.work_dir.as_deref().zip(top.sandbox.as_deref()) else {
+            return;
+        };
+        let Ok(links) = task_containers(work_dir, sandbox) else { return };
+        let (chain, mut found) = (top.chain.clone(), 0);
+        for (index, id) in links.enumerate() {
+            if index == checkpoint::MAX_TASKS || found == MAX_UNSEEN_TASKS {
+                return self.limits.record(UNREAD_TASK_LINKS, format!("run {:?}", chain[0]));
+            }
+            if let Some(id) = id.filter(|id| !self.runs.contains_key(&run_key(id)))
+                && let Some(nested) = self.track_nested(&chain, &id)
+                && let Some(run) = self.runs.get_mut(&nested)
+            {
+                (run.completed, run.is_history, found) = (true, true, found + 1);
+                self.close(nested);
+            }
+        }
+    }
+
     pub(super) fn track_record(
         &mut self,
         ancestors: Vec<String>,
@@ -153,58 +213,50 @@ impl Tracker {
             }
             return Some(key);
         }
+        let in_runtime_dir =
+            |root: &PathBuf| nest(root, &ancestors).join(CONTAINERS).join(&record.container_id);
         // A task can replace a nested sandbox, so that run's age is its runtime directory's.
-        let directory = match &self.places.runtime_dir {
-            _ if ancestors.is_empty() => self.sandbox_path(sandbox.as_deref()),
-            Some(runtime_dir) => {
-                Some(nest(runtime_dir, &ancestors).join(CONTAINERS).join(&record.container_id))
-            }
-            None => None,
+        let directory = match &ancestors[..] {
+            [] => self.sandbox_path(sandbox.as_deref()),
+            _ => self.paths.runtime_dir.as_ref().map(in_runtime_dir),
         };
         let (made_at_ms, now) = (directory.as_deref().and_then(made_at_ms), now_ms());
         record.started_at_ms = made_at_ms.map_or(now, |made| made.min(now));
         record.start_is_unknown = made_at_ms.is_none();
 
-        // No scan finds a nested run, so after a reboot only the ledger can lead to the rest of its output.
+        // After a reboot only the ledger knows what a nested run was, and where it lay if it was no task.
         self.must_save |= !ancestors.is_empty();
         let mut run = Run::new(ancestors, record, sandbox);
-        if let Some(made) = made_at_ms.filter(|made| self.has_looked && now - made < JUST_BEGUN_MS) {
+        if let Some(made) = made_at_ms.filter(|made| self.is_past_first_scan && now - made < JUST_BEGUN_MS) {
             run.began_after(made.min(now));
         }
         if let Some(framework) = self.host.frameworks.get(&run.record.framework_id) {
             run.set_framework(framework);
         }
         self.runs.insert(key, run);
-        self.watch_beside(key);
+        self.watch_siblings(key);
         Some(key)
     }
 
-    fn watch_beside(&mut self, key: u64) {
-        let run =
-            self.runs.get(&key).filter(|run| run.parent_key().is_none() && !self.history.is_scanning_now);
-        if let Some((work_dir, sandbox)) =
-            self.places.work_dir.as_deref().zip(run.and_then(|run| run.sandbox.as_deref()))
-        {
-            self.watches.watch_beside(work_dir, sandbox);
+    fn watch_siblings(&mut self, key: u64) {
+        let run = self.runs.get(&key).filter(|run| !run.is_nested() && !self.history.is_scanning_now);
+        let sandbox = run.and_then(|run| run.sandbox.as_deref());
+        if let Some((work_dir, sandbox)) = self.paths.work_dir.as_deref().zip(sandbox) {
+            self.watches.watch_siblings(work_dir, sandbox);
         }
     }
 
     pub(super) fn sandbox_path(&self, sandbox: Option<&Path>) -> Option<PathBuf> {
-        Some(self.places.work_dir.as_ref()?.join(sandbox?))
+        Some(self.paths.work_dir.as_ref()?.join(sandbox?))
     }
 
     /// Looks at the runtime directory of a container that has, or had, one.
     pub(super) fn inspect_runtime(&mut self, chain: &[String]) {
-        let (Some(runtime_dir), Some((id, ancestors))) =
-            (self.places.runtime_dir.clone(), chain.split_last())
-        else {
-            return;
-        };
+        let Some(runtime_dir) = self.paths.runtime_dir.clone() else { return };
+        let Some((id, ancestors)) = chain.split_last().filter(|(id, _)| !is_check(id)) else { return };
         let (directory, key) = (nest(&runtime_dir, chain), run_key(id));
-        if is_check(id) {
-            return;
-        }
-        // Before the files are read, so that no change falls between.
+
+        // The watch is set before the files are read, so that no change falls between.
         self.watches.watch_container(&runtime_dir, chain);
         match directory.try_exists() {
             Ok(true) => {}
@@ -223,14 +275,14 @@ impl Tracker {
                 .filter(|sandbox| sandbox.container_id == *id)
                 .and_then(|sandbox| self.track(sandbox)),
             None if ancestors.is_empty() => {
-                self.wants_state |= self.strays.insert(id.clone());
+                self.wants_state |= self.unmatched_dirs.insert(id.clone());
                 return;
             }
             // Its configuration, which says whether it is a task, comes before its pid.
             None if !directory.join("pid").exists() => None,
             _ => self.track_nested(ancestors, id),
         };
-        self.strays.remove(id);
+        self.unmatched_dirs.remove(id);
         let Some(run) = tracked.and_then(|key| self.runs.get_mut(&key)) else { return };
         (run.has_runtime_dir, run.docker, self.host.runtime_dir_proven) = (true, false, true);
         self.attach(key);
@@ -249,14 +301,11 @@ impl Tracker {
         let was_watched = self.watches.is_watching_container(chain);
         self.watches.forget_container(chain);
         let Some(id) = chain.last() else { return };
-        self.strays.remove(id);
+        self.unmatched_dirs.remove(id);
+        let mut is_running = |process| !self.proc.has_exited(&process, &mut self.reader);
         match self.runs.get(&run_key(id)) {
             // A process that still runs outweighs a missing directory.
-            Some(run)
-                if run
-                    .probe
-                    .process
-                    .is_some_and(|process| !self.proc.has_exited(&process, &mut self.reader)) => {}
+            Some(run) if run.probe.process.is_some_and(&mut is_running) => {}
             Some(run) if is_credible => self.note_exit(run.key, was_watched.then(now_ms), None),
             None if chain.len() == 1 && !self.finished.contains_key(&run_key(id)) => {
                 self.wants_state = true;
@@ -270,7 +319,7 @@ impl Tracker {
         let Some(run) = self.runs.get_mut(&key) else { return };
         run.has_launch = true;
         run.set(|record| &mut record.role, &launch.role);
-        if let Some(kind) = launch.kind.filter(|_| run.parent_key().is_none()) {
+        if let Some(kind) = launch.kind.filter(|_| !run.is_nested()) {
             run.set_kind(kind);
             run.set(|record| &mut record.executor_name, &launch.executor_name);
         }
@@ -295,7 +344,7 @@ impl Tracker {
     /// Learns what a checkpointing framework's files say of a run, for when the agent does not.
     pub(super) fn read_checkpoints(&mut self, key: u64) {
         let sandbox = self.runs.get(&key).and_then(|run| Sandbox::from_path(run.sandbox.as_deref()?));
-        let Some((work_dir, sandbox)) = self.places.work_dir.as_deref().zip(sandbox) else { return };
+        let Some((work_dir, sandbox)) = self.paths.work_dir.as_deref().zip(sandbox) else { return };
         let Some(framework) = checkpoint::framework(work_dir, &sandbox) else { return };
         let tasks = checkpoint::tasks(work_dir, &sandbox);
         let Some(run) = self.runs.get_mut(&key) else { return };
@@ -305,7 +354,7 @@ impl Tracker {
         }
         if tasks.len() >= checkpoint::MAX_TASKS {
             let detail = format!("executor {:?} has {} or more", sandbox.executor_id, checkpoint::MAX_TASKS);
-            run.limits.note(UNREAD_CHECKPOINTS, detail);
+            run.limits.record(UNREAD_CHECKPOINTS, detail);
         }
         if let [task] = &tasks[..]
             && task.id == sandbox.executor_id
@@ -328,4 +377,8 @@ pub(super) fn made_at_ms(directory: &Path) -> Option<i64> {
 /// The agent touches a sandbox when its run has ended.
 pub(super) fn changed_at_ms(directory: &Path) -> Option<i64> {
     fs::symlink_metadata(directory).ok()?.modified().ok().map(epoch_ms)
+}
+
+fn epoch_ms(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }

@@ -30,11 +30,11 @@ const MIN_CORES: f64 = 8.0;
 const MAX_MEMORY_BYTES: u64 = 1 << 46;
 
 /// How long a restarting agent's state is waited for before the sidecar makes do without it.
-pub(super) const RECOVERY_PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const RECOVERY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What the agent said of itself. It is saved, so that a sidecar can start while its agent is down.
 #[derive(Clone, PartialEq, prost::Message)]
-pub(super) struct Facts {
+pub(super) struct AgentInfo {
     #[prost(string, tag = "1")]
     pub(super) agent_id: String,
     #[prost(string, repeated, tag = "2")]
@@ -55,7 +55,7 @@ pub(super) struct Facts {
 
 /// Where things are, as this process sees them.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Places {
+pub(super) struct HostPaths {
     pub(super) work_dir: Option<PathBuf>,
     pub(super) runtime_dir: Option<PathBuf>,
     pub(super) cgroup_mount: PathBuf,
@@ -70,7 +70,7 @@ pub(super) enum Containerizer {
 
 #[derive(Default)]
 pub(super) struct Host {
-    pub(super) facts: Facts,
+    pub(super) info: AgentInfo,
     pub(super) flags: Option<Flags>,
     /// Where a Docker container sees its sandbox.
     pub(super) sandbox_mount: Option<PathBuf>,
@@ -79,10 +79,10 @@ pub(super) struct Host {
     pub(super) version: String,
     pub(super) capacity: Option<Resources>,
     pub(super) attributes: BTreeMap<String, String>,
-    /// By id, without their executors.
+    /// They are keyed by id, and lack their executors.
     pub(super) frameworks: HashMap<String, Framework>,
     pub(super) cpu_count: usize,
-    /// Of the machine that the sidecar is on.
+    /// The memory of the machine that the sidecar is on.
     pub(super) memory_bytes: u64,
 
     /// The agent has been asked at least once.
@@ -90,7 +90,7 @@ pub(super) struct Host {
     /// When the request for the newest state began.
     pub(super) state_at_ms: Option<i64>,
     pub(super) state_error: Option<Error>,
-    /// Since when it has been that same error.
+    /// The time since which it has been that same error.
     pub(super) state_failing_since: Option<Instant>,
     /// The last request for containers was answered.
     pub(super) has_containers: bool,
@@ -123,8 +123,8 @@ impl Host {
         Rules { flags: containerizer.and(self.flags.as_ref()), docker, ..self.rules() }
     }
 
-    /// `None` if it could be either's. The agent's state does not say for a custom executor, nor for a task
-    /// that is queued, as it is while its image is pulled.
+    /// Returns `None` if it could be either's. The agent's state does not say for a custom executor, nor for
+    /// a task that is queued, as it is while its image is pulled.
     pub(super) fn containerizer(&self, run: &Run) -> Option<Containerizer> {
         let is_docker_only = self.flags.as_ref().is_some_and(|flags| flags.containerizers == ["docker"]);
         let is_described = match run.record.kind() {
@@ -151,6 +151,15 @@ impl Host {
         self.state_at_ms.is_some() && self.state_error.is_none()
     }
 
+    /// Whether the last list of containers came, and from an agent that is not recovering.
+    pub(super) fn has_listing(&self) -> bool {
+        self.has_containers && !self.is_recovering()
+    }
+
+    pub(super) fn is_answering(&self) -> bool {
+        self.has_state() || self.has_listing()
+    }
+
     /// Whether a run that the state lacks is more likely hidden than over, as ended runs are listed too.
     pub(super) fn may_hide_runs(&self) -> bool {
         self.has_state() && self.has_acls && !self.runtime_dir_shows_all()
@@ -158,17 +167,17 @@ impl Host {
 
     /// Whether the agent refuses its state for good, and not just while it restarts.
     pub(super) fn is_stateless(&self) -> bool {
-        let had_state = self.state_at_ms.or(self.facts.started_at_ms).is_some();
-        let is_lasting = |since: Instant| !had_state || since.elapsed() > RECOVERY_PATIENCE;
+        let had_state = self.state_at_ms.or(self.info.started_at_ms).is_some();
+        let is_lasting = |since: Instant| !had_state || since.elapsed() > RECOVERY_TIMEOUT;
         !self.is_recovering() && self.state_failing_since.is_some_and(is_lasting)
     }
 
     /// Whether the agent may yet say its host name. The store ties runs to that name, so to report
     /// under this machine's own in the meantime would cut the sidecar off from its runs.
     pub(super) fn awaits_hostname(&self) -> bool {
-        self.facts.hostname.is_empty()
-            && (!self.has_containers || self.is_recovering())
-            && self.state_failing_since.is_none_or(|since| since.elapsed() <= RECOVERY_PATIENCE)
+        self.info.hostname.is_empty()
+            && !self.has_listing()
+            && self.state_failing_since.is_none_or(|since| since.elapsed() <= RECOVERY_TIMEOUT)
     }
 
     /// Whether the agent's state is missing only for the moment.
@@ -205,58 +214,53 @@ impl Host {
         self.sandbox_mount = sandbox_directory;
         self.foreign_logger = container_logger.filter(|name| name != LOGROTATE_LOGGER);
         let text = |path: &Option<PathBuf>| path.as_ref().map(|path| path.to_string_lossy().into_owned());
-        self.facts.work_dir = text(&flags.work_dir);
-        self.facts.runtime_dir = text(&flags.runtime_dir);
-        self.facts.cgroup_mount = text(&flags.cgroups_hierarchy);
-        self.facts.cgroup_parent = flags.cgroups_root.clone();
+        self.info.work_dir = text(&flags.work_dir);
+        self.info.runtime_dir = text(&flags.runtime_dir);
+        self.info.cgroup_mount = text(&flags.cgroups_hierarchy);
+        self.info.cgroup_parent = flags.cgroups_root.clone();
         self.flags = Some(flags);
     }
 
     pub(super) fn learn_state(&mut self, state: &State) {
         self.learn_agent_id(&state.agent_id);
-        self.facts.hostname = state.hostname.clone();
-        self.facts.started_at_ms = state.started_at_ms;
+        self.info.hostname = state.hostname.clone();
+        self.info.started_at_ms = state.started_at_ms;
         self.version = state.version.clone();
         self.capacity = Some(state.resources);
         self.attributes = state.attributes.clone();
-        let summary =
-            |&Framework { ref id, ref name, ref principal, ref role, checkpoints, .. }: &Framework| {
-                let (name, principal, role) = (name.clone(), principal.clone(), role.clone());
-                (
-                    id.clone(),
-                    Framework { id: id.clone(), name, principal, role, checkpoints, executors: Vec::new() },
-                )
-            };
-        self.frameworks = state.frameworks.iter().map(summary).collect();
+        self.frameworks.clear();
+        for Framework { id, name, principal, role, checkpoints, .. } in &state.frameworks {
+            let [id, name, principal, role] = [id, name, principal, role].map(String::clone);
+            let summary =
+                Framework { id, name, principal, role, checkpoints: *checkpoints, executors: Vec::new() };
+            self.frameworks.insert(summary.id.clone(), summary);
+        }
     }
 
     pub(super) fn learn_agent_id(&mut self, agent_id: &str) {
-        if agent_id.is_empty() || agent_id == self.facts.agent_id {
+        if agent_id.is_empty() || agent_id == self.info.agent_id {
             return;
         }
-        let previous = std::mem::replace(&mut self.facts.agent_id, agent_id.to_owned());
-        let ids = &mut self.facts.previous_agent_ids;
+        let previous = std::mem::replace(&mut self.info.agent_id, agent_id.to_owned());
+        let ids = &mut self.info.previous_agent_ids;
         ids.insert(0, previous);
         ids.retain(|id| !id.is_empty() && id != agent_id);
         ids.truncate(MAX_PREVIOUS_IDS);
     }
 
-    /// The operator's word goes before the agent's.
-    pub(super) fn places(&self, config: &Config) -> Places {
+    /// The sidecar's settings override the agent's flags.
+    pub(super) fn paths(&self, config: &Config) -> HostPaths {
         let stated = |path: &Option<String>| path.as_ref().map(PathBuf::from);
         let cgroup_root = config.cgroup_root.as_deref();
-        let parent =
-            cgroup_root.filter(|path| path.is_relative()).map(|name| name.to_string_lossy().into_owned());
+        let parent = cgroup_root.filter(|path| path.is_relative()).map(|name| name.display().to_string());
         let mount = cgroup_root.filter(|path| path.is_absolute()).map(Path::to_owned);
-        Places {
-            work_dir: config.work_dir.clone().or_else(|| stated(&self.facts.work_dir)),
-            runtime_dir: config.runtime_dir.clone().or_else(|| stated(&self.facts.runtime_dir)),
-            cgroup_mount: mount
-                .or_else(|| stated(&self.facts.cgroup_mount))
-                .unwrap_or(DEFAULT_CGROUP_MOUNT.into()),
-            cgroup_parent: parent
-                .or(self.facts.cgroup_parent.clone())
-                .unwrap_or(DEFAULT_CGROUP_PARENT.into()),
+        let (mount, parent) =
+            (mount.or(stated(&self.info.cgroup_mount)), parent.or(self.info.cgroup_parent.clone()));
+        HostPaths {
+            work_dir: config.work_dir.clone().or_else(|| stated(&self.info.work_dir)),
+            runtime_dir: config.runtime_dir.clone().or_else(|| stated(&self.info.runtime_dir)),
+            cgroup_mount: mount.unwrap_or(DEFAULT_CGROUP_MOUNT.into()),
+            cgroup_parent: parent.unwrap_or(DEFAULT_CGROUP_PARENT.into()),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! News for the tracker, from the threads and tasks around it.
+//! Events for the tracker, from the threads and tasks around it.
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -11,11 +11,11 @@ use tokio::sync::oneshot;
 use crate::agent_poll::Poll;
 use crate::kernel::{DockerContainer, LastSample};
 
-/// File events that may wait. Beyond that they are dropped, and the tracker looks at everything.
+/// The most file events that may wait. Further ones are dropped, and the tracker rescans everything.
 pub(super) const MAX_FILE_EVENTS: usize = 4096;
 
 pub(crate) enum Event {
-    File(FileNews),
+    File(WatchEvent),
     Poll(Box<Poll>),
     LastSample(Box<LastSample>),
     /// A container has appeared, and its exit is watched already.
@@ -30,7 +30,7 @@ pub(crate) enum Event {
     Stop,
 }
 
-pub(crate) enum FileNews {
+pub(crate) enum WatchEvent {
     /// A directory was made at this path within the work directory.
     Directory(PathBuf),
     /// The runtime directory of the container with this chain of ids was made, changed or removed.
@@ -40,7 +40,7 @@ pub(crate) enum FileNews {
 }
 
 #[derive(Default)]
-struct Backlog {
+struct QueueState {
     file_events: AtomicUsize,
     overflowed: AtomicBool,
 }
@@ -50,46 +50,45 @@ struct Backlog {
 #[derive(Clone)]
 pub(crate) struct Inbox {
     sender: mpsc::Sender<Event>,
-    backlog: Arc<Backlog>,
+    queue: Arc<QueueState>,
 }
 
 pub(crate) struct Events {
     receiver: mpsc::Receiver<Event>,
-    backlog: Arc<Backlog>,
+    queue: Arc<QueueState>,
 }
 
 pub(crate) fn inbox() -> (Inbox, Events) {
     let (sender, receiver) = mpsc::channel();
-    let backlog = Arc::<Backlog>::default();
-    (Inbox { sender, backlog: backlog.clone() }, Events { receiver, backlog })
+    let queue = Arc::<QueueState>::default();
+    (Inbox { sender, queue: queue.clone() }, Events { receiver, queue })
 }
 
 impl Inbox {
     pub(crate) fn send(&self, event: Event) {
-        // A tracker that has stopped needs no news.
+        // A tracker that has stopped needs no events.
         let _ = self.sender.send(event);
     }
 
-    pub(super) fn send_file(&self, news: FileNews) {
-        if self.backlog.file_events.load(Ordering::Relaxed) >= MAX_FILE_EVENTS
-            || matches!(news, FileNews::Overflow)
-        {
-            self.backlog.overflowed.store(true, Ordering::Relaxed);
+    pub(super) fn send_file(&self, event: WatchEvent) {
+        let is_full = self.queue.file_events.load(Ordering::Relaxed) >= MAX_FILE_EVENTS;
+        if is_full || matches!(event, WatchEvent::Overflow) {
+            self.queue.overflowed.store(true, Ordering::Relaxed);
         } else {
-            self.backlog.file_events.fetch_add(1, Ordering::Relaxed);
-            self.send(Event::File(news));
+            self.queue.file_events.fetch_add(1, Ordering::Relaxed);
+            self.send(Event::File(event));
         }
     }
 }
 
 impl Events {
-    pub(super) fn next(&self, patience: Duration) -> Option<Event> {
-        if self.backlog.overflowed.swap(false, Ordering::Relaxed) {
-            return Some(Event::File(FileNews::Overflow));
+    pub(super) fn next(&self, timeout: Duration) -> Option<Event> {
+        if self.queue.overflowed.swap(false, Ordering::Relaxed) {
+            return Some(Event::File(WatchEvent::Overflow));
         }
-        let event = self.receiver.recv_timeout(patience).ok()?;
+        let event = self.receiver.recv_timeout(timeout).ok()?;
         if matches!(event, Event::File(_)) {
-            self.backlog.file_events.fetch_sub(1, Ordering::Relaxed);
+            self.queue.file_events.fetch_sub(1, Ordering::Relaxed);
         }
         Some(event)
     }

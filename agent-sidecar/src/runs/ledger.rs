@@ -4,54 +4,48 @@
 //! and the store ignores what it is told twice.
 
 use std::ffi::OsString;
-use std::ops::Range;
+
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+
 use std::{fs, io};
 
 use prost::Message;
 use sidelight_proto::ingest::v1::RunRecord;
-use sidelight_proto::time::now_ms;
 
+use super::Run;
 use super::counter::CpuCounter;
-use super::host::Facts;
-use super::{Run, Tracker};
+use super::host::AgentInfo;
 use crate::delivery::Losses;
 use crate::handoff::RunNotice;
-use crate::limits::Limit;
+
 use crate::state_dir::{frame, replace, unframe};
 
 /// The most tasks that are saved of one run. The agent lists a live run's others again.
-const MAX_SAVED_TASKS: usize = 16;
-
-const UNSAVED_TASKS: Limit = Limit {
-    problem: "ended runs were reported again with only their last tasks, so the store may lack the others",
-    remedy: "select by executor for their usage and output",
-};
+pub(super) const MAX_SAVED_TASKS: usize = 16;
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Ledger {
     #[prost(message, tag = "1")]
-    facts: Option<Facts>,
+    pub(super) info: Option<AgentInfo>,
     #[prost(message, repeated, tag = "2")]
-    live: Vec<LiveRun>,
+    pub(super) live: Vec<LiveRun>,
     #[prost(message, repeated, tag = "3")]
-    ended: Vec<EndedRun>,
+    pub(super) ended: Vec<EndedRun>,
     #[prost(fixed64, repeated, tag = "4")]
-    finished: Vec<u64>,
+    pub(super) finished: Vec<u64>,
     #[prost(int64, optional, tag = "5")]
-    reported_until_ms: Option<i64>,
+    pub(super) reported_until_ms: Option<i64>,
     #[prost(uint64, tag = "6")]
-    thinned_samples: u64,
+    pub(super) thinned_samples: u64,
     #[prost(uint64, tag = "7")]
-    dropped_runs: u64,
+    pub(super) dropped_runs: u64,
     #[prost(int64, tag = "8")]
-    saved_at_ms: i64,
+    pub(super) saved_at_ms: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]
-struct LiveRun {
+pub(super) struct LiveRun {
     #[prost(message, tag = "1")]
     record: Option<RunRecord>,
     #[prost(string, repeated, tag = "2")]
@@ -74,6 +68,34 @@ struct LiveRun {
     is_checkpointed: bool,
 }
 
+impl From<&Run> for LiveRun {
+    fn from(run: &Run) -> Self {
+        Self {
+            record: Some(RunRecord { end: None, ..trimmed(run) }),
+            ancestors: run.chain[..run.chain.len() - 1].to_vec(),
+            sandbox: sandbox_bytes(run),
+            counter: Some(run.counter).filter(|counter| counter.total().is_some()),
+            last_sample_ms: run.last_sample_ms,
+            has_runtime_dir: run.has_runtime_dir,
+            listed: run.listed,
+            anonymous: run.anonymous,
+            allocation_is_full: run.allocation_is_full,
+            is_checkpointed: run.is_checkpointed,
+        }
+    }
+}
+
+impl LiveRun {
+    pub(super) fn into_run(self) -> Option<Run> {
+        let mut run = Run::new(self.ancestors, self.record?, sandbox_path(&self.sandbox));
+        (run.counter, run.last_sample_ms) = (self.counter.unwrap_or_default(), self.last_sample_ms);
+        (run.has_runtime_dir, run.listed) = (self.has_runtime_dir, self.listed);
+        (run.anonymous, run.allocation_is_full) = (self.anonymous, self.allocation_is_full);
+        run.is_checkpointed = self.is_checkpointed;
+        Some(run)
+    }
+}
+
 /// A run that has been reported to its end. It stays encoded, which takes far less memory.
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct EndedRun {
@@ -88,7 +110,7 @@ pub(super) struct EndedRun {
     pub(super) sequence: u64,
     /// It had more tasks than are saved.
     #[prost(bool, tag = "5")]
-    lacks_tasks: bool,
+    pub(super) lacks_tasks: bool,
 }
 
 impl From<&Run> for EndedRun {
@@ -103,10 +125,14 @@ impl EndedRun {
     pub(super) fn record(&self) -> Option<RunRecord> {
         RunRecord::decode(&self.record[..]).ok()
     }
+
+    pub(super) fn notice(&self) -> Option<RunNotice> {
+        Some(RunNotice { record: self.record()?, sandbox: sandbox_path(&self.sandbox)? })
+    }
 }
 
 impl Ledger {
-    /// `None` if the file is damaged or cannot be read.
+    /// Returns `None` if the file is damaged or cannot be read.
     pub(super) fn load(path: &Path) -> Option<Self> {
         match fs::read(path) {
             Ok(bytes) => unframe(&bytes).0.pop(),
@@ -127,70 +153,6 @@ impl Ledger {
 
     pub(super) fn losses(&self) -> Losses {
         Losses { thinned_samples: self.thinned_samples, dropped_runs: self.dropped_runs }
-    }
-}
-
-impl Tracker {
-    pub(super) fn ledger(&self, losses: Losses) -> Ledger {
-        let (ended, live): (Vec<_>, Vec<_>) =
-            self.runs.values().filter(|run| !run.is_history).partition(|run| run.end_sequence.is_some());
-        let save = |run: &Run| LiveRun {
-            record: Some(RunRecord { end: None, ..trimmed(run) }),
-            ancestors: run.chain[..run.chain.len() - 1].to_vec(),
-            sandbox: sandbox_bytes(run),
-            counter: Some(run.counter).filter(|counter| counter.total().is_some()),
-            last_sample_ms: run.last_sample_ms,
-            has_runtime_dir: run.has_runtime_dir,
-            listed: run.listed,
-            anonymous: run.anonymous,
-            allocation_is_full: run.allocation_is_full,
-            is_checkpointed: run.is_checkpointed,
-        };
-        Ledger {
-            facts: Some(self.host.facts.clone()),
-            live: live.into_iter().map(save).collect(),
-            ended: self.ended.iter().cloned().chain(ended.into_iter().map(EndedRun::from)).collect(),
-            finished: self.finished.keys().copied().collect(),
-            reported_until_ms: self.history.reported_until_ms,
-            thinned_samples: losses.thinned_samples,
-            dropped_runs: losses.dropped_runs,
-            saved_at_ms: now_ms(),
-        }
-    }
-
-    /// The saved records of ended runs are standing in for these batches.
-    pub(super) fn note_unsaved_tasks(&mut self, lost: Range<u64>) {
-        let count = self.ended.iter().filter(|run| run.lacks_tasks && lost.contains(&run.sequence)).count();
-        if count > 0 {
-            self.limits.note(UNSAVED_TASKS, format!("{count} had over {MAX_SAVED_TASKS} tasks"));
-        }
-    }
-
-    /// Carries on from a ledger, which is empty at the first start. Returns notices of the runs
-    /// that ended within `backfill_ms`, whose output may be unfinished.
-    pub(super) fn restore(&mut self, ledger: Ledger, backfill_ms: i64) -> Vec<RunNotice> {
-        self.host.facts = ledger.facts.unwrap_or_default();
-        self.finished = ledger.finished.into_iter().map(|key| (key, Instant::now())).collect();
-        self.ended = ledger.ended.into();
-        for saved in ledger.live {
-            let Some(record) = saved.record else { continue };
-            let mut run = Run::new(saved.ancestors, record, sandbox_path(&saved.sandbox));
-            (run.counter, run.last_sample_ms) = (saved.counter.unwrap_or_default(), saved.last_sample_ms);
-            (run.has_runtime_dir, run.listed) = (saved.has_runtime_dir, saved.listed);
-            (run.anonymous, run.allocation_is_full) = (saved.anonymous, saved.allocation_is_full);
-            run.is_checkpointed = saved.is_checkpointed;
-            self.runs.insert(run.key, run);
-        }
-        // The output half wants what was ending when the sidecar stopped, however long ago that is.
-        let stopped_ms = Some(ledger.saved_at_ms).filter(|ms| *ms > 0).unwrap_or_else(now_ms);
-        let recent_ms = stopped_ms.saturating_sub(backfill_ms).max(0);
-        self.history.reported_until_ms = ledger.reported_until_ms;
-        self.history.want(ledger.reported_until_ms.map_or(recent_ms, |until| until.min(recent_ms)));
-
-        let notice =
-            |run: &EndedRun| Some(RunNotice { record: run.record()?, sandbox: sandbox_path(&run.sandbox)? });
-        let is_recent = |notice: &RunNotice| notice.record.end.is_some_and(|end| end.at_ms >= recent_ms);
-        self.ended.iter().filter_map(notice).filter(is_recent).collect()
     }
 }
 

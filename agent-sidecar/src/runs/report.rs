@@ -6,6 +6,7 @@ use prost::Message;
 use sidelight_proto::ingest::v1::{Identity, RunKind, RunRecord, Sample, UsageBatch};
 use sidelight_proto::time::now_ms;
 
+use super::host::AgentInfo;
 use super::inbox::{Event, Events, MAX_FILE_EVENTS};
 use super::{Run, Tracker};
 use crate::handoff::RunNotice;
@@ -20,30 +21,26 @@ const TASKS_PER_RECORD: usize = 100;
 const HELLO_BYTES: usize = 8 << 20;
 
 /// How long a run's first notice waits for its tasks to be named.
-const NAMING_WAIT: Duration = Duration::from_secs(2);
+const NAMING_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Tracker {
-    pub(super) fn has_news(&self) -> bool {
+    pub(super) fn has_updates(&self) -> bool {
         self.runs.values().any(|run| run.changed || !run.samples.is_empty())
     }
 
     /// Describes every known run again in the next batches, in place of some that were lost.
-    pub(super) fn repeat_records(&mut self) {
-        self.runs.values_mut().for_each(Run::repeat);
-        self.ends_to_repeat.extend(self.ended.iter().map(|run| run.key));
+    pub(super) fn resend_records(&mut self) {
+        self.runs.values_mut().for_each(Run::resend);
+        self.ends_to_resend.extend(self.ended.iter().map(|run| run.key));
         self.note_unsaved_tasks(0..u64::MAX);
     }
 
-    /// All that is new, in at least one batch, numbered from `sequence`.
+    /// Returns all that is new, in at least one batch, numbered from `sequence`.
     pub(super) fn take_batches(&mut self, sequence: u64) -> Vec<UsageBatch> {
         let (time_ms, blind) = (now_ms(), self.is_blind());
-        let blank = |sequence| UsageBatch {
-            sequence,
-            time_ms,
-            blind,
-            described_until_ms: self.described_until_ms,
-            ..UsageBatch::default()
-        };
+        let described_until_ms = self.described_until_ms;
+        let blank =
+            |sequence| UsageBatch { sequence, time_ms, blind, described_until_ms, ..UsageBatch::default() };
         let (mut batches, mut batch, mut bytes) = (Vec::new(), blank(sequence), 0);
         let mut make_room = |batch: &mut UsageBatch, bytes: &mut usize| {
             if *bytes > BATCH_BYTES {
@@ -52,10 +49,9 @@ impl Tracker {
                 *bytes = 0;
             }
         };
-        let repeated = std::mem::take(&mut self.ends_to_repeat);
-        for record in
-            self.ended.iter().filter(|run| repeated.contains(&run.key)).filter_map(|run| run.record())
-        {
+        let repeated = std::mem::take(&mut self.ends_to_resend);
+        let repeated = self.ended.iter().filter(|run| repeated.contains(&run.key));
+        for record in repeated.filter_map(|run| run.record()) {
             make_room(&mut batch, &mut bytes);
             bytes += record.encoded_len();
             batch.runs.push(record);
@@ -65,13 +61,13 @@ impl Tracker {
         runs.sort_unstable_by_key(|run| (run.chain.len(), run.record.started_at_ms));
         for run in runs {
             make_room(&mut batch, &mut bytes);
-            for news in run.take_news().into_iter().flat_map(split_by_tasks) {
+            for update in run.take_update().into_iter().flat_map(split_by_tasks) {
                 make_room(&mut batch, &mut bytes);
-                if news.end.is_some() {
+                if update.end.is_some() {
                     run.end_sequence.get_or_insert(batch.sequence);
                 }
-                bytes += news.encoded_len();
-                batch.runs.push(news);
+                bytes += update.encoded_len();
+                batch.runs.push(update);
             }
             for (read_ms, sample) in run.samples.drain(..) {
                 bytes += sample.encoded_len();
@@ -89,11 +85,10 @@ impl Tracker {
     }
 
     fn is_blind(&self) -> bool {
-        let is_answering = self.host.has_state() || (self.host.has_containers && !self.host.is_recovering());
-        let live = || self.runs.values().filter(|run| run.is_live() && run.parent_key().is_none());
+        let live = || self.runs.values().filter(|run| run.is_live() && !run.is_nested());
         let sees_kernel =
             live().any(Run::is_read_from_kernel) || (self.sees_launches() && live().next().is_none());
-        !is_answering && !sees_kernel
+        !self.host.is_answering() && !sees_kernel
     }
 
     /// The time up to which every run and task is known. A scheduler that asks with a later status
@@ -106,11 +101,11 @@ impl Tracker {
         times.into_iter().flatten().filter(|ms| *ms <= now_ms).max().unwrap_or(0)
     }
 
-    /// The same from file events alone, if they have told of every launch.
+    /// Returns that time from file events alone, if they cover every launch.
     fn described_by_files(&self) -> Option<i64> {
-        let has_heard_all = self.sees_launches()
+        let has_all_events = self.sees_launches()
             && self.watches.failure.is_none()
-            && self.strays.is_empty()
+            && self.unmatched_dirs.is_empty()
             && self.history.is_up_to_date()
             && !self.is_blind();
         let expects_state = !self.host.is_stateless();
@@ -120,23 +115,23 @@ impl Tracker {
                 // exited, or that a group had tasks which never got a container.
                 RunKind::Custom if expects_state => Some(0),
                 RunKind::TaskGroup if expects_state && !run.is_live() => Some(0),
-                _ if run.is_described() || !expects_state && run.discovered.elapsed() > NAMING_WAIT => None,
+                _ if run.is_described() || !expects_state && run.age() > NAMING_TIMEOUT => None,
                 _ => Some(run.record.started_at_ms),
             });
-        has_heard_all.then(|| unnamed.fold(self.heard_until_ms, i64::min))
+        has_all_events.then(|| unnamed.fold(self.events_until_ms, i64::min))
     }
 
     /// Takes in every file event so far, whether it is still in the kernel or in the inbox, and notes
     /// the time. Under a flood it gives up, and the time stands still. Other events are handed back.
-    pub(super) fn catch_up(&mut self, events: &Events) -> Vec<Event> {
+    pub(super) fn drain_events(&mut self, events: &Events) -> Vec<Event> {
         let (began_ms, mut others) = (now_ms(), Vec::new());
-        self.watches.catch_up();
+        self.watches.flush();
         for _ in 0..MAX_FILE_EVENTS {
             match events.next(Duration::ZERO) {
-                Some(Event::File(news)) => self.apply_file_news(news),
+                Some(Event::File(update)) => self.apply_watch_event(update),
                 Some(event) => others.push(event),
                 None => {
-                    self.heard_until_ms = began_ms;
+                    self.events_until_ms = began_ms;
                     break;
                 }
             }
@@ -146,11 +141,8 @@ impl Tracker {
 
     /// The live runs, and the ended ones that were reported before the spool's oldest batch.
     pub(super) fn hello_runs(&mut self, spooled_from: u64) -> Vec<RunRecord> {
-        let mut known: Vec<_> = self
-            .runs
-            .values()
-            .filter(|run| run.end_sequence.is_none_or(|sequence| sequence < spooled_from))
-            .collect();
+        let is_spooled = |run: &Run| run.end_sequence.is_some_and(|sequence| sequence >= spooled_from);
+        let mut known: Vec<_> = self.runs.values().filter(|run| !is_spooled(run)).collect();
         known.sort_unstable_by_key(|run| run.chain.len());
         // An end that has not been sent yet must follow the run's last samples.
         let known = known.into_iter().map(|run| RunRecord {
@@ -175,7 +167,7 @@ impl Tracker {
         let is_ready = |run: &Run| {
             run.is_described()
                 || run.record.end.is_some()
-                || run.discovered.elapsed() > NAMING_WAIT
+                || run.age() > NAMING_TIMEOUT
                 || (!can_be_named && run.has_launch)
         };
         let mut notices = Vec::new();
@@ -191,11 +183,10 @@ impl Tracker {
     /// Its agent id is empty until that is known.
     pub(super) fn identity(&self) -> Identity {
         let own_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let AgentInfo { agent_id, hostname, .. } = &self.host.info;
         Identity {
-            agent_id: self.host.facts.agent_id.clone(),
-            hostname: Some(self.host.facts.hostname.clone())
-                .filter(|name| !name.is_empty())
-                .unwrap_or_else(own_name),
+            agent_id: agent_id.clone(),
+            hostname: if hostname.is_empty() { own_name() } else { hostname.clone() },
             state_id: self.state_id.clone(),
             sidecar_version: env!("CARGO_PKG_VERSION").to_owned(),
         }
@@ -203,14 +194,14 @@ impl Tracker {
 }
 
 /// Records of a few tasks each, so that no executor's make a message too large. Only the last has the end.
-fn split_by_tasks(mut news: RunRecord) -> Vec<RunRecord> {
+fn split_by_tasks(mut update: RunRecord) -> Vec<RunRecord> {
     let mut records = Vec::new();
-    while news.tasks.len() > TASKS_PER_RECORD {
-        let mut tasks = std::mem::take(&mut news.tasks);
+    while update.tasks.len() > TASKS_PER_RECORD {
+        let mut tasks = std::mem::take(&mut update.tasks);
         let rest = tasks.split_off(TASKS_PER_RECORD);
-        records.push(RunRecord { tasks, end: None, ..news.clone() });
-        news.tasks = rest;
+        records.push(RunRecord { tasks, end: None, ..update.clone() });
+        update.tasks = rest;
     }
-    records.push(news);
+    records.push(update);
     records
 }

@@ -11,35 +11,31 @@ use sidelight_proto::v1::SampleSource;
 
 use super::counter::{Reading, Scale};
 use super::{Run, Tracker};
-use crate::kernel::{LastSample, MemoryRecord, Network, Probe, Target};
+use crate::kernel::{Cgroup, ExitTarget, LastSample, MemoryRecord, Network, Probe};
 
 /// A live run's peak memory is read in one round of this many.
 const PEAK_ROUNDS: u64 = 30;
 
-/// Its limits, which an operator or the agent can change, in one round of this many.
+/// Its limits, which an operator or the agent can change, are read in one round of this many.
 const LIMIT_ROUNDS: u64 = 10;
 
 /// A run that has not been found in the kernel is looked for in every round for this long, and then
 /// in one round of `SEARCH_ROUNDS`.
-const EAGER_SEARCH: Duration = Duration::from_secs(10);
+const EAGER_SEARCH_PERIOD: Duration = Duration::from_secs(10);
 const SEARCH_ROUNDS: u64 = 10;
 
 impl Tracker {
     /// Looks for a run's cgroup and first process, and has its end watched once they are final.
     pub(super) fn attach(&mut self, key: u64) {
-        let is_sought =
+        let needs_attach =
             self.runs.get(&key).is_some_and(|run| run.is_live() && !run.watched && !run.anonymous);
-        if !is_sought || self.attach_docker(key) {
+        if !needs_attach || self.attach_docker(key) {
             return;
         }
         let Some(run) = self.runs.get(&key).filter(|run| !run.docker) else { return };
-        let runtime_dir = self
-            .places
-            .runtime_dir
-            .as_ref()
-            .filter(|_| run.has_runtime_dir)
-            .map(|root| nest(root, &run.chain));
-        let path = layout::cgroup(&self.places.cgroup_parent, &run.chain);
+        let runtime_root = self.paths.runtime_dir.as_ref().filter(|_| run.has_runtime_dir);
+        let runtime_dir = runtime_root.map(|root| nest(root, &run.chain));
+        let path = layout::cgroup(&self.paths.cgroup_parent, &run.chain);
         let is_safe = run.chain.iter().all(|id| layout::is_file_name(id));
         let mut cgroup = is_safe.then(|| self.cgroups.find(&path)).flatten();
 
@@ -62,73 +58,82 @@ impl Tracker {
         let is_final = process.is_some() || (cgroup.is_some() && pid_file.is_some());
         // A nested container is in its parent's network.
         let network = process
-            .filter(|_| run.parent_key().is_none())
+            .filter(|_| !run.is_nested())
             .and_then(|process| Network::of(&process, &self.proc, &mut self.reader))
-            .filter(|network| !self.disown_if_shared(key, network));
+            .filter(|network| !self.drop_if_shared(key, network));
 
         let Some(run) = self.runs.get_mut(&key) else { return };
         run.pid_unconfirmed = pid_file.is_some() && process.is_none();
         run.set_probe(Probe { cgroup, process, network }, &mut self.reader);
         if is_final && let Some(exits) = &self.exits {
-            exits.watch(Target { key, probe: run.probe.clone(), runtime_dir, is_docker: false });
+            exits.watch(ExitTarget { key, probe: run.probe.clone(), runtime_dir, is_docker: false });
             run.watched = true;
         }
     }
 
-    /// Says whether a network is known to hold several runs, as the agent's own can, and takes it from the others.
-    fn disown_if_shared(&mut self, key: u64, network: &Network) -> bool {
+    /// Gives a live run its Docker container, and returns whether that has been found.
+    fn attach_docker(&mut self, key: u64) -> bool {
+        let Some(run) = self.runs.get_mut(&key).filter(|run| !run.has_runtime_dir) else { return false };
+        let Some(container) = self.docker.unclaimed.remove(&key) else { return false };
+        container.appeared_at_ms.into_iter().for_each(|time_ms| run.idled_until(time_ms));
+        (run.docker, run.watched) = (true, self.exits.is_some());
+        run.set_probe(container.probe.clone(), &mut self.reader);
+        self.exits.iter().for_each(|exits| exits.watch(container.target()));
+        true
+    }
+
+    /// Returns whether a network is known to hold several runs, as the agent's own can, and takes it from the
+    /// others.
+    fn drop_if_shared(&mut self, key: u64, network: &Network) -> bool {
         let mut others = self.runs.values_mut().filter(|run| run.key != key);
-        // The kernel gives an inode number out again once its namespace has gone.
-        let is_same = |own: &mut Network| own.is_same_as(network) && own.exists();
+
+        let is_same = |own: &mut Network| own.is_same_as(network);
         if let Some(shared) = others.find_map(|run| run.probe.network.take_if(is_same)) {
             self.shared_network = Some(shared);
         }
-        self.shared_network.as_ref().is_some_and(|shared| shared.is_same_as(network) && shared.exists())
+        self.shared_network.as_ref().is_some_and(|shared| shared.is_same_as(network))
     }
 
     /// Looks again for the runs that have not been found. With `only_new`, just for young ones.
-    pub(super) fn attach_rest(&mut self, only_new: bool) {
-        let is_sought = |run: &Run| {
-            run.is_live() && !run.watched && (!only_new || run.discovered.elapsed() < EAGER_SEARCH)
-        };
+    pub(super) fn attach_remaining(&mut self, only_new: bool) {
+        let needs_attach =
+            |run: &Run| run.is_live() && !run.watched && (!only_new || run.age() < EAGER_SEARCH_PERIOD);
         if !only_new {
             self.docker.forget_removed();
         }
-        for key in self.keys_where(is_sought) {
+        for key in self.keys_where(needs_attach) {
             self.attach(key);
         }
     }
 
-    /// One round of samples.
+    /// Takes one round of samples.
     pub(super) fn sample(&mut self) {
-        self.attach_rest(!self.rounds.is_multiple_of(SEARCH_ROUNDS));
+        self.attach_remaining(!self.rounds.is_multiple_of(SEARCH_ROUNDS));
         self.rounds += 1;
         self.share_descriptors();
         self.reader.forget_processes();
         let is_measurable =
             |run: &Run| run.is_live() && (run.probe.cgroup.is_some() || run.probe.process.is_some());
         let mut nested_rss = HashMap::new();
-        for key in self.keys_where(|run| is_measurable(run) && run.parent_key().is_some()) {
+        for key in self.keys_where(|run| is_measurable(run) && run.is_nested()) {
             self.sample_run(key, 0);
             if let Some(run) = self.runs.get(&key).filter(|run| run.probe.cgroup.is_none()) {
                 *nested_rss.entry(run.parent_key()).or_default() += run.last_rss_bytes.unwrap_or(0);
             }
         }
-        for key in self.keys_where(|run| is_measurable(run) && run.parent_key().is_none()) {
+        for key in self.keys_where(|run| is_measurable(run) && !run.is_nested()) {
             self.sample_run(key, nested_rss.get(&Some(key)).copied().unwrap_or(0));
         }
     }
 
     fn sample_run(&mut self, key: u64, nested_rss: u64) {
         let Some(run) = self.runs.get_mut(&key) else { return };
-        let mut sample = run.probe.read(&self.proc, &mut self.reader, &mut run.kept_files);
+        let mut sample = run.probe.read(&self.proc, &mut self.reader, &mut run.fd_cache);
         run.unreadable = sample.cpu_nanos.is_none();
         if run.unreadable {
             // With no process to watch, this is how such a run is seen to end.
-            if run.probe.process.is_none()
-                && run.watched
-                && run.probe.cgroup.as_ref().is_some_and(|cgroup| cgroup.is_gone())
-            {
+            let is_gone = || run.probe.cgroup.as_ref().is_some_and(Cgroup::is_gone);
+            if run.probe.process.is_none() && run.watched && is_gone() {
                 self.note_exit(key, None, None);
             }
             return;
@@ -167,7 +172,7 @@ impl Tracker {
 
         let Some(run) = self.runs.get_mut(&last.key) else { return };
         let is_sound = last.exact && run.record.rejected_readings == rejected;
-        let exact = is_sound && last.counters.cpu_nanos.is_some_and(|nanos| run.counter.settle(nanos));
+        let exact = is_sound && last.counters.cpu_nanos.is_some_and(|nanos| run.counter.finalize(nanos));
         if let Some((_, sample)) = run.samples.last_mut().filter(|_| exact) {
             sample.cpu_nanos = run.counter.total();
         }
@@ -180,34 +185,23 @@ impl Tracker {
         let Some(source) = run.probe.cpu_source() else { return };
         let is_tree = source == SampleSource::ProcessTree;
         let scale = if is_tree { Scale::Tree } else { Scale::Cgroup };
+        let reading = Reading { nanos: 0, scale, time_ms, max_cores: self.host.max_cores() };
         let before = run.counter;
-        let rise = run.add_sample(
-            sample,
-            Reading { nanos: 0, scale, time_ms, max_cores: self.host.max_cores() },
-            source,
-            self.host.max_memory_bytes(),
-        );
+        let rise = run.add_sample(sample, reading, source, self.host.max_memory_bytes());
         self.must_save |= run.counter.has_shifted_since(&before);
         // A nested container's processes descend from the agent, not from its parent's.
-        if let Some(parent) =
-            run.parent_key().filter(|_| is_tree).and_then(|parent| self.runs.get_mut(&parent))
-        {
-            parent.counter.add_nested(rise);
+        if let Some(parent) = run.parent_key().filter(|_| is_tree) {
+            self.runs.entry(parent).and_modify(|parent| parent.counter.add_nested(rise));
         }
     }
 }
 
 fn note_memory(run: &mut Run, memory: MemoryRecord, max_bytes: u64) {
-    let (peak_bytes, oom_killed) = (memory.peak_bytes, memory.oom_killed == Some(true));
     // A 64-bit counter that went below zero shows as an enormous peak.
-    let is_impossible = peak_bytes.is_some_and(|bytes| bytes > max_bytes);
+    let is_impossible = memory.peak_bytes.is_some_and(|bytes| bytes > max_bytes);
     run.reject(u32::from(is_impossible));
-    let peak_bytes = run.record.peak_total_bytes.max(peak_bytes.filter(|_| !is_impossible));
-    if (peak_bytes, oom_killed || run.record.oom_killed)
-        != (run.record.peak_total_bytes, run.record.oom_killed)
-    {
-        run.record.peak_total_bytes = peak_bytes;
-        run.record.oom_killed |= oom_killed;
-        run.changed = true;
-    }
+    let before = (run.record.peak_total_bytes, run.record.oom_killed);
+    run.record.peak_total_bytes = before.0.max(memory.peak_bytes.filter(|_| !is_impossible));
+    run.record.oom_killed |= memory.oom_killed == Some(true);
+    run.changed |= before != (run.record.peak_total_bytes, run.record.oom_killed);
 }

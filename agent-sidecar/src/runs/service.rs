@@ -1,8 +1,7 @@
 //! The tracker's thread: feeds it events, keeps its time, and passes on what it learns.
 
 use std::collections::{HashSet, VecDeque};
-use std::io;
-use std::path::{Path, PathBuf};
+use std::error::Error;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,37 +11,38 @@ use sidelight_proto::v1::{Finding, Severity};
 use tokio::sync::{mpsc, watch};
 
 use super::allocation::charged;
-
-use super::inbox::{Event, Events, Inbox};
+use super::inbox::{Event, Events};
 use super::ledger::Ledger;
-use super::schedule::Schedule;
-use super::{Tracker, Watches};
+use super::schedule::PollSchedule;
+use super::{Run, Tracker, Watches, WorkDirLock};
 use crate::Config;
-use crate::delivery::{Outlook, Spool};
-use crate::file_events::FileEvents;
-use crate::finding::finding;
-use crate::handoff::{Host, RunNotice};
-use crate::kernel::{ExitWatch, Proc};
-use crate::limits::{Limit, Reached};
-use crate::state_dir::StateDir;
+use crate::delivery::{AgentSnapshot, Spool};
+
+use crate::finding::warning;
+use crate::handoff::{RunNotice, ServedAgent};
+use crate::kernel::{EMPTY_CGROUP_TIMEOUT, ExitWatch, Proc};
+use crate::limits::{Limit, LimitLog};
+use crate::state_dir::{StateDir, StateError};
+
+const LEDGER_FILE: &str = "runs";
 
 /// Events are gathered for this long before their consequences are worked out and sent.
-const GATHER: Duration = Duration::from_millis(10);
+const DEBOUNCE: Duration = Duration::from_millis(10);
 
-/// The longest that a flood of events can put off a look.
-const MAX_LOOK_DELAY: Duration = Duration::from_millis(500);
+/// The longest that a flood of events can put off a tick.
+const MAX_TICK_DELAY: Duration = Duration::from_millis(500);
 
-/// The pause between looks while a run is starting or ending, or a scan is under way.
-const BUSY_PAUSE: Duration = Duration::from_millis(50);
+/// The interval between ticks while a run is starting or ending, or a scan is under way.
+const BUSY_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The pause between looks for new runs where there are no file events.
-const BLIND_PAUSE: Duration = Duration::from_millis(100);
+/// The interval between polls of the directories where there are no file events.
+const NO_EVENTS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How long after a run was found it counts as starting.
-const STARTING: Duration = Duration::from_secs(3);
+const STARTING_PERIOD: Duration = Duration::from_secs(3);
 
 /// How long after its exit a run counts as ending.
-const ENDING: Duration = Duration::from_secs(5);
+const ENDING_PERIOD: Duration = Duration::from_secs(5);
 
 /// A run this new is not held against the host in findings.
 const FINDINGS_GRACE: Duration = Duration::from_secs(3);
@@ -50,8 +50,8 @@ const FINDINGS_GRACE: Duration = Duration::from_secs(3);
 /// The most findings in the agent's status.
 const MAX_FINDINGS: usize = 100;
 
-/// The pause between saves of the ledger, unless a counter has shifted.
-const SAVE_PAUSE: Duration = Duration::from_secs(10);
+/// The interval between saves of the ledger, unless it must be saved at once.
+const SAVE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Notices that may wait for the output half, beyond which those of the oldest ended runs go.
 pub(super) const MAX_WAITING_NOTICES: usize = 8192;
@@ -61,103 +61,36 @@ const MANY_NOTICES: Limit = Limit {
     remedy: "read their output while their sandboxes last; it is fetched on demand",
 };
 
-/// A scan rests while this many are waiting.
-const SCAN_WAITING_NOTICES: usize = 1024;
+/// A scan is suspended while this many are waiting.
+const SCAN_BACKPRESSURE_NOTICES: usize = 1024;
 
-/// Where the tracker's news goes.
-pub(crate) struct Outlets {
-    /// Asks for a poll, with containers or without.
+/// The channels between the tracker's thread and the rest of the sidecar.
+pub(crate) struct ServiceChannels {
+    /// Each message requests a poll, and says whether it includes containers.
     pub(crate) polls: mpsc::Sender<bool>,
     pub(crate) appended: watch::Sender<u64>,
-    pub(crate) outlook: watch::Sender<Outlook>,
-    pub(crate) host: watch::Sender<Option<Host>>,
+    pub(crate) snapshot: watch::Sender<AgentSnapshot>,
+    pub(crate) host: watch::Sender<Option<ServedAgent>>,
     pub(crate) notices: mpsc::Sender<RunNotice>,
     pub(crate) output_findings: watch::Receiver<Vec<Finding>>,
 }
 
-/// All that the tracker's thread starts from.
 pub(crate) struct Service {
-    config: Config,
-    state: StateDir,
-    /// `None` if it was damaged.
-    ledger: Option<Ledger>,
-    pub(crate) spool: Arc<Mutex<Spool>>,
-    pub(crate) first_sequence: u64,
-}
-
-impl Service {
-    /// Reads the state directory. It blocks.
-    pub(crate) fn open(config: Config, state: StateDir) -> io::Result<Self> {
-        let ledger = Ledger::load(&ledger_path(&state.path));
-        let losses = ledger.as_ref().map(Ledger::losses).unwrap_or_default();
-        let mut spool = Spool::open(&state.path.join("spool"), config.spool_bytes, losses)?;
-        spool.expect(ledger.iter().flat_map(Ledger::end_sequences));
-        let first_sequence = state.first_sequence.max(spool.last_sequence() + 1);
-        Ok(Self { config, state, ledger, spool: Arc::new(Mutex::new(spool)), first_sequence })
-    }
-
-    /// Blocks until told to stop, and gives back the state directory, still locked.
-    pub(crate) fn run(
-        self,
-        inbox: Inbox,
-        events: &Events,
-        file_events: FileEvents,
-        outlets: Outlets,
-    ) -> io::Result<StateDir> {
-        let Self { config, state, ledger, spool, first_sequence } = self;
-        let damaged = [(state.was_damaged, "its identity"), (ledger.is_none(), "its list of runs")];
-        let proc = Proc::of_this_host();
-        let exits = inbox.clone();
-        let exits =
-            ExitWatch::start(proc.clone(), move |last| exits.send(Event::LastSample(Box::new(last))))?;
-        let backfill_ms = i64::try_from(config.output.backfill.as_millis()).unwrap_or(i64::MAX);
-        let mut tracker =
-            Tracker::new(config, &state.id, proc, Watches::new(file_events, inbox), Some(exits));
-        let waiting_notices = tracker.restore(ledger.unwrap_or_default(), backfill_ms).into();
-        tracker.update_places();
-
-        let last_sequence = spool.lock().last_sequence();
-        outlets.appended.send_replace(last_sequence);
-        let now = Instant::now();
-        let mut running = Running {
-            next_sequence: first_sequence,
-            damaged_files: damaged
-                .into_iter()
-                .filter_map(|(is_damaged, name)| is_damaged.then_some(name))
-                .collect(),
-            damaged_batches: 0,
-            ledger_path: ledger_path(&state.path),
-            tracker,
-            outlets,
-            spool,
-            waiting_notices,
-            schedule: Schedule::default(),
-            next_round: now,
-            next_save: now,
-            save_error: None,
-            logged: HashSet::new(),
-        };
-        running.serve(events);
-        Ok(state)
-    }
-}
-
-fn ledger_path(state_dir: &Path) -> PathBuf {
-    state_dir.join("runs")
-}
-
-struct Running {
     tracker: Tracker,
-    outlets: Outlets,
-    spool: Arc<Mutex<Spool>>,
-    ledger_path: PathBuf,
-    next_sequence: u64,
+    channels: ServiceChannels,
+    state: StateDir,
+    pub(crate) spool: Arc<Mutex<Spool>>,
+    pub(crate) next_sequence: u64,
     /// What was found damaged at the start.
     damaged_files: Vec<&'static str>,
     /// The damage in the spool that has been made up for.
     damaged_batches: u64,
     waiting_notices: VecDeque<RunNotice>,
-    schedule: Schedule,
+    /// The last batch that ended an orphan. Only the store knows where such a run's output is, and it says so
+    /// to a new connection once it has committed that batch.
+    orphans_ended_in: Option<u64>,
+    output_generation: u64,
+    schedule: PollSchedule,
     next_round: Instant,
     next_save: Instant,
     save_error: Option<String>,
@@ -165,41 +98,86 @@ struct Running {
     logged: HashSet<String>,
 }
 
-impl Running {
-    fn serve(&mut self, events: &Events) {
-        let mut next_look = Instant::now();
+impl Service {
+    /// Locks and reads the state directory. It blocks.
+    pub(crate) fn open(
+        config: Config,
+        watches: Watches,
+        channels: ServiceChannels,
+    ) -> Result<Self, Box<dyn Error + Send + Sync>> {
+        let state = StateDir::open(&config.state_dir)?;
+        let ledger = Ledger::load(&state.path.join(LEDGER_FILE));
+        let damaged =
+            [state.was_damaged.then_some("its identity"), ledger.is_none().then_some("its list of runs")];
+        let ledger = ledger.unwrap_or_default();
+        let mut spool = Spool::open(&state.path.join("spool"), config.spool_bytes, ledger.losses())
+            .map_err(|error| StateError::Io(state.path.clone(), error))?;
+        spool.count_missing(ledger.end_sequences());
+        channels.appended.send_replace(spool.last_sequence());
+
+        let (proc, inbox) = (Proc::of_this_host(), watches.inbox.clone());
+        let deliver = move |last| inbox.send(Event::LastSample(Box::new(last)));
+        let exits = ExitWatch::start(proc.clone(), EMPTY_CGROUP_TIMEOUT, deliver)
+            .map_err(|error| format!("cannot watch for exits: {error}"))?;
+        let backfill_ms = config.output.backfill_ms();
+        let mut tracker = Tracker::new(config, &state.id, proc, watches, Some(exits));
+        Ok(Self {
+            waiting_notices: tracker.restore(ledger, backfill_ms).into(),
+            next_sequence: state.first_sequence.max(spool.last_sequence() + 1),
+            tracker,
+            channels,
+            state,
+            spool: Arc::new(Mutex::new(spool)),
+            damaged_files: damaged.into_iter().flatten().collect(),
+            damaged_batches: 0,
+            orphans_ended_in: None,
+            output_generation: 0,
+            schedule: PollSchedule::default(),
+            next_round: Instant::now(),
+            next_save: Instant::now(),
+            save_error: None,
+            logged: HashSet::new(),
+        })
+    }
+
+    /// Blocks until told to stop, and gives back its locks, which must outlast the last delivery.
+    pub(crate) fn run(mut self, events: &Events) -> (StateDir, WorkDirLock) {
+        self.tracker.update_paths();
+        self.next_round = Instant::now();
+        let mut next_tick = Instant::now();
         let mut is_stopping = false;
         while !is_stopping {
-            match events.next(next_look.saturating_duration_since(Instant::now())) {
+            match events.next(next_tick.saturating_duration_since(Instant::now())) {
                 Some(Event::Stop) => break,
                 Some(event) => {
                     self.handle(event);
-                    next_look = next_look.min(Instant::now() + GATHER);
-                    if next_look.elapsed() < MAX_LOOK_DELAY {
+                    next_tick = next_tick.min(Instant::now() + DEBOUNCE);
+                    if next_tick.elapsed() < MAX_TICK_DELAY {
                         continue;
                     }
                 }
                 None => {}
             }
-            for event in self.tracker.catch_up(events) {
+            for event in self.tracker.drain_events(events) {
                 is_stopping |= matches!(event, Event::Stop);
                 self.handle(event);
             }
-            next_look = self.look();
+            next_tick = self.tick();
         }
         while let Some(event) = events.next(Duration::ZERO) {
             self.handle(event);
         }
         self.tracker.sample();
-        self.tracker.close_runs(true);
+        self.tracker.report_ends_at_shutdown();
         self.send_batches();
         self.send_notices();
         self.save();
+        (self.state, self.tracker.work_dir_lock)
     }
 
     fn handle(&mut self, event: Event) {
         match event {
-            Event::File(news) => self.tracker.apply_file_news(news),
+            Event::File(event) => self.tracker.apply_watch_event(event),
             Event::LastSample(last) => self.tracker.apply_last_sample(*last),
             Event::Docker(container) => self.tracker.apply_docker_container(*container),
             Event::Poll(poll) => {
@@ -217,31 +195,29 @@ impl Running {
         }
     }
 
-    /// Does all that is due, and gives the time at which more will be.
-    fn look(&mut self) -> Instant {
+    /// Does all that is due, and returns the time at which more will be.
+    fn tick(&mut self) -> Instant {
         let now = Instant::now();
-        let (is_round, is_blind) = (now >= self.next_round, self.tracker.watches.failure.is_some());
-        if is_round || is_blind {
-            self.tracker.look_around();
+        let (is_round, lacks_events) = (now >= self.next_round, self.tracker.watches.failure.is_some());
+        if is_round || lacks_events {
+            self.tracker.poll_directories();
         }
         if is_round {
             // Rounds that were missed are not made up for.
-            self.next_round = Some(self.next_round + self.tracker.config.interval)
-                .filter(|next| *next > now)
-                .unwrap_or(now + self.tracker.config.interval);
+            let interval = self.tracker.config.interval;
+            let next = self.next_round + interval;
+            self.next_round = if next > now { next } else { now + interval };
             self.tracker.sample();
         } else {
-            self.tracker.attach_rest(true);
+            self.tracker.attach_remaining(true);
         }
-        let may_scan = self.waiting_notices.len() < SCAN_WAITING_NOTICES && !self.spool.lock().is_filling();
-        if may_scan {
-            self.tracker.scan_history();
-        }
-        self.tracker.close_runs(false);
+        let may_scan =
+            self.waiting_notices.len() < SCAN_BACKPRESSURE_NOTICES && !self.spool.lock().is_filling();
+        self.tracker.report_ends(may_scan);
         if is_round {
             self.publish();
         }
-        if is_round || self.tracker.has_news() {
+        if is_round || self.tracker.has_updates() {
             self.send_batches();
         }
         self.send_notices();
@@ -250,30 +226,33 @@ impl Running {
             self.save();
         }
 
-        let is_busy = |run: &super::Run| {
-            if run.is_live() {
-                run.discovered.elapsed() < STARTING && (!run.watched || run.notice_due)
-            } else {
-                run.record.end.is_none() && run.ending.is_some_and(|ending| ending.noticed.elapsed() < ENDING)
+        let lock = &self.tracker.work_dir_lock;
+        let is_busy = |run: &Run| match run.ending {
+            None => run.age() < STARTING_PERIOD && (!run.watched || run.notice_due),
+            Some(ending) => {
+                run.record.end.is_none()
+                    && ending.detected_at.elapsed() < ENDING_PERIOD
+                    && !lock.defers(&run.record)
             }
         };
-        let is_busy =
-            (may_scan && self.tracker.history.is_scanning()) || self.tracker.runs.values().any(is_busy);
+        let deferred_until = lock.is_deferring().then_some(lock.deadline);
+        let is_scanning = may_scan && deferred_until.is_none() && self.tracker.history.is_scanning();
+        let busy = (is_scanning || self.tracker.runs.values().any(is_busy)).then(|| now + BUSY_INTERVAL);
         let again =
-            [self.poll_if_due(), is_busy.then(|| now + BUSY_PAUSE), is_blind.then(|| now + BLIND_PAUSE)];
+            [self.poll_if_due(), deferred_until, busy, lacks_events.then(|| now + NO_EVENTS_INTERVAL)];
         again.into_iter().flatten().fold(self.next_round, Instant::min)
     }
 
-    /// Gives the time of the next poll, unless one is on its way.
+    /// Returns the time of the next poll, unless one is on its way.
     fn poll_if_due(&mut self) -> Option<Instant> {
-        let (needs, now) = (self.tracker.needs(), Instant::now());
+        let (needs, now) = (self.tracker.poll_needs(), Instant::now());
         let due = self.schedule.due(&needs, self.tracker.wants_state, now)?;
         if due > now {
             return Some(due);
         }
         self.tracker.wants_state = false;
         // It fails only at shutdown: there is never more than one request.
-        let _ = self.outlets.polls.try_send(self.schedule.begin(&needs, now));
+        let _ = self.channels.polls.try_send(self.schedule.begin(&needs, now));
         None
     }
 
@@ -281,13 +260,16 @@ impl Running {
         // It is held throughout, since the stream can move the numbers on.
         let mut spool = self.spool.lock();
         if std::mem::replace(&mut self.damaged_batches, spool.damaged_batches()) < self.damaged_batches {
-            self.tracker.repeat_records();
+            self.tracker.resend_records();
         }
         for batch in self.tracker.take_batches(self.next_sequence.max(spool.last_sequence() + 1)) {
             self.next_sequence = batch.sequence + 1;
             spool.append(batch);
         }
-        self.outlets.appended.send_replace(self.next_sequence - 1);
+        if std::mem::take(&mut self.tracker.history.has_ended_orphan) {
+            self.orphans_ended_in = Some(self.next_sequence - 1);
+        }
+        self.channels.appended.send_replace(self.next_sequence - 1);
     }
 
     fn send_notices(&mut self) {
@@ -296,7 +278,7 @@ impl Running {
         if !fresh.is_empty() {
             enqueue(waiting, fresh, &mut self.tracker.limits);
         }
-        while let Ok(permit) = self.outlets.notices.try_reserve()
+        while let Ok(permit) = self.channels.notices.try_reserve()
             && let Some(notice) = waiting.pop_front()
         {
             permit.send(notice);
@@ -304,14 +286,14 @@ impl Running {
     }
 
     fn save(&mut self) {
-        if self.tracker.watches.sees_work_dir() && self.tracker.watches.failure.is_none() {
-            self.tracker.history.keep_up();
+        if self.tracker.watches.sees_new_sandboxes() {
+            self.tracker.history.mark_reported_until_now();
         }
         self.tracker.forget_finished();
         let losses = self.spool.lock().losses;
-        self.save_error =
-            self.tracker.ledger(losses).save(&self.ledger_path).err().map(|error| error.to_string());
-        (self.tracker.must_save, self.next_save) = (false, Instant::now() + SAVE_PAUSE);
+        let saved = self.tracker.ledger(losses).save(&self.state.path.join(LEDGER_FILE));
+        self.save_error = saved.err().map(|error| error.to_string());
+        (self.tracker.must_save, self.next_save) = (false, Instant::now() + SAVE_INTERVAL);
     }
 
     /// Tells the usage stream and the output half who the agent is and how it fares.
@@ -322,10 +304,10 @@ impl Running {
             return;
         }
         let mut findings = tracker.findings(FINDINGS_GRACE);
-        findings.extend(self.storage_findings());
+        findings.extend(self.storage_finding());
         findings.extend(self.damage_finding());
         log_new(&findings, &mut self.logged);
-        findings.extend(self.outlets.output_findings.borrow().iter().cloned());
+        findings.extend(self.channels.output_findings.borrow().iter().cloned());
         findings.truncate(MAX_FINDINGS);
 
         let losses = self.spool.lock().losses;
@@ -337,12 +319,14 @@ impl Running {
             thinned_samples: losses.thinned_samples,
             dropped_runs: losses.dropped_runs,
         };
-        let work_dir = tracker.places.work_dir.clone().filter(|_| !identity.agent_id.is_empty());
-        update(&self.outlets.host, work_dir.map(|work_dir| Host { identity: identity.clone(), work_dir }));
-        update(
-            &self.outlets.outlook,
-            Outlook { identity, previous_agent_ids: tracker.host.facts.previous_agent_ids.clone(), status },
-        );
+        let work_dir = tracker.paths.work_dir.clone().filter(|_| !identity.agent_id.is_empty());
+        let committed = self.orphans_ended_in.take_if(|batch| *batch <= self.spool.lock().acknowledged);
+        self.output_generation += u64::from(committed.is_some());
+        let generation = self.output_generation;
+        let agent = work_dir.map(|work_dir| ServedAgent { identity: identity.clone(), work_dir, generation });
+        send_if_changed(&self.channels.host, agent);
+        let previous_agent_ids = tracker.host.info.previous_agent_ids.clone();
+        send_if_changed(&self.channels.snapshot, AgentSnapshot { identity, previous_agent_ids, status });
     }
 
     fn damage_finding(&self) -> Option<Finding> {
@@ -350,34 +334,29 @@ impl Running {
         let mut parts: Vec<&str> = self.damaged_files.clone();
         parts.extend((self.damaged_batches > 0).then_some(batches.as_str()));
         parts.first()?;
-        Some(finding(
-            Severity::Warning,
+        let (directory, lost) = (self.state.path.display(), parts.join(" and "));
+        let problem = format!(
+            "the state directory {directory} has lost {lost} to damage; the runs that the sidecar still knew were reported again, and some samples may be missing"
+        );
+        Some(warning(
             "state-dir-damaged",
-            format!(
-                "the state directory {} has lost {} to damage; the runs that the sidecar still knew were reported again, and some samples may be missing",
-                self.tracker.config.state_dir.display(),
-                parts.join(" and ")
-            ),
+            problem,
             "check its disk, and restart the sidecar to clear this finding",
         ))
     }
 
-    fn storage_findings(&self) -> Option<Finding> {
+    fn storage_finding(&self) -> Option<Finding> {
         let error = self.spool.lock().write_error.clone().or(self.save_error.clone())?;
-        Some(finding(
-            Severity::Warning,
-            "state-dir-unwritable",
-            format!(
-                "the state directory {} cannot be written ({error}), so undelivered usage waits in memory",
-                self.tracker.config.state_dir.display()
-            ),
-            "free some space on its disk",
-        ))
+        let directory = self.state.path.display();
+        let problem = format!(
+            "the state directory {directory} cannot be written ({error}), so undelivered usage waits in memory"
+        );
+        Some(warning("state-dir-unwritable", problem, "free some space on its disk"))
     }
 }
 
 /// Puts notices in line, in place of earlier ones of the same runs.
-pub(super) fn enqueue(waiting: &mut VecDeque<RunNotice>, fresh: Vec<RunNotice>, limits: &mut Reached) {
+pub(super) fn enqueue(waiting: &mut VecDeque<RunNotice>, fresh: Vec<RunNotice>, limits: &mut LimitLog) {
     let ids: HashSet<_> = fresh.iter().map(|notice| notice.record.container_id.as_str()).collect();
     waiting.retain(|notice| !ids.contains(notice.record.container_id.as_str()));
     let before = waiting.len();
@@ -388,7 +367,7 @@ pub(super) fn enqueue(waiting: &mut VecDeque<RunNotice>, fresh: Vec<RunNotice>, 
         !goes
     });
     if waiting.len() < before {
-        limits.note(MANY_NOTICES, format!("over {MAX_WAITING_NOTICES} were waiting"));
+        limits.record(MANY_NOTICES, format!("over {MAX_WAITING_NOTICES} were waiting"));
     }
     // Live runs go first.
     let (ended, live): (Vec<_>, Vec<_>) = fresh.into_iter().partition(|notice| notice.record.end.is_some());
@@ -396,12 +375,10 @@ pub(super) fn enqueue(waiting: &mut VecDeque<RunNotice>, fresh: Vec<RunNotice>, 
     live.into_iter().rev().for_each(|notice| waiting.push_front(notice));
 }
 
-fn update<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
-    sender.send_if_modified(|held| {
-        let is_new = *held != value;
-        *held = value;
-        is_new
-    });
+fn send_if_changed<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
+    if *sender.borrow() != value {
+        sender.send_replace(value);
+    }
 }
 
 /// Logs each kind of trouble once, when it begins.

@@ -6,15 +6,17 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+use lru::LruCache;
 use sidelight_mesos::layout::{CONTAINERS, LATEST, LEVELS, Sandbox, nest};
 
-use super::inbox::{FileNews, Inbox};
-use crate::file_events::{FileEvent, FileEvents, Watch, WatchError, WatchFlags};
+use super::inbox::{Inbox, WatchEvent};
+use crate::file_events::{ARRIVAL, FileEvent, FileEvents, InotifyFailure, Watch, WatchError, WatchFlags};
 
 /// The most watches in the work directory. Those of the executors used longest ago go first.
-const MAX_WORK_WATCHES: usize = 2048;
+const MAX_WORK_WATCHES: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
 
 /// The most frameworks that are watched from the start, before they launch anything.
 const MAX_IDLE_FRAMEWORKS: usize = 256;
@@ -27,26 +29,28 @@ const SANDBOX_DEPTH: usize = 2 * LEVELS.len();
 /// The files in a runtime directory that tell us something.
 const RUNTIME_FILES: [&str; 5] = ["config", "pid", "status", "termination", CONTAINERS];
 
-pub(super) struct Watches {
+pub(crate) struct Watches {
     pub(super) events: FileEvents,
     pub(super) inbox: Inbox,
-    /// By path within the work directory, each with the count of `uses` when it was last needed.
-    work: HashMap<PathBuf, (Watch, u64)>,
-    uses: u64,
-    /// On containers' runtime directories, by their chain of ids.
+    /// These are on the work directory down to `FRAMEWORKS_DEPTH`, by path within it.
+    top: HashMap<PathBuf, Watch>,
+    /// These are on the directories below that.
+    recent: LruCache<PathBuf, Watch>,
+    /// These are on containers' runtime directories, by their chain of ids.
     containers: HashMap<Vec<String>, Watch>,
-    /// On the directories that hold those, by the chain of their parent.
+    /// These are on the directories that hold those, by the chain of their parent.
     listings: HashMap<Vec<String>, Watch>,
-    /// On the nearest directory above the runtime directory, while that is missing.
+    /// This is on the nearest directory above the runtime directory, while that is missing.
     above_runtime: Option<Watch>,
     /// Why inotify last failed us.
-    pub(super) failure: Option<String>,
+    pub(super) failure: Option<InotifyFailure>,
 }
 
 impl Watches {
-    pub(super) fn new(events: FileEvents, inbox: Inbox) -> Self {
-        let (work, containers, listings) = Default::default();
-        Self { events, inbox, work, uses: 0, containers, listings, above_runtime: None, failure: None }
+    pub(crate) fn new(events: FileEvents, inbox: Inbox) -> Self {
+        let (top, containers, listings) = Default::default();
+        let recent = LruCache::new(MAX_WORK_WATCHES);
+        Self { events, inbox, top, recent, containers, listings, above_runtime: None, failure: None }
     }
 
     /// Drops every watch, for when they may no longer be on the right directories.
@@ -59,12 +63,17 @@ impl Watches {
     }
 
     /// Returns once all that has happened is in the inbox. Any one watch will do, as they share a queue.
-    pub(super) fn catch_up(&self) {
-        self.listings.get([].as_slice()).into_iter().for_each(Watch::catch_up);
+    pub(super) fn flush(&self) {
+        self.listings.get([].as_slice()).into_iter().for_each(Watch::flush);
     }
 
     pub(super) fn sees_work_dir(&self) -> bool {
-        self.work.contains_key(Path::new(""))
+        self.top.contains_key(Path::new(""))
+    }
+
+    /// Whether file events tell of new sandboxes.
+    pub(super) fn sees_new_sandboxes(&self) -> bool {
+        self.sees_work_dir() && self.failure.is_none()
     }
 
     /// Watches the top of the work directory, down to some of its frameworks' executors.
@@ -75,9 +84,8 @@ impl Watches {
         for agent in subdirectories(work_dir, Path::new(LEVELS[0])) {
             self.watch_level(work_dir, &agent);
             self.watch_level(work_dir, &agent.join(LEVELS[1]));
-            frameworks.extend(
-                subdirectories(work_dir, &agent.join(LEVELS[1])).take(MAX_IDLE_FRAMEWORKS - frameworks.len()),
-            );
+            let room = MAX_IDLE_FRAMEWORKS - frameworks.len();
+            frameworks.extend(subdirectories(work_dir, &agent.join(LEVELS[1])).take(room));
         }
         for framework in frameworks {
             self.watch_level(work_dir, &framework.join(LEVELS[2]));
@@ -85,7 +93,7 @@ impl Watches {
     }
 
     /// Watches for more runs of a sandbox's executor, and more executors of its framework.
-    pub(super) fn watch_beside(&mut self, work_dir: &Path, sandbox: &Path) {
+    pub(super) fn watch_siblings(&mut self, work_dir: &Path, sandbox: &Path) {
         for directory in sandbox.ancestors().skip(1).step_by(2).take(2) {
             self.watch_level(work_dir, directory);
         }
@@ -99,14 +107,15 @@ impl Watches {
             return;
         }
         // A watch under this name is on a directory that has since been removed.
-        self.work.remove(path);
+        self.top.remove(path);
+        self.recent.pop(path);
         self.watch_level(work_dir, path);
         if depth % 2 == 1
             && depth > FRAMEWORKS_DEPTH
             && let Some(parent) = path.parent()
         {
             // A framework's or an executor's directory was watched only for this one to appear.
-            self.work.remove(parent);
+            self.recent.pop(parent);
         }
         for below in subdirectories(work_dir, path) {
             self.descend(work_dir, &below, found);
@@ -114,43 +123,36 @@ impl Watches {
     }
 
     fn watch_level(&mut self, work_dir: &Path, path: &Path) {
-        self.uses += 1;
-        if let Some((_, used)) = self.work.get_mut(path) {
-            *used = self.uses;
+        if self.top.contains_key(path) || self.recent.get(path).is_some() {
             return;
         }
         let (inbox, parent, depth) = (self.inbox.clone(), path.to_owned(), path.iter().count());
-        let watch =
-            self.watch(&work_dir.join(path), WatchFlags::CREATE | WatchFlags::MOVED_TO, move |event| {
-                match event {
-                    FileEvent::Changed { name, .. } if belongs(depth, name) => {
-                        inbox.send_file(FileNews::Directory(parent.join(name)))
-                    }
-                    FileEvent::Rescan => inbox.send_file(FileNews::Overflow),
-                    FileEvent::Gone if depth == 0 => inbox.send_file(FileNews::Overflow),
-                    _ => {}
-                }
-            });
-        self.work.extend(watch.map(|watch| (path.to_owned(), (watch, self.uses))));
-        if self.work.len() > MAX_WORK_WATCHES {
-            let mut uses: Vec<_> = self.work.values().map(|(_, used)| *used).collect();
-            let oldest_kept = *uses.select_nth_unstable(MAX_WORK_WATCHES / 4).1;
-            self.work
-                .retain(|path, (_, used)| *used >= oldest_kept || path.iter().count() <= FRAMEWORKS_DEPTH);
+        let watch = self.watch(&work_dir.join(path), ARRIVAL, move |event| match event {
+            FileEvent::Changed { name, .. } if leads_to_sandbox(depth, name) => {
+                inbox.send_file(WatchEvent::Directory(parent.join(name)))
+            }
+            FileEvent::Rescan => inbox.send_file(WatchEvent::Overflow),
+            FileEvent::Gone if depth == 0 => inbox.send_file(WatchEvent::Overflow),
+            _ => {}
+        });
+        let Some(watch) = watch else { return };
+        if depth <= FRAMEWORKS_DEPTH {
+            self.top.insert(path.to_owned(), watch);
+        } else {
+            self.recent.put(path.to_owned(), watch);
         }
     }
 
-    /// Watches for containers within the one with this chain of ids, or for top-level ones if it is
-    /// empty, and gives the chains of those that are there. `None` if they cannot be listed.
+    /// Watches for containers within the one with this chain of ids, or for top-level ones if it is empty.
+    /// Returns the chains of those that are there, or `None` if they cannot be listed.
     pub(super) fn list_runtime(&mut self, runtime_dir: &Path, chain: &[String]) -> Option<Vec<Vec<String>>> {
         let directory = nest(runtime_dir, chain).join(CONTAINERS);
         let with = |chain: &[String], name: &OsStr| [chain, &[name.to_string_lossy().into_owned()]].concat();
         if !self.listings.contains_key(chain) {
             let (inbox, parent) = (self.inbox.clone(), chain.to_vec());
-            let interest = WatchFlags::CREATE | WatchFlags::MOVED_TO | WatchFlags::DELETE;
-            let watch = self.watch(&directory, interest, move |event| match event {
-                FileEvent::Changed { name, .. } => inbox.send_file(FileNews::Runtime(with(&parent, name))),
-                _ if parent.is_empty() => inbox.send_file(FileNews::Overflow),
+            let watch = self.watch(&directory, ARRIVAL | WatchFlags::DELETE, move |event| match event {
+                FileEvent::Changed { name, .. } => inbox.send_file(WatchEvent::Runtime(with(&parent, name))),
+                _ if parent.is_empty() => inbox.send_file(WatchEvent::Overflow),
                 _ => {}
             });
             self.listings.extend(watch.map(|watch| (chain.to_vec(), watch)));
@@ -168,10 +170,9 @@ impl Watches {
             self.above_runtime = self.await_directory(runtime_dir);
         }
         let (inbox, owned) = (self.inbox.clone(), chain.to_vec());
-        let interest = WatchFlags::CREATE | WatchFlags::MOVED_TO | WatchFlags::MODIFY;
-        let watch = self.watch(&nest(runtime_dir, chain), interest, move |event| {
+        let watch = self.watch(&nest(runtime_dir, chain), ARRIVAL | WatchFlags::MODIFY, move |event| {
             if matches!(event, FileEvent::Changed { name, .. } if RUNTIME_FILES.iter().any(|file| name == *file)) {
-                inbox.send_file(FileNews::Runtime(owned.clone()));
+                inbox.send_file(WatchEvent::Runtime(owned.clone()));
             }
         });
 
@@ -183,14 +184,14 @@ impl Watches {
         let awaited =
             runtime_dir.ancestors().take_while(|path| matches!(path.try_exists(), Ok(false))).last()?;
         let (inbox, awaited_name) = (self.inbox.clone(), awaited.file_name()?.to_owned());
-        let watch = self.watch(awaited.parent()?, WatchFlags::CREATE | WatchFlags::MOVED_TO, move |event| {
+        let watch = self.watch(awaited.parent()?, ARRIVAL, move |event| {
             if matches!(event, FileEvent::Changed { name, .. } if name == awaited_name) {
-                inbox.send_file(FileNews::Runtime(Vec::new()));
+                inbox.send_file(WatchEvent::Runtime(Vec::new()));
             }
         });
         // It may have been made before the watch was set.
         if awaited.exists() {
-            self.inbox.send_file(FileNews::Runtime(Vec::new()));
+            self.inbox.send_file(WatchEvent::Runtime(Vec::new()));
         }
         watch
     }
@@ -212,15 +213,15 @@ impl Watches {
         callback: impl Fn(FileEvent<'_>) + Send + Sync + 'static,
     ) -> Option<Watch> {
         let watch = self.events.watch(path, interest | WatchFlags::ONLYDIR, callback);
-        if let Err(error @ (WatchError::Unavailable(_) | WatchError::OutOfWatches)) = &watch {
-            self.failure = Some(error.to_string());
+        if let Err(WatchError::Inotify(failure)) = &watch {
+            self.failure = Some(failure.clone());
         }
         watch.ok()
     }
 }
 
 /// Whether an entry of a directory at this depth can lead to a sandbox.
-fn belongs(depth: usize, name: &OsStr) -> bool {
+fn leads_to_sandbox(depth: usize, name: &OsStr) -> bool {
     if depth.is_multiple_of(2) {
         name == LEVELS[depth / 2]
     } else {
@@ -232,16 +233,14 @@ fn belongs(depth: usize, name: &OsStr) -> bool {
 pub(super) fn subdirectories(work_dir: &Path, path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let (path, depth) = (path.to_owned(), path.iter().count());
     let entries = fs::read_dir(work_dir.join(&path)).into_iter().flatten().flatten();
-    entries
-        .filter(move |entry| {
-            entry.file_type().is_ok_and(|kind| kind.is_dir()) && belongs(depth, &entry.file_name())
-        })
-        .map(move |entry| path.join(entry.file_name()))
+    let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let names = directories.map(|entry| entry.file_name());
+    names.filter(move |name| leads_to_sandbox(depth, name)).map(move |name| path.join(name))
 }
 
 /// Every sandbox, read from the disk as it is asked for.
-pub(super) fn all_sandboxes(work_dir: &Path) -> Box<dyn Iterator<Item = Sandbox>> {
-    let mut paths: Box<dyn Iterator<Item = PathBuf>> = Box::new(std::iter::once(PathBuf::new()));
+pub(super) fn all_sandboxes(work_dir: &Path) -> Box<dyn Iterator<Item = Sandbox> + Send> {
+    let mut paths: Box<dyn Iterator<Item = PathBuf> + Send> = Box::new(std::iter::once(PathBuf::new()));
     for level in LEVELS {
         let work_dir = work_dir.to_owned();
         paths = Box::new(paths.flat_map(move |path| subdirectories(&work_dir, &path.join(level))));

@@ -6,22 +6,22 @@ use axum::http::request::Parts;
 use tonic::Status;
 
 use super::reply::HttpError;
-use crate::model::caller::Caller;
+use crate::model::Caller;
 
 impl<S: Sync> FromRequestParts<S> for Caller {
     type Rejection = HttpError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, HttpError> {
-        Ok(Self::left_by_gate(&parts.extensions)?)
+        Ok(Self::from_extensions(&parts.extensions)?)
     }
 }
 
 impl Caller {
     pub(crate) fn of<T>(request: &tonic::Request<T>) -> Result<Self, Status> {
-        Self::left_by_gate(request.extensions())
+        Self::from_extensions(request.extensions())
     }
 
-    fn left_by_gate(extensions: &Extensions) -> Result<Self, Status> {
+    fn from_extensions(extensions: &Extensions) -> Result<Self, Status> {
         extensions.get().cloned().ok_or_else(|| Status::internal("this route has no access rule"))
     }
 }

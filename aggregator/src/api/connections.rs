@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
-use super::long_head::Explaining;
+use super::long_head::LongHeadStream;
 use super::protocol::{MAX_HEADER_BYTES, Peer};
 use super::services::Services;
 use super::socket::Socket;
@@ -38,9 +38,9 @@ pub(crate) async fn serve(listener: TcpListener, routes: Router, service: Arc<Se
     let shutdown = &service.shutdown;
     let mut warned: Option<Instant> = None;
     let connections = TaskTracker::new();
-    let accept = || async { (service.places.take().await, listener.accept().await) };
-    while let Some((place, accepted)) = shutdown.run_until_cancelled(accept()).await {
-        if let Some(short) = service.places.finding()
+    let accept = || async { (service.connection_limit.take().await, listener.accept().await) };
+    while let Some((permit, accepted)) = shutdown.run_until_cancelled(accept()).await {
+        if let Some(short) = service.connection_limit.finding()
             && warned.is_none_or(|at| at.elapsed() > WARN_EVERY)
         {
             tracing::warn!("{} {}", short.problem, short.remedy);
@@ -50,8 +50,8 @@ pub(crate) async fn serve(listener: TcpListener, routes: Router, service: Arc<Se
             Ok((socket, from)) => {
                 let (routes, service) = (routes.clone(), service.clone());
                 connections.spawn(async move {
-                    greet(socket, Peer(from.ip()), routes, service).await;
-                    drop(place);
+                    handshake(socket, Peer(from.ip()), routes, service).await;
+                    drop(permit);
                 });
             }
             Err(error) => {
@@ -65,9 +65,9 @@ pub(crate) async fn serve(listener: TcpListener, routes: Router, service: Arc<Se
     connections.wait().await;
 }
 
-async fn greet(socket: TcpStream, peer: Peer, routes: Router, service: Arc<Services>) {
+async fn handshake(socket: TcpStream, peer: Peer, routes: Router, service: Arc<Services>) {
     let _ = socket.set_nodelay(true);
-    // A peer that says nothing would otherwise keep its place for ever.
+    // A peer that says nothing would otherwise keep its permit for ever.
     let mut first = [0];
     let spoken = service.shutdown.run_until_cancelled(timeout(HEADER_TIMEOUT, socket.peek(&mut first))).await;
     if !matches!(spoken, Some(Ok(Ok(1)))) {
@@ -75,14 +75,14 @@ async fn greet(socket: TcpStream, peer: Peer, routes: Router, service: Arc<Servi
     }
     let socket = Socket::new(socket);
     match service.access.tls() {
-        None => converse(socket.clone(), socket, peer, routes, &service.shutdown).await,
+        None => serve_http(socket.clone(), socket, peer, routes, &service.shutdown).await,
         Some(_) if first[0] != TLS_HANDSHAKE => drop(timeout(DRAIN_TIME, refuse_plain(socket)).await),
         Some(tls) => {
             // Boxed, so that a plain connection does not carry the size of an encrypted one.
             let handshake = Box::pin(timeout(HEADER_TIMEOUT, tls.accept(socket.clone())));
             match service.shutdown.run_until_cancelled(handshake).await {
                 Some(Ok(Ok(stream))) => {
-                    Box::pin(converse(stream, socket, peer, routes, &service.shutdown)).await
+                    Box::pin(serve_http(stream, socket, peer, routes, &service.shutdown)).await
                 }
                 Some(Ok(Err(error))) => tracing::debug!(%error, peer = %peer.0, "the TLS handshake failed"),
                 _ => {}
@@ -103,7 +103,7 @@ async fn refuse_plain(mut socket: Socket) -> std::io::Result<u64> {
 }
 
 /// `stream` is `socket` itself, or TLS over it.
-async fn converse(
+async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     socket: Socket,
     peer: Peer,
@@ -128,7 +128,7 @@ async fn converse(
         .keep_alive_timeout(PING_TIMEOUT)
         .max_header_list_size(MAX_HEADER_BYTES)
         .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(Explaining::new(stream)), service));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(LongHeadStream::new(stream)), service));
     if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
         connection.as_mut().graceful_shutdown();
         let _ = timeout(DRAIN_TIME, connection).await;

@@ -10,35 +10,41 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::{MethodRouter, get};
 use futures_util::TryStreamExt;
-use sidelight_proto::v1::{
-    AdviseRequest, DiagnoseRequest, ForecastRequest, GetClusterRequest, GetHistoryRequest, GetUsageRequest,
-    ListRunsRequest, WatchUsageRequest,
-};
+use sidelight_proto::v1::{DiagnoseRequest, WatchUsageRequest};
 use tonic::Status;
 
-use super::metrics::{gather, prometheus};
+use super::metrics::prometheus;
 use super::protocol::{MAX_REQUEST_BYTES, is_grpc};
 use super::query::Params;
 use super::reply::{self, HttpResult};
 use super::services::{App, Services};
-use crate::model::caller::Caller;
-use crate::query::{cluster, diagnosis, history, planning, runs, usage};
+use crate::model::Caller;
+use crate::query::{cluster, diagnosis, history, output, planning, runs, usage};
+
+/// A route that answers a query string with JSON.
+macro_rules! get_json {
+    ($answer:path, $service:ident) => {
+        get(async |State(services): App, caller: Caller, Params(request)| -> HttpResult {
+            reply::json(&$answer(&services.$service, &caller, request).await?)
+        })
+    };
+}
 
 fn table() -> Vec<(&'static str, MethodRouter<Arc<Services>>)> {
     vec![
-        ("/v1/usage", get(get_usage)),
+        ("/v1/usage", get_json!(usage::get, queries)),
         ("/v1/usage/events", get(watch_usage)),
-        ("/v1/cluster", get(get_cluster)),
-        ("/v1/runs", get(list_runs)),
-        ("/v1/history", get(get_history)),
+        ("/v1/cluster", get_json!(cluster::get, queries)),
+        ("/v1/runs", get_json!(runs::list, queries)),
+        ("/v1/history", get_json!(history::get, queries)),
         ("/v1/diagnosis", get(diagnose)),
-        ("/v1/forecast", get(forecast).post(forecast_posted)),
-        ("/v1/advice", get(advise)),
+        ("/v1/forecast", get_json!(planning::forecast, queries).post(forecast_posted)),
+        ("/v1/advice", get_json!(planning::advise, queries)),
         ("/metrics", get(metrics)),
         ("/v1/output", get(super::output::raw)),
         ("/v1/output/read", get(super::output::read)),
         ("/v1/output/events", get(super::output::subscribe)),
-        ("/v1/files", get(super::output::files)),
+        ("/v1/files", get_json!(output::list_files, output)),
         ("/", get(super::page::index)),
         ("/ui/{*file}", get(super::page::file)),
         ("/healthz", get("ok\n")),
@@ -53,14 +59,6 @@ pub(super) fn routes(service: &Arc<Services>) -> Router {
         .with_state(service.clone())
 }
 
-async fn get_usage(
-    State(service): App,
-    caller: Caller,
-    Params(request): Params<GetUsageRequest>,
-) -> HttpResult {
-    reply::json(&usage::get(&service.queries, &caller, request).await?)
-}
-
 async fn watch_usage(
     State(service): App,
     caller: Caller,
@@ -71,40 +69,8 @@ async fn watch_usage(
     ))
 }
 
-async fn get_cluster(
-    State(service): App,
-    caller: Caller,
-    Params(request): Params<GetClusterRequest>,
-) -> HttpResult {
-    reply::json(&cluster::get(&service.queries, &caller, request).await?)
-}
-
-async fn list_runs(
-    State(service): App,
-    caller: Caller,
-    Params(request): Params<ListRunsRequest>,
-) -> HttpResult {
-    reply::json(&runs::list(&service.queries, &caller, request).await?)
-}
-
-async fn get_history(
-    State(service): App,
-    caller: Caller,
-    Params(request): Params<GetHistoryRequest>,
-) -> HttpResult {
-    reply::json(&history::get(&service.queries, &caller, request).await?)
-}
-
 async fn diagnose(State(service): App, Params(request): Params<DiagnoseRequest>) -> HttpResult {
     reply::json(&diagnosis::diagnose(&service.diagnosis, request).await?)
-}
-
-async fn forecast(
-    State(service): App,
-    caller: Caller,
-    Params(request): Params<ForecastRequest>,
-) -> HttpResult {
-    reply::json(&planning::forecast(&service.queries, &caller, request).await?)
 }
 
 async fn forecast_posted(State(service): App, caller: Caller, uri: Uri, body: Bytes) -> HttpResult {
@@ -118,10 +84,6 @@ async fn forecast_posted(State(service): App, caller: Caller, uri: Uri, body: By
     reply::json(&planning::forecast(&service.queries, &caller, request).await?)
 }
 
-async fn advise(State(service): App, caller: Caller, Params(request): Params<AdviseRequest>) -> HttpResult {
-    reply::json(&planning::advise(&service.queries, &caller, request).await?)
-}
-
 pub(crate) fn paths() -> Vec<&'static str> {
     table().into_iter().map(|(path, _)| path).collect()
 }
@@ -133,7 +95,7 @@ pub(crate) async fn metrics(State(service): App, RawQuery(query): RawQuery) -> H
         "tasks" | "tasks=true" => true,
         _ => return Err(Status::invalid_argument("the only parameter is tasks=true").into()),
     };
-    let text = prometheus::render(&gather(&service.exporter, with_tasks).await?);
+    let text = prometheus::render(&service.exporter.gather(with_tasks).await?);
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
 }
 

@@ -19,7 +19,7 @@ const MAX_URL_BYTES: usize = 65_534;
 const STATUS_LINES: [&str; 2] =
     ["HTTP/1.1 414 URI Too Long\r\n", "HTTP/1.1 431 Request Header Fields Too Large\r\n"];
 
-pub(super) struct Explaining<T> {
+pub(super) struct LongHeadStream<T> {
     stream: T,
     /// A refusal is the first write after a long read, which tells it from a task's output.
     read_since_write: usize,
@@ -27,7 +27,7 @@ pub(super) struct Explaining<T> {
     replacement: Option<Bytes>,
 }
 
-impl<T: AsyncWrite + Unpin> Explaining<T> {
+impl<T: AsyncWrite + Unpin> LongHeadStream<T> {
     pub(super) fn new(stream: T) -> Self {
         Self { stream, read_since_write: 0, replacement: None }
     }
@@ -61,7 +61,7 @@ fn refusal(status_line: &str) -> Bytes {
     format!("{status_line}{headers}\r\n\r\n{body}").into()
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Explaining<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for LongHeadStream<T> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<Result<()>> {
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
@@ -70,7 +70,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Explaining<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Explaining<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for LongHeadStream<T> {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }

@@ -2,11 +2,11 @@
 
 pub(crate) mod access;
 mod caller;
+pub(crate) mod connection_limit;
 mod connections;
-pub(crate) mod descriptors;
 mod grpc;
 mod http;
-mod ingest;
+
 mod long_head;
 pub(crate) mod metrics;
 mod output;

@@ -1,75 +1,28 @@
 //! Output over gRPC and HTTP.
 
-use std::fmt::Write;
-use std::sync::Arc;
-
 use axum::body::Body;
 use axum::extract::{RawQuery, State};
-use axum::http::{HeaderMap, HeaderValue, header};
+use axum::http::{HeaderMap, header};
 use axum::response::IntoResponse;
-use futures_util::stream::{self, BoxStream};
-use futures_util::{StreamExt, TryStreamExt};
-use sidelight_proto::v1::output_service_server::OutputService;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sidelight_proto::v1::read_output_request::From;
 use sidelight_proto::v1::read_output_response::Event;
-use sidelight_proto::v1::{
-    EndReason, Gap, ListFilesRequest, ListFilesResponse, ReadOutputRequest, ReadOutputResponse, Start,
-    SubscribeOutputRequest, SubscribeOutputResponse,
-};
-use tonic::{Request, Response, Status};
+use sidelight_proto::v1::{EndReason, Gap, ReadOutputRequest, Start, SubscribeOutputRequest};
+use tonic::Status;
 
 use super::query::{self, Params};
 use super::reply::{self, HttpResult};
 use super::services::App;
-use crate::model::caller::Caller;
-use crate::model::error::CallError;
-use crate::model::paging;
-use crate::query::output::read::{Opened, Read, Reading};
-use crate::query::output::{self, OutputQueries};
+use crate::model::{CallError, Caller, paging};
+use crate::query::output;
+use crate::query::output::read::{OpenRead, Opened, Read};
+
+/// Ids can hold any text. With these bytes encoded they are safe in a header, and fit into a URL as they are.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 const SKIP_GAPS: &str =
     "add gaps=skip for the bytes that there are, or see where the gaps are at /v1/output/read";
-
-pub(super) struct OutputApi(pub(super) Arc<OutputQueries>);
-
-#[tonic::async_trait]
-impl OutputService for OutputApi {
-    type ReadOutputStream = BoxStream<'static, Result<ReadOutputResponse, Status>>;
-    type SubscribeOutputStream = BoxStream<'static, Result<SubscribeOutputResponse, Status>>;
-
-    async fn read_output(
-        &self,
-        request: Request<ReadOutputRequest>,
-    ) -> tonic::Result<Response<Self::ReadOutputStream>> {
-        reply::grpc_stream(
-            Read::new(self.0.clone(), &Caller::of(&request)?, request.into_inner()).await?.responses(),
-        )
-    }
-
-    async fn subscribe_output(
-        &self,
-        request: Request<SubscribeOutputRequest>,
-    ) -> tonic::Result<Response<Self::SubscribeOutputStream>> {
-        reply::grpc_stream(
-            output::subscribe(self.0.clone(), &Caller::of(&request)?, request.into_inner()).await?,
-        )
-    }
-
-    async fn list_files(
-        &self,
-        request: Request<ListFilesRequest>,
-    ) -> tonic::Result<Response<ListFilesResponse>> {
-        reply::grpc(output::list_files(&self.0, &Caller::of(&request)?, request.into_inner()).await)
-    }
-}
-
-pub(super) async fn files(
-    State(service): App,
-    caller: Caller,
-    Params(request): Params<ListFilesRequest>,
-) -> HttpResult {
-    reply::json(&output::list_files(&service.output, &caller, request).await?)
-}
 
 /// `SubscribeOutput` as server-sent events, whose ids are the cursors.
 pub(super) async fn subscribe(
@@ -92,8 +45,8 @@ pub(super) async fn read(
     Params(mut request): Params<ReadOutputRequest>,
 ) -> HttpResult {
     if let Some(id) = last_event_id(&headers) {
-        let place = paging::place::<(String, u64)>(&id).ok().flatten();
-        let (run, offset) = place.ok_or_else(|| {
+        let position = paging::parse_token::<(String, u64)>(&id).ok().flatten();
+        let (run, offset) = position.ok_or_else(|| {
             Status::invalid_argument("Last-Event-ID is not one of this route's; pass an event's id unchanged")
         })?;
         request.selector.get_or_insert_default().run = vec![run];
@@ -145,7 +98,7 @@ pub(super) async fn raw(State(service): App, caller: Caller, RawQuery(query): Ra
         Opened::Nothing(_) => return Err(output::no_run().into()),
     };
     let headers = describe(&reading);
-    let Reading { start, has_known_gap, mut events, .. } = reading;
+    let OpenRead { start, has_known_gap, mut events, .. } = reading;
     // What is there already can still fail with a status of its own.
     let first = if start.offset < start.size { events.next().await.transpose()? } else { None };
     match &first {
@@ -185,7 +138,7 @@ fn plain_bytes() -> [(header::HeaderName, &'static str); 3] {
     ]
 }
 
-fn describe(reading: &Reading) -> HeaderMap {
+fn describe(reading: &OpenRead) -> HeaderMap {
     let Start { source, offset, size } = reading.start.clone();
     let source = source.unwrap_or_default();
     let values = [
@@ -198,20 +151,11 @@ fn describe(reading: &Reading) -> HeaderMap {
         ("sidelight-size", size.to_string()),
         ("sidelight-final", reading.is_final.to_string()),
     ];
-    let header =
-        |(name, text): (_, String)| Some((header::HeaderName::from_static(name), percent_encoded(&text)?));
+    let header = |(name, text): (_, String)| {
+        Some((
+            header::HeaderName::from_static(name),
+            utf8_percent_encode(&text, RESERVED).to_string().try_into().ok()?,
+        ))
+    };
     values.into_iter().filter_map(header).collect()
-}
-
-/// Ids can hold any text. In this form they are safe in a header, and fit into a URL as they are.
-fn percent_encoded(text: &str) -> Option<HeaderValue> {
-    let mut encoded = String::new();
-    for byte in text.bytes() {
-        if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-            encoded.push(byte.into());
-        } else {
-            write!(encoded, "%{byte:02X}").ok()?;
-        }
-    }
-    encoded.try_into().ok()
 }

@@ -3,6 +3,7 @@
 use axum::extract::{Path, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use include_dir::{Dir, include_dir};
 use serde_json::json;
 use tonic::Status;
 
@@ -15,47 +16,8 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
-macro_rules! embed {
-    ($($path:literal,)*) => { &[$(($path, include_str!(concat!("../../web/src/", $path)))),*] };
-}
-
 /// What is served under `/ui/`.
-const FILES: &[(&str, &str)] = embed![
-    "core/api.js",
-    "core/demo.js",
-    "core/dom.js",
-    "core/format.js",
-    "core/poll.js",
-    "core/route.js",
-    "icon.svg",
-    "main.js",
-    "output/download.js",
-    "output/lines.js",
-    "output/panel.js",
-    "output/read.js",
-    "output/search.js",
-    "output/viewer.js",
-    "output/window.js",
-    "parts/advice.js",
-    "parts/axes.js",
-    "parts/chart.js",
-    "parts/controls.js",
-    "parts/findings.js",
-    "parts/gauges.js",
-    "parts/heat-map.js",
-    "parts/outcome.js",
-    "parts/plot.js",
-    "parts/run-table.js",
-    "parts/trends.js",
-    "parts/usage-table.js",
-    "style/base.css",
-    "style/output.css",
-    "style/parts.css",
-    "views/cluster.js",
-    "views/group.js",
-    "views/notices.js",
-    "views/run.js",
-];
+static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/web/src");
 
 pub(super) async fn index() -> Response {
     reply("text/html; charset=utf-8", include_str!("../../web/src/index.html"))
@@ -66,14 +28,14 @@ pub(super) async fn file(State(service): App, Path(path): Path<String>) -> HttpR
         let settings = json!({"made_up_until_ms": service.config.made_up_until_ms});
         return Ok(reply("application/json", settings.to_string()));
     }
-    let (_, text) = (FILES.iter().find(|(name, _)| *name == path))
-        .ok_or_else(|| Status::not_found("the page has no such file; load it again from /"))?;
+    let missing = || Status::not_found("the page has no such file; load it again from /");
     let kind = match path.rsplit('.').next() {
         Some("css") => "text/css; charset=utf-8",
+        Some("js") => "text/javascript; charset=utf-8",
         Some("svg") => "image/svg+xml",
-        _ => "text/javascript; charset=utf-8",
+        _ => Err(missing())?,
     };
-    Ok(reply(kind, *text))
+    Ok(reply(kind, FILES.get_file(&path).ok_or_else(missing)?.contents()))
 }
 
 fn reply(kind: &'static str, body: impl IntoResponse) -> Response {

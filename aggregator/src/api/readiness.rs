@@ -10,15 +10,15 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 use super::services::{App, Services};
-use crate::model::error::StoreError;
+use crate::model::StoreError;
 
 const REPORT_EVERY: Duration = Duration::from_millis(250);
 
 /// Why it is not ready. Anyone may ask, so the shared engines' own errors are left to `Diagnose`.
-fn obstacle(service: &Services, needs_blocks: bool) -> Option<String> {
+fn not_ready_reason(service: &Services, needs_blocks: bool) -> Option<String> {
     // One broken connection is no outage, and the heartbeat tells which it is.
     let failure = service.store.write_failure().filter(|error| !matches!(error, StoreError::Unavailable(_)));
-    match (service.fleet.outage(&service.store), failure) {
+    match (service.peers.outage(&service.store), failure) {
         (Some(Outage::DatabaseAway), _) => {
             Some("PostgreSQL is out of reach; sidecars hold their data".into())
         }
@@ -41,8 +41,8 @@ pub(crate) async fn readyz(State(service): App, RawQuery(query): RawQuery) -> (S
         "exclude=blocks" => false,
         _ => return (StatusCode::BAD_REQUEST, "the only parameter is exclude=blocks\n".into()),
     };
-    match obstacle(&service, needs_blocks) {
-        Some(obstacle) => (StatusCode::SERVICE_UNAVAILABLE, obstacle + "\n"),
+    match not_ready_reason(&service, needs_blocks) {
+        Some(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason + "\n"),
         None => (StatusCode::OK, "ready\n".into()),
     }
 }
@@ -51,7 +51,8 @@ pub(crate) async fn readyz(State(service): App, RawQuery(query): RawQuery) -> (S
 pub(crate) async fn report_health(service: Arc<Services>, health: HealthReporter, services: &[&str]) {
     let mut reported = ServingStatus::Serving;
     loop {
-        let status = obstacle(&service, true).map_or(ServingStatus::Serving, |_| ServingStatus::NotServing);
+        let status =
+            not_ready_reason(&service, true).map_or(ServingStatus::Serving, |_| ServingStatus::NotServing);
         if std::mem::replace(&mut reported, status) != status {
             for name in [""].iter().chain(services) {
                 health.set_service_status(name, status).await;

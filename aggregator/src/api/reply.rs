@@ -11,16 +11,16 @@ use prost::{Message, Name};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-use crate::model::error::CallError;
+use crate::model::CallError;
 
 pub(crate) type HttpResult = Result<Response, HttpError>;
 
 /// A gRPC status, sent as `{"error": {"code": …, "message": …}}`.
 pub(crate) struct HttpError(Status);
 
-impl From<Status> for HttpError {
-    fn from(status: Status) -> Self {
-        Self(status)
+impl<E: Into<Status>> From<E> for HttpError {
+    fn from(error: E) -> Self {
+        Self(error.into())
     }
 }
 
@@ -86,12 +86,6 @@ fn translate(code: Code) -> (&'static str, StatusCode) {
 impl From<CallError> for Status {
     fn from(error: CallError) -> Self {
         Self::new(Code::from(i32::from(error.kind())), error.message())
-    }
-}
-
-impl From<CallError> for HttpError {
-    fn from(error: CallError) -> Self {
-        Self(error.into())
     }
 }
 

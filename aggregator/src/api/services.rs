@@ -7,14 +7,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::access::Access;
-use super::descriptors::Places;
+use super::connection_limit::ConnectionLimit;
 use super::metrics::Exporter;
 use crate::ingest::Ingest;
-use crate::model::config::Config;
-use crate::query::diagnosis::Diagnosis;
-use crate::query::output::OutputQueries;
-use crate::query::queries::Queries;
-use crate::state::fleet::Fleet;
+use crate::model::Config;
+use crate::query::{Diagnosis, OutputQueries, Queries};
+use crate::state::Peers;
 use crate::store::Store;
 
 pub(crate) type App = State<Arc<Services>>;
@@ -23,9 +21,9 @@ pub(crate) type App = State<Arc<Services>>;
 pub(crate) struct Services {
     pub(crate) config: Arc<Config>,
     pub(crate) store: Store,
-    pub(crate) fleet: Arc<Fleet>,
+    pub(crate) peers: Arc<Peers>,
     pub(crate) access: Arc<Access>,
-    pub(crate) places: Arc<Places>,
+    pub(crate) connection_limit: Arc<ConnectionLimit>,
     pub(crate) queries: Arc<Queries>,
     pub(crate) output: Arc<OutputQueries>,
     pub(crate) diagnosis: Diagnosis,

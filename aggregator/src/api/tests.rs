@@ -10,7 +10,7 @@ use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
 use tonic_reflection::pb::v1::server_reflection_response::MessageResponse;
 
 use crate::Aggregator;
-use crate::model::config::Config;
+use crate::model::Config;
 use crate::testing::TestServer;
 
 #[tokio::test]

@@ -8,11 +8,7 @@ use std::ops::Range;
 use super::interval_log::{self, IntervalLog};
 use super::packing::{self, Damaged, Table};
 use super::series::{Additions, Key, Kind, Slots};
-use crate::model::amounts::{Amounts, RunUse, StepSums};
-use crate::model::error::StoreError;
-use crate::model::hash::HashMap;
-use crate::model::interval::Interval;
-use crate::model::time::{MINUTE_MS, SLOT_MS, Span};
+use crate::model::{Amounts, HashMap, Interval, MINUTE_MS, RunUse, SLOT_MS, Span, StepSums, StoreError};
 
 /// A longer interval is kept as it is, and cut into slots only when it is read. After a sidecar's
 /// absence, each run has one that can last for days.
@@ -112,7 +108,7 @@ impl RunSums {
 
 impl FrameworkSums {
     pub(crate) fn add_commit(&mut self, commit: &CommitSums) {
-        let id_of = |run: &usize| commit.id_of_run[*run].clone().map(|place| &commit.ids[place]);
+        let id_of = |run: &usize| commit.id_of_run[*run].clone().map(|range| &commit.ids[range]);
         for (run, start_ms, amounts) in &commit.slots {
             if let Some(id) = id_of(run).filter(|_| amounts.present_ms > 0) {
                 self.of(id).slots.add(*start_ms, *amounts);

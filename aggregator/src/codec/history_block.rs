@@ -10,11 +10,7 @@ use std::ops::RangeInclusive;
 use sidelight_proto::ingest::run_key;
 
 use super::packing::{Damaged, Table, join, pack, time_ms, unpack};
-use crate::model::amounts::{Amounts, RunUse};
-use crate::model::error::StoreError;
-use crate::model::interval::Interval;
-use crate::model::run::Run;
-use crate::model::time::{Span, Steps, Tier, hull};
+use crate::model::{Amounts, Interval, Run, RunUse, Span, Steps, StoreError, Tier, hull};
 
 const CHUNK_ROWS: usize = 4096;
 /// One request to the blocks' store reads at most this many chunks.
@@ -22,7 +18,7 @@ const CHUNKS_PER_READ: usize = 128;
 const SAMPLE_COLUMNS: usize = 2 + Interval::COLUMNS;
 const STEP_COLUMNS: usize = 5 + Amounts::COLUMNS;
 
-/// A run's place in the order of a block: the hash of its agent's id, then its key.
+/// A run's position in the order of a block: the hash of its agent's id, then its key.
 pub(crate) type RunId = (u32, u64);
 
 pub(crate) fn run_id(run: &Run) -> RunId {
@@ -35,7 +31,7 @@ pub(crate) fn agent_hash(agent_id: &str) -> u32 {
 
 /// What the database knows of a block.
 #[derive(Clone, Debug)]
-pub(crate) struct Listing {
+pub(crate) struct BlockMeta {
     pub(crate) name: String,
     pub(crate) tier: Tier,
     pub(crate) rolled: bool,
@@ -80,7 +76,7 @@ pub(crate) fn chunks(directory: &[u8]) -> Result<Vec<Chunk>, Damaged> {
 }
 
 /// Groups chunks that can be read in one request.
-pub(crate) fn side_by_side(chunks: &[Chunk]) -> impl Iterator<Item = &[Chunk]> {
+pub(crate) fn adjacent(chunks: &[Chunk]) -> impl Iterator<Item = &[Chunk]> {
     let adjoining = chunks.chunk_by(|a, b| a.offset.checked_add(a.length.into()) == Some(b.offset));
     adjoining.flat_map(|chunks| chunks.chunks(CHUNKS_PER_READ))
 }
@@ -117,15 +113,15 @@ impl Row {
 }
 
 /// A block that is yet to be written.
-pub(crate) struct Draft {
-    pub(crate) listing: Listing,
+pub(crate) struct UnwrittenBlock {
+    pub(crate) meta: BlockMeta,
     pub(crate) content: Vec<u8>,
     pub(crate) directory: Vec<u8>,
 }
 
 /// Packs rows as they come. The nearer they are to the order of run and time, the better they pack
 /// and the fewer chunks a query reads.
-pub(crate) struct Drafter<const N: usize> {
+pub(crate) struct BlockBuilder<const N: usize> {
     tier: Tier,
     /// Of the chunk that is being filled. Each begins with its [`RunId`].
     rows: Vec<[u64; N]>,
@@ -136,10 +132,10 @@ pub(crate) struct Drafter<const N: usize> {
     chunks: Vec<Chunk>,
 }
 
-pub(crate) type SampleDrafter = Drafter<SAMPLE_COLUMNS>;
-pub(crate) type StepDrafter = Drafter<STEP_COLUMNS>;
+pub(crate) type SampleBlockBuilder = BlockBuilder<SAMPLE_COLUMNS>;
+pub(crate) type StepBlockBuilder = BlockBuilder<STEP_COLUMNS>;
 
-impl SampleDrafter {
+impl SampleBlockBuilder {
     pub(crate) fn add(&mut self, (agent, run): RunId, interval: &Interval) -> Result<(), StoreError> {
         let row = join(&[agent.into(), run], &interval.to_columns(self.end_ms));
         self.end_ms = interval.end_ms;
@@ -148,7 +144,7 @@ impl SampleDrafter {
     }
 }
 
-impl StepDrafter {
+impl StepBlockBuilder {
     /// Adds the minute or hour that begins at `start_ms`.
     pub(crate) fn add(
         &mut self,
@@ -162,7 +158,7 @@ impl StepDrafter {
     }
 }
 
-impl<const N: usize> Drafter<N> {
+impl<const N: usize> BlockBuilder<N> {
     pub(crate) fn new(tier: Tier) -> Self {
         Self { tier, rows: Vec::new(), end_ms: 0, span: None, content: Vec::new(), chunks: Vec::new() }
     }
@@ -188,19 +184,18 @@ impl<const N: usize> Drafter<N> {
     }
 
     /// Nothing if it has no rows.
-    pub(crate) fn finish(mut self) -> Result<Option<Draft>, StoreError> {
+    pub(crate) fn finish(mut self) -> Result<Option<UnwrittenBlock>, StoreError> {
         self.close_chunk()?;
         let Self { tier, span: Some(span), content, chunks, .. } = self else { return Ok(None) };
         let first = chunks.iter().map(|chunk| chunk.first_agent).fold(u32::MAX, u32::min);
         let agents = first..=chunks.iter().map(|chunk| chunk.last_agent).fold(0, u32::max);
         let bytes = content.len() as i64;
-        let listing =
-            Listing { name: String::new(), tier, rolled: false, span, written_ms: 0, agents, bytes };
-        Ok(Some(Draft { listing, content, directory: pack(&Directory { chunks })? }))
+        let meta = BlockMeta { name: String::new(), tier, rolled: false, span, written_ms: 0, agents, bytes };
+        Ok(Some(UnwrittenBlock { meta, content, directory: pack(&Directory { chunks })? }))
     }
 }
 
-impl Listing {
+impl BlockMeta {
     /// The rows of one of its chunks.
     pub(crate) fn unpack(&self, chunk: &[u8]) -> Result<Vec<(RunId, Row)>, Damaged> {
         match self.tier {

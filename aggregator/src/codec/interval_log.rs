@@ -7,8 +7,8 @@
 use std::ops::Range;
 
 use super::varint;
-use crate::model::hash::HashMap;
-use crate::model::interval::Interval;
+use super::version::refuse_newer;
+use crate::model::{HashMap, Interval, StoreError};
 
 /// What the next interval of a run is set against.
 #[derive(Clone, Copy, Default)]
@@ -98,10 +98,7 @@ impl Extend<Interval> for IntervalLog {
 
 /// The intervals of a stored log, in the order that they came. Nothing if it is damaged.
 pub(crate) fn read(stored: &[u8]) -> Option<Vec<Interval>> {
-    let (mut bytes, checksum) = stored.split_last_chunk()?;
-    if crc32fast::hash(bytes).to_le_bytes() != *checksum {
-        return None;
-    }
+    let mut bytes = without_checksum(stored)?;
     let (mut keys, mut bases) = (Vec::new(), Bases::default());
     let mut intervals = Vec::with_capacity(bytes.len() / 8);
     while !bytes.is_empty() {
@@ -123,6 +120,16 @@ pub(crate) fn read(stored: &[u8]) -> Option<Vec<Interval>> {
         intervals.push(interval);
     }
     Some(intervals)
+}
+
+/// A log of this format begins with the position of its first run, which is 0. A later format begins otherwise.
+pub(crate) fn check_version(stored: &[u8]) -> Result<(), StoreError> {
+    refuse_newer(stored, 0, || without_checksum(stored).is_some())
+}
+
+fn without_checksum(stored: &[u8]) -> Option<&[u8]> {
+    let (bytes, checksum) = stored.split_last_chunk()?;
+    (crc32fast::hash(bytes).to_le_bytes() == *checksum).then_some(bytes)
 }
 
 #[cfg(test)]
@@ -168,7 +175,7 @@ mod tests {
     fn a_damaged_log_is_never_taken_for_sound() {
         let mut random = Rng::with_seed(1);
         let sound = stored(&[(); 6].map(|()| any_interval(&mut random)));
-        crate::fuzz::fuzz("stored", &[&sound], |input| {
+        sidelight_test_support::fuzz("stored", &[&sound], |input| {
             assert_eq!(read(input).is_some_and(|found| !found.is_empty()), input == sound);
         });
     }

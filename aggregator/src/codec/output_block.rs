@@ -2,7 +2,7 @@
 //!
 //! A block is `SLOB`, a version byte, and segments. A segment holds consecutive entries of one
 //! stream: a codec byte, then an `Entries` message, as it is or as a zstd frame. The database has
-//! each segment's place and CRC-32, so damage costs only the segments that it touches.
+//! each segment's offset and CRC-32, so damage costs only the segments that it touches.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,11 @@ use prost::Message;
 use sidelight_proto::v1::GapReason;
 
 use super::output_entry::{Entry, MAX_DATA_BYTES, PAGE_BYTES};
+use super::version::refuse_newer;
+use crate::model::StoreError;
 
+/// The folder of the blocks.
+pub(crate) const BLOCK_KIND: &str = "output";
 pub(crate) const HEADER: &[u8] = b"SLOB\x01";
 const STORED: u8 = 0;
 const ZSTD: u8 = 1;
@@ -98,6 +102,11 @@ impl Segment {
             _ => return None,
         };
         Some(message.ok()?.entries)
+    }
+
+    /// A segment is read without its block's header, so its codec byte is its version.
+    pub(crate) fn check_version(&self, bytes: &[u8]) -> Result<(), StoreError> {
+        refuse_newer(bytes, ZSTD, || crc32fast::hash(bytes) == self.checksum)
     }
 
     /// What stands for its entries when they cannot be read.

@@ -9,8 +9,8 @@ use prost::Message;
 use zstd::bulk::{Compressor, Decompressor};
 
 use super::varint;
-use crate::model::error::StoreError;
-use crate::model::interval::is_time;
+use super::version::refuse_newer;
+use crate::model::{StoreError, is_time};
 
 const VERSION: u8 = 1;
 const ZSTD_LEVEL: i32 = 1;
@@ -39,6 +39,14 @@ pub(crate) fn pack_encoded(message: &[u8]) -> Result<Vec<u8>, StoreError> {
         })
         .map_err(|error| StoreError::Failed(format!("cannot compress history: {error}")))?;
     Ok([&[VERSION][..], &crc32fast::hash(&frame).to_le_bytes(), &frame].concat())
+}
+
+/// From version 2 on, the checksum is of the version byte and then the rest.
+pub(crate) fn check_version(record: &[u8]) -> Result<(), StoreError> {
+    let is_intact = |(&[version, ref checksum @ ..], rest): (&[u8; 5], &[u8])| {
+        crc32fast::hash(&[&[version], rest].concat()).to_le_bytes() == *checksum
+    };
+    refuse_newer(record, VERSION, || record.split_first_chunk().is_some_and(is_intact))
 }
 
 pub(crate) fn unpack<M: Message + Default>(record: &[u8]) -> Result<M, Damaged> {
@@ -166,7 +174,7 @@ mod tests {
     fn a_damaged_record_is_never_taken_for_sound() {
         let rows = [[4096, u64::MAX], [8192, 0], [0, 7]];
         let sound = pack(&Table::new(&rows)).unwrap();
-        crate::fuzz::fuzz("stored", &[&sound], |input| {
+        sidelight_test_support::fuzz("stored", &[&sound], |input| {
             let read = unpack::<Table>(input).and_then(|table| table.rows::<2>());
             assert_eq!(read.ok(), (input == sound).then(|| rows.to_vec()));
         });

@@ -8,16 +8,10 @@ use std::collections::BTreeMap;
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 
 use super::packing::{Damaged, Table, join, pack, time_ms, unpack};
-use crate::model::amounts::{Amounts, RunUse, StepSums};
-use crate::model::distribution::Levels;
-use crate::model::error::StoreError;
-use crate::model::family::{Family, Routes};
-use crate::model::grouping::{Dimension, Grouping};
-use crate::model::hash::HashMap;
-use crate::model::interval::ByRun;
-use crate::model::run::Run;
-use crate::model::selection::Selection;
-use crate::model::time::{HOUR_MS, SLOT_MS, Span, hull, round_down};
+use crate::model::{
+    Amounts, ByRun, Dimension, Family, Grouping, HOUR_MS, HashMap, Levels, Routes, Run, RunUse, SLOT_MS,
+    Selection, Span, StepSums, StoreError, hull, round_down,
+};
 
 const SLOT_COLUMNS: usize = 1 + Amounts::COLUMNS;
 /// The newest slot counts towards peaks and percentiles once this much of it has passed.
@@ -62,7 +56,7 @@ pub(crate) struct Series {
 
 impl Series {
     /// A run that selections and groupings treat as they do every run of this series.
-    pub(crate) fn stand_in(&self) -> Run {
+    pub(crate) fn placeholder(&self) -> Run {
         let Key { kind, framework_id, name } = self.key.clone();
         let mut record =
             RunRecord { framework_id, framework_name: self.framework_name.clone(), ..Default::default() };
@@ -282,7 +276,7 @@ impl Additions {
                 if used.amounts.present_ms > 0 {
                     let span = start_ms..start_ms + SLOT_MS;
                     let targets = family.route(&mut routes, &span, |runs| self.place(runs, kinds, &span));
-                    for target in targets.iter().filter(|target| target.carrier == index) {
+                    for target in targets.iter().filter(|target| target.measured_index == index) {
                         self.add_slot(target, &span, &used);
                     }
                 }
@@ -300,7 +294,7 @@ impl Additions {
         let Some((first_ms, _)) = slots.first() else { return };
         let position = self.position(key, "", "", &(*first_ms..first_ms + SLOT_MS));
         for &(start_ms, amounts) in slots {
-            let target = Target { carrier: 0, position, shared: false };
+            let target = Target { measured_index: 0, position, shared: false };
             self.add_slot(&target, &(start_ms..start_ms + SLOT_MS), &RunUse { amounts, ..RunUse::default() });
         }
     }
@@ -350,7 +344,11 @@ impl Additions {
                 };
                 let position =
                     self.position(Key { kind, framework_id, name }, &record.framework_name, hostname, span);
-                targets.push(Target { carrier: placed.carrier, position, shared: placed.shared });
+                targets.push(Target {
+                    measured_index: placed.measured_index,
+                    position,
+                    shared: placed.shared,
+                });
             }
         }
         targets
@@ -359,7 +357,7 @@ impl Additions {
 
 /// A run of a family whose figures go to a series.
 struct Target {
-    carrier: usize,
+    measured_index: usize,
     position: usize,
     shared: bool,
 }

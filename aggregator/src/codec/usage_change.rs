@@ -3,14 +3,14 @@
 use sidelight_proto::ingest::v1::{AgentStatus, RunRecord, Sample, SidecarHealth};
 
 use super::progress::Progress;
-use crate::model::tally::LifetimeUsage;
+use crate::model::LifetimeUsage;
 
 /// All that one write has to tell. It is a row of `usage_changes`.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Changes {
     #[prost(message, repeated, tag = "1")]
     pub(crate) commits: Vec<Change>,
-    /// News from the master.
+    /// An update from the master.
     #[prost(message, repeated, tag = "2")]
     pub(crate) amendments: Vec<RunRecord>,
     /// The rows of agents that must be loaded anew if they report again.
@@ -40,7 +40,7 @@ pub(crate) struct Change {
     pub(crate) contested_ms: Option<i64>,
     /// The records as they came.
     #[prost(message, repeated, tag = "10")]
-    pub(crate) news: Vec<RunRecord>,
+    pub(crate) updates: Vec<RunRecord>,
     /// The runs that they were about, as they are after the commit.
     #[prost(message, repeated, tag = "11")]
     pub(crate) runs: Vec<WholeRun>,
@@ -57,7 +57,7 @@ pub(crate) struct WholeRun {
     #[prost(message, required, tag = "1")]
     pub(crate) record: RunRecord,
     #[prost(message, required, tag = "2")]
-    pub(crate) tally: LifetimeUsage,
+    pub(crate) lifetime: LifetimeUsage,
     #[prost(bool, tag = "3")]
-    pub(crate) end_is_news: bool,
+    pub(crate) end_is_new: bool,
 }

@@ -1,21 +1,19 @@
 //! No stored record of history may cause a panic, even if its checksum is right.
 
-use crate::codec::framework_sums::{self, FrameworkSums};
-use crate::codec::history_block::{self, Listing};
-use crate::codec::interval_log;
 use crate::codec::packing::pack_encoded;
 use crate::codec::series::{Hour, StoredHour};
-use crate::model::time::{DAY_MS, Tier};
+use crate::codec::{BlockMeta, FrameworkSums, framework_sums, history_block, interval_log};
+use crate::model::{DAY_MS, Tier};
 
 /// Reads it as the content of every kind of record.
 pub fn history_record(input: &[u8]) {
     let _ = interval_log::read(&[input, &crc32fast::hash(input).to_le_bytes()].concat());
     let _ = history_block::chunks(input);
     let record = pack_encoded(input).unwrap();
-    let _ = history_block::chunks(&record).map(|chunks| history_block::side_by_side(&chunks).count());
+    let _ = history_block::chunks(&record).map(|chunks| history_block::adjacent(&chunks).count());
     for tier in [Tier::Samples, Tier::Minutes] {
         let (name, span) = (String::new(), 0..0);
-        let _ = Listing { name, tier, rolled: false, span, written_ms: 0, agents: 0..=0, bytes: 0 }
+        let _ = BlockMeta { name, tier, rolled: false, span, written_ms: 0, agents: 0..=0, bytes: 0 }
             .unpack(&record);
     }
     for share in framework_sums::unpack(&record).unwrap_or_default() {
@@ -35,7 +33,7 @@ fn no_damaged_record_with_a_right_checksum_causes_a_panic() {
     (1..4).for_each(|slot| slots.add(slot * 10_000, Amounts { present_ms: 9000, ..Amounts::default() }));
     let packed = slots.pack().unwrap();
     let samples = [zstd::decode_all(&packed[5..]).unwrap(), slots.to_table().encode_to_vec()];
-    crate::fuzz::fuzz("stored", &samples, history_record);
+    sidelight_test_support::fuzz("stored", &samples, history_record);
 }
 
 #[test]

@@ -9,9 +9,7 @@ pub use self::history::history_record;
 pub use self::output::{cursor, segment};
 use crate::api::access::token_file;
 use crate::api::query;
-use crate::model::caller::Right;
-use crate::model::config::output::OutputPolicy;
-use crate::model::paging;
+use crate::model::{OutputPolicy, Right, paging};
 use crate::store::fuzz_checks;
 
 /// A query or a page token is read, or refused as the caller's mistake.
@@ -21,7 +19,7 @@ pub fn query(input: &[u8]) {
         query::parse::<ReadOutputRequest>(&text, &[]).err(),
         query::parse::<GetHistoryRequest>(&text, &[]).err(),
         query::parse::<ListRunsRequest>(&text, &[]).err(),
-        paging::place::<(i64, String)>(&text).err().map(tonic::Status::from),
+        paging::parse_token::<(i64, String)>(&text).err().map(tonic::Status::from),
     ];
     assert!(refusals.iter().flatten().all(|status| status.code() == tonic::Code::InvalidArgument));
 }
@@ -37,5 +35,5 @@ pub fn setting(input: &[u8]) {
 fn no_damaged_setting_causes_a_panic() {
     let token = format!("[[token]]\nname = \"a\"\nsha256 = \"{}\"\nrights = [\"usage\"]\n", "0f".repeat(32));
     let samples = [&token, "postgres://me:p%40ss@a,[::1]:7/db?sslmode=require&port=1,2", "on-demand"];
-    crate::fuzz::fuzz("settings", &samples, setting);
+    sidelight_test_support::fuzz("settings", &samples, setting);
 }

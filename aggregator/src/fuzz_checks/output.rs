@@ -1,6 +1,6 @@
 //! What must hold of any cursor, and of any segment of a block.
 
-use crate::codec::output_block::Segment;
+use crate::codec::Segment;
 use crate::query::output::cursor::Cursor;
 
 /// A cursor is refused or lies within the store.

@@ -4,8 +4,7 @@ use sidelight_proto::ingest::v1::{Allocation, Identity, RunRecord, UsageBatch};
 use sidelight_proto::text::{MAX_LABELS, MAX_TEXT_BYTES, shorten};
 use sidelight_proto::v1::Finding;
 
-use crate::model::error::CallError;
-use crate::model::time::MAX_TIME_MS;
+use crate::model::{CallError, MAX_TIME_MS};
 
 /// Mesos's own ids stop at 255 bytes.
 const MAX_ID_BYTES: usize = 1024;
@@ -24,7 +23,7 @@ pub(crate) fn check_identity(identity: Option<Identity>) -> Result<Identity, Cal
 /// Brings a record within the limits, and says whether it can be stored at all.
 pub(crate) fn check_record(record: &mut RunRecord) -> bool {
     for text in [&mut record.framework_name, &mut record.principal, &mut record.executor_name] {
-        trim(text);
+        truncate_text(text);
     }
     cut(&mut record.role, MAX_ROLE_BYTES);
     record.started_at_ms = record.started_at_ms.clamp(0, MAX_TIME_MS);
@@ -40,7 +39,7 @@ pub(crate) fn check_record(record: &mut RunRecord) -> bool {
         task.labels.dedup_by(|a, b| a.key == b.key);
         task.labels.truncate(MAX_LABELS);
         let texts = [&mut task.name, &mut task.state, &mut task.reason, &mut task.message];
-        texts.into_iter().chain(task.labels.iter_mut().map(|label| &mut label.value)).for_each(trim);
+        texts.into_iter().chain(task.labels.iter_mut().map(|label| &mut label.value)).for_each(truncate_text);
         cut(&mut task.app, MAX_ID_BYTES);
         task.started_at_ms = task.started_at_ms.clamp(0, MAX_TIME_MS);
         task.ended_at_ms = task.ended_at_ms.clamp(0, MAX_TIME_MS);
@@ -69,7 +68,7 @@ pub(super) fn check_batch(batch: &mut UsageBatch) {
 pub(super) fn trim_findings(findings: &mut Vec<Finding>) {
     findings.truncate(MAX_FINDINGS);
     for finding in findings {
-        [&mut finding.problem, &mut finding.remedy, &mut finding.code].into_iter().for_each(trim);
+        [&mut finding.problem, &mut finding.remedy, &mut finding.code].into_iter().for_each(truncate_text);
     }
 }
 
@@ -89,7 +88,7 @@ fn drop_impossible(allocation: &mut Allocation) {
     }
 }
 
-fn trim(text: &mut String) {
+fn truncate_text(text: &mut String) {
     cut(text, MAX_TEXT_BYTES);
 }
 

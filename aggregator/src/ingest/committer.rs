@@ -5,20 +5,18 @@ use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
 
-use crate::model::error::StoreError;
-use crate::model::time::Span;
-use crate::store::usage_commit::UsageCommit;
-use crate::store::{Result, Store};
+use crate::model::{Result, Span, StoreError};
+use crate::store::{Store, UsageCommit};
 
-/// Commits that may wait. Further streams wait for a place.
+/// Commits that may wait. Further streams wait for room.
 const QUEUE: usize = 4096;
 const MAX_GROUP: usize = 1500;
-/// How long a commit that has waited for its turn waits for the rest of its cohort.
+/// How long a commit that has waited for its slot waits for the rest of its cohort.
 const LINGER: Duration = Duration::from_millis(4);
 
 struct Waiting {
     commit: Box<UsageCommit>,
-    is_paced: bool,
+    waited_for_slot: bool,
     reply: oneshot::Sender<Result<Option<Span>>>,
 }
 
@@ -36,13 +34,17 @@ impl Committer {
     }
 
     /// Gives the stored span of reports that the commit has extended, if it has.
-    pub(super) async fn commit(&self, commit: Box<UsageCommit>, is_paced: bool) -> Result<Option<Span>> {
-        // News of runs reads stored records. If one is damaged, that must stop no other agent.
+    pub(super) async fn commit(
+        &self,
+        commit: Box<UsageCommit>,
+        waited_for_slot: bool,
+    ) -> Result<Option<Span>> {
+        // Merging run updates reads stored records. If one is damaged, that must stop no other agent.
         if !commit.runs.is_empty() {
             return self.store.commit_usage(vec![*commit]).await?.remove(0);
         }
         let (reply, outcome) = oneshot::channel();
-        self.queue.send(Waiting { commit, is_paced, reply }).await.map_err(|_| StoreError::Closed)?;
+        self.queue.send(Waiting { commit, waited_for_slot, reply }).await.map_err(|_| StoreError::Closed)?;
         outcome.await.unwrap_or(Err(StoreError::Closed))
     }
 }
@@ -50,7 +52,7 @@ impl Committer {
 async fn work(store: Store, mut waiting: mpsc::Receiver<Waiting>) {
     let mut group = Vec::new();
     while waiting.recv_many(&mut group, MAX_GROUP).await > 0 {
-        if group.len() < MAX_GROUP && group.iter().all(|it| it.is_paced) {
+        if group.len() < MAX_GROUP && group.iter().all(|it| it.waited_for_slot) {
             tokio::time::sleep(LINGER).await;
             let more = std::iter::from_fn(|| waiting.try_recv().ok()).take(MAX_GROUP - group.len());
             group.extend(more);

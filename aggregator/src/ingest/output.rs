@@ -1,9 +1,10 @@
 //! One sidecar's output stream. Batches are checked while those before them are being committed.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 use sidelight_proto::ingest::v1::{
     Chunk, Identity, OpenStream, OpenedStream, OpenedStreams, OutputBatch, OutputDown, OutputUp,
@@ -11,15 +12,15 @@ use sidelight_proto::ingest::v1::{
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
+use tokio_stream::wrappers::ReceiverStream;
 
-use super::{HELLO_TIMEOUT, Inbound, Ingest, admit, check_record};
-use crate::codec::output_entry::{Entry, SMALL_BYTES};
-use crate::model::caller::Caller;
-use crate::model::error::{CallError, StoreError};
-use crate::state::output::intake::Intake;
+use super::{HELLO_TIMEOUT, Ingest, Messages, REPLY_QUEUE, admit, check_record};
+use crate::codec::{Entry, SMALL_BYTES};
+use crate::model::{CallError, Caller, StoreError};
+use crate::state::output::counters::OutputCounters;
 use crate::state::output::links::Link;
-use crate::store::agents::Lease;
-use crate::store::output_streams::{Append, Change, Misplaced};
+use crate::store::output_streams::{Append, AppendKind, Misplaced};
+use crate::store::{FencingToken, offload};
 
 /// Checked messages that may wait for their commit.
 const PIPELINE: usize = 8;
@@ -29,7 +30,7 @@ const COMMIT_BYTES: usize = 2 << 20;
 const FLOOD_BYTES: usize = 32 << 10;
 /// Other commits go on until this many times the usual limit is unsealed.
 const QUIET_ALLOWANCE: u64 = 4;
-/// Between looks at whether the sealer has caught up.
+/// The interval between polls of whether the sealer has caught up.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const MAX_STREAMS_PER_OPEN: usize = 1000;
@@ -53,10 +54,25 @@ struct Batch {
     bytes: usize,
 }
 
-pub(super) async fn receive(
+impl Ingest {
+    pub(crate) fn push_output(
+        self: &Arc<Self>,
+        caller: Caller,
+        inbound: Messages<OutputUp>,
+    ) -> Result<Messages<OutputDown>, CallError> {
+        let (replies, outbound) = mpsc::channel(REPLY_QUEUE);
+        let (service, stream_guard) = (self.clone(), self.peers.stream_guard()?);
+        let session = self.tasks.spawn(async move { receive(&service, &caller, inbound, &replies).await });
+        // The failure goes last, however many replies are waiting before it.
+        let failure = stream::once(session).filter_map(|outcome| async { outcome.ok()?.err().map(Err) });
+        Ok(stream_guard.hold(ReceiverStream::new(outbound).chain(failure)))
+    }
+}
+
+async fn receive(
     service: &Ingest,
     caller: &Caller,
-    mut inbound: Inbound<OutputUp>,
+    mut inbound: Messages<OutputUp>,
     replies: &Replies,
 ) -> Result<(), CallError> {
     let hello = tokio::time::timeout(HELLO_TIMEOUT, inbound.try_next());
@@ -66,12 +82,12 @@ pub(super) async fn receive(
         return Err(CallError::invalid_argument("an output stream must open with a hello"));
     };
     let identity = admit(service, caller, hello.identity).await?;
-    let (lease, unfinished) = service.store.start_output(identity.clone()).await?;
-    let mut session = Session { service, identity, lease, replies, open: HashSet::new() };
+    let (fence, unfinished) = service.store.start_output(identity.clone()).await?;
+    let mut session = Session { service, identity, fence, replies, open: HashSet::new() };
     let welcome = OutputWelcome { store_id: service.store.id().into(), unfinished };
     session.reply(output_down::Message::Welcome(welcome)).await?;
 
-    let link = service.output.links.connect(lease, replies).ok_or(StoreError::Fenced)?;
+    let link = service.output.links.connect(fence, replies).ok_or(StoreError::Fenced)?;
     let (checked, work) = mpsc::channel(PIPELINE);
     let receiving = async {
         let failure = tokio::select! {
@@ -89,7 +105,7 @@ pub(super) async fn receive(
 }
 
 async fn check_messages(
-    inbound: &mut Inbound<OutputUp>,
+    inbound: &mut Messages<OutputUp>,
     link: &Link,
     checked: &mpsc::Sender<Work>,
 ) -> Result<(), CallError> {
@@ -105,12 +121,12 @@ async fn check_messages(
             }
             Some(output_up::Message::Batch(batch)) if batch.sequence == last_sequence + 1 => {
                 last_sequence = batch.sequence;
-                if data_bytes(&batch).max(batch.encoded_len() as u64) <= SMALL_BYTES as u64 {
-                    Work::Batch(check_batch(batch)?)
+                let is_small = data_bytes(&batch).max(batch.encoded_len() as u64) <= SMALL_BYTES as u64;
+                Work::Batch(if is_small {
+                    check_batch(batch)?
                 } else {
-                    let checking = tokio::task::spawn_blocking(|| check_batch(batch));
-                    Work::Batch(checking.await.map_err(|_| StoreError::Closed)??)
-                }
+                    offload(|| check_batch(batch)).await??
+                })
             }
             _ => {
                 return Err(CallError::invalid_argument(format!(
@@ -154,9 +170,9 @@ fn check_chunk(chunk: Chunk) -> Result<Append, CallError> {
         return Err(refuse("has a checkpoint of over 4 KiB"));
     }
     let change = match body {
-        Some(chunk::Body::End(true)) => Change::End,
-        Some(chunk::Body::Gap(gap)) if gap.length == Some(0) => Change::CheckpointOnly,
-        Some(chunk::Body::End(false)) | None => Change::CheckpointOnly,
+        Some(chunk::Body::End(true)) => AppendKind::End,
+        Some(chunk::Body::Gap(gap)) if gap.length == Some(0) => AppendKind::CheckpointOnly,
+        Some(chunk::Body::End(false)) | None => AppendKind::CheckpointOnly,
         Some(body) => {
             let entry = Entry::from_body(offset, body).ok_or_else(|| refuse("has an impossible length"))?;
             let mut line_start = None;
@@ -164,7 +180,7 @@ fn check_chunk(chunk: Chunk) -> Result<Append, CallError> {
                 let data = entry.unpack().ok_or_else(|| refuse("does not unpack to its stated length"))?;
                 line_start = memchr::memrchr(b'\n', &data).map(|at| offset + at as u64 + 1);
             }
-            Change::Entry(entry, line_start)
+            AppendKind::Entry(entry, line_start)
         }
     };
     Ok(Append { stream: stream_id as i64, offset, checkpoint, change })
@@ -173,7 +189,7 @@ fn check_chunk(chunk: Chunk) -> Result<Append, CallError> {
 struct Session<'a> {
     service: &'a Ingest,
     identity: Identity,
-    lease: Lease,
+    fence: FencingToken,
     replies: &'a Replies,
     /// The streams that this connection has opened, and so may write to.
     open: HashSet<i64>,
@@ -229,7 +245,7 @@ impl Session<'_> {
         }
         let Ingest { store, config, output, .. } = self.service;
         let records: Vec<_> = usable.iter().filter_map(|request| request.run.clone()).collect();
-        let (mut streams, sequence) = store.open_streams(self.lease, usable, config.output.clone()).await?;
+        let (mut streams, sequence) = store.open_streams(self.fence, usable, config.output.clone()).await?;
         output.feed.committed(sequence);
         records.iter().for_each(|record| output.feed.run_changed(record));
         self.open
@@ -239,7 +255,7 @@ impl Session<'_> {
     }
 
     async fn commit(&mut self, batch: Batch) -> Result<(), CallError> {
-        let mut intake = Intake::default();
+        let mut counters = OutputCounters::default();
         for append in &batch.appends {
             if !self.open.contains(&append.stream) {
                 return Err(CallError::failed_precondition(format!(
@@ -248,13 +264,13 @@ impl Session<'_> {
                 )));
             }
             match &append.change {
-                Change::Entry(entry, _) => intake.count(entry),
-                Change::End => _ = self.open.remove(&append.stream),
-                Change::CheckpointOnly => {}
+                AppendKind::Entry(entry, _) => counters.count(entry),
+                AppendKind::End => _ = self.open.remove(&append.stream),
+                AppendKind::CheckpointOnly => {}
             }
         }
         let Ingest { store, config, output, .. } = self.service;
-        let committed = store.commit_output(self.lease, batch.appends, config.output.run_cap_bytes).await?;
+        let committed = store.commit_output(self.fence, batch.appends, config.output.run_cap_bytes).await?;
         let committed = committed.map_err(|Misplaced { stream, offset }| {
             CallError::failed_precondition(format!(
                 "a chunk of stream {} begins at offset {offset}, but the stream {} {}; open it again",
@@ -264,7 +280,7 @@ impl Session<'_> {
             ))
         })?;
         output.feed.committed(committed.last_sequence);
-        *output.intake.lock() += intake;
+        *output.counters.lock() += counters;
         self.reply(output_down::Message::Committed(batch.sequence)).await?;
         self.await_sealing(committed.recent_bytes, batch.bytes).await
     }

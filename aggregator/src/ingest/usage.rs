@@ -13,25 +13,25 @@ use sidelight_proto::ingest::v1::{
 use sidelight_proto::time::now_ms;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
+use tokio_stream::wrappers::ReceiverStream;
 
-use super::{HELLO_TIMEOUT, Inbound, Ingest, admit, check_record, checks};
-use crate::model::caller::Caller;
-use crate::model::error::{CallError, StoreError};
-use crate::model::time::{MAX_TIME_MS, MAX_WINDOW_MS, Span};
-use crate::state::live::{Agent, Pending, SharedAgent};
-use crate::state::pace;
-use crate::store::agents::{Lease, UsageStart};
+use super::{HELLO_TIMEOUT, Ingest, Messages, REPLY_QUEUE, admit, check_record, checks};
+use crate::model::{CallError, Caller, MAX_TIME_MS, MAX_WINDOW_MS, Span, StoreError};
+use crate::state::live::Pending;
+use crate::state::{Agent, SharedAgent, commit_schedule};
+use crate::store::FencingToken;
+use crate::store::agents::UsageStart;
 
-/// Live runs' tallies are saved this often. A restart adds up the batches since.
-const TALLY_EVERY_MS: i64 = 30_000;
+/// Live runs' lifetime totals are saved this often. A restart adds up the batches since.
+const SAVE_LIFETIMES_EVERY_MS: i64 = 30_000;
 /// After a run starts or ends, a scheduler may be waiting for the agent to report past that moment.
 /// So for this long its sidecar is not asked to hold batches.
-const PROMPT_AFTER_NEWS: Duration = Duration::from_secs(5);
+const NO_HOLD_AFTER_UPDATE: Duration = Duration::from_secs(5);
 /// Batches that were held together arrive within this time of one another.
-const REST_OF_PIECE: Duration = Duration::from_millis(5);
-/// An agent that was asked to hold batches gets this long past its turn to send them.
-const LATE_PIECE: Duration = Duration::from_millis(500);
-/// A backlog is committed without waiting for its turn, in pieces of about this size at most.
+const HELD_BATCHES_SPREAD: Duration = Duration::from_millis(5);
+/// An agent that was asked to hold batches gets this long past its slot to send them.
+const HELD_BATCHES_GRACE: Duration = Duration::from_millis(500);
+/// A backlog is committed without waiting for its slot, in pieces of about this size at most.
 const COMMIT_BYTES: usize = 64 << 10;
 const COMMIT_RUNS: usize = 200;
 /// So many batches are a backlog. It is half of what a sidecar sends unacknowledged.
@@ -45,22 +45,40 @@ type Replies = mpsc::Sender<Result<Box<UsageDown>, CallError>>;
 struct Session<'a> {
     service: &'a Ingest,
     agent: SharedAgent,
-    lease: Lease,
+    fence: FencingToken,
     pending: Pending,
     committed: u64,
     /// The stored span of reports that the last commit extended.
     reported: Option<Span>,
-    tallied_ms: i64,
-    /// When news of a run last came.
-    news_at: Instant,
+    lifetimes_saved_ms: i64,
+    /// When an update of a run last came.
+    updated_at: Instant,
     /// A commit has failed, so memory and the store may differ.
     has_failed: bool,
 }
 
-pub(super) async fn receive(
+impl Ingest {
+    pub(crate) fn push_usage(
+        self: &Arc<Self>,
+        caller: Caller,
+        inbound: Messages<UsageUp>,
+    ) -> Result<Messages<UsageDown>, CallError> {
+        let (replies, outbound) = mpsc::channel(REPLY_QUEUE);
+        let (service, stream_guard) = (self.clone(), self.peers.stream_guard()?);
+        // A task of its own, so that a dropped connection cannot cut a commit short.
+        self.tasks.spawn(async move {
+            if let Err(error) = receive(&service, &caller, inbound, &replies).await {
+                let _ = replies.try_send(Err(error));
+            }
+        });
+        Ok(stream_guard.hold(ReceiverStream::new(outbound).map_ok(|reply| *reply)))
+    }
+}
+
+async fn receive(
     service: &Ingest,
     caller: &Caller,
-    mut inbound: Inbound<UsageUp>,
+    mut inbound: Messages<UsageUp>,
     replies: &Replies,
 ) -> Result<(), CallError> {
     // Boxed, so that an open stream does not carry the size of its opening and closing.
@@ -74,28 +92,28 @@ pub(super) async fn receive(
     outcome
 }
 
-/// Takes the agent in memory from its older stream, or from the store if memory may differ from that.
+/// Fences the older stream and reuses its agent in memory, or loads the agent if memory and the store may differ.
 async fn take_over(service: &Ingest, start: &UsageStart, state_id: &str) -> Result<SharedAgent, StoreError> {
-    let (lease, known) = (start.lease, service.live.by_row(start.lease.agent));
+    let (fence, known) = (start.fence, service.live.by_row(start.fence.agent));
     let mut contested_ms = None;
     if let Some(known) = &known {
         let mut agent = known.lock();
-        if agent.epoch > lease.epoch {
+        if agent.epoch > fence.epoch {
             return Err(StoreError::Fenced);
         }
         let is_rival = agent.connection.is_some() && agent.progress.state_id != state_id;
         contested_ms = if is_rival { Some(now_ms()) } else { agent.contested_ms };
         let is_current = !agent.uncommitted && start.replaced_agents.is_empty() && !service.store.is_shared();
         // From here on the older stream, if any, can change nothing in memory.
-        (agent.epoch, agent.followed, agent.contested_ms) = (lease.epoch, None, contested_ms);
-        agent.connection = is_current.then_some(lease.epoch);
+        (agent.epoch, agent.replica, agent.contested_ms) = (fence.epoch, None, contested_ms);
+        agent.connection = is_current.then_some(fence.epoch);
         if is_current {
             return Ok(known.clone());
         }
     }
-    let stored = service.store.load_agent(lease.agent, MAX_WINDOW_MS).await?;
-    let stored = stored.filter(|stored| stored.epoch == lease.epoch).ok_or(StoreError::Fenced)?;
-    let agent = Agent { connection: Some(lease.epoch), contested_ms, ..Agent::restore(stored) };
+    let stored = service.store.load_agent(fence.agent, MAX_WINDOW_MS).await?;
+    let stored = stored.filter(|stored| stored.epoch == fence.epoch).ok_or(StoreError::Fenced)?;
+    let agent = Agent { connection: Some(fence.epoch), contested_ms, ..Agent::restore(stored) };
     service.live.insert(agent).ok_or(StoreError::Fenced)
 }
 
@@ -103,7 +121,7 @@ impl<'a> Session<'a> {
     async fn open(
         service: &'a Ingest,
         caller: &Caller,
-        inbound: &mut Inbound<UsageUp>,
+        inbound: &mut Messages<UsageUp>,
     ) -> Result<(Self, UsageWelcome), CallError> {
         let first = service
             .shutdown
@@ -118,7 +136,7 @@ impl<'a> Session<'a> {
         previous_agent_ids.truncate(MAX_PREVIOUS_IDS);
         let start = service.store.start_usage(identity.clone(), previous_agent_ids).await?;
         start.replaced_agents.iter().for_each(|row| service.live.remove(*row));
-        service.troubles.clear(&identity.state_id);
+        service.trouble_reports.clear(&identity.state_id);
 
         let agent = take_over(service, &start, &identity.state_id).await?;
         let newest_time_ms = {
@@ -128,19 +146,19 @@ impl<'a> Session<'a> {
             agent.progress.interval_ms = interval_ms.max(1);
             agent.progress.described_until_ms
         };
-        let UsageStart { lease, committed, live_container_ids, .. } = start;
+        let UsageStart { fence, committed, live_container_ids, .. } = start;
         let pending = Pending::after(committed, identity.state_id);
         // Spread out, so that agents that connected together do not all save together.
-        let tallied_ms = now - fastrand::i64(0..TALLY_EVERY_MS);
+        let lifetimes_saved_ms = now - fastrand::i64(0..SAVE_LIFETIMES_EVERY_MS);
         let mut session = Self {
             service,
             agent,
-            lease,
+            fence,
             pending,
             committed,
             reported: None,
-            tallied_ms,
-            news_at: Instant::now(),
+            lifetimes_saved_ms,
+            updated_at: Instant::now(),
             has_failed: false,
         };
         if let Err(error) = session.take_missing(runs).await {
@@ -153,14 +171,14 @@ impl<'a> Session<'a> {
     /// Stores those of the hello's runs that the store lacks, or whose end it lacks.
     async fn take_missing(&mut self, mut runs: Vec<RunRecord>) -> Result<(), StoreError> {
         runs.retain_mut(check_record);
-        self.recall(&runs).await?;
+        self.load_stored_runs(&runs).await?;
         {
             let mut agent = self.agent.lock();
             runs.retain(|record| {
                 let known = agent.runs.get(&run_key(&record.container_id));
                 known.is_none_or(|known| known.run.is_live() && record.end.is_some())
             });
-            if runs.is_empty() || agent.connection != Some(self.lease.epoch) {
+            if runs.is_empty() || agent.connection != Some(self.fence.epoch) {
                 return Ok(());
             }
             agent.uncommitted = true;
@@ -172,7 +190,7 @@ impl<'a> Session<'a> {
     async fn serve(
         &mut self,
         welcome: UsageWelcome,
-        inbound: &mut Inbound<UsageUp>,
+        inbound: &mut Messages<UsageUp>,
         replies: &Replies,
     ) -> Result<(), CallError> {
         // A token of its own, as all who wait on one share a lock.
@@ -182,24 +200,26 @@ impl<'a> Session<'a> {
         let mut commit_time = Duration::ZERO;
         loop {
             let agents = self.service.live.count();
-            let wait = pace::wait(agents, self.lease.agent, now_ms());
+            let wait = commit_schedule::wait(agents, self.fence.agent, now_ms());
             // After a slow commit, samples have been held for long enough already.
-            if self.news_at.elapsed() > PROMPT_AFTER_NEWS && commit_time < pace::period(agents) / 2 {
+            if self.updated_at.elapsed() > NO_HOLD_AFTER_UPDATE
+                && commit_time < commit_schedule::period(agents) / 2
+            {
                 reply.hold_ms = wait.map_or(0, |wait| wait.as_millis() as u32);
             }
-            let (turn, is_held) = (wait.map(|wait| Instant::now() + wait), reply.hold_ms > 0);
+            let (commit_at, is_held) = (wait.map(|wait| Instant::now() + wait), reply.hold_ms > 0);
             let exchange = async {
                 let Ok(()) = replies.send(Ok(reply.into())).await else { return Ok(None) };
-                self.take_batches(inbound, turn, is_held).await
+                self.take_batches(inbound, commit_at, is_held).await
             };
-            let is_paced = tokio::select! {
+            let waited_for_slot = tokio::select! {
                 biased;
                 outcome = exchange => outcome?,
                 () = &mut stopping => return Err(StoreError::Closed.into()),
             };
-            let Some(is_paced) = is_paced else { return Ok(()) };
+            let Some(waited_for_slot) = waited_for_slot else { return Ok(()) };
             let began = Instant::now();
-            Box::pin(self.commit(is_paced)).await?;
+            Box::pin(self.commit(waited_for_slot)).await?;
             (reply, commit_time) = (self.acknowledgement(), began.elapsed());
             if shutdown.is_cancelled() {
                 let _ = replies.try_send(Ok(reply.into()));
@@ -212,30 +232,30 @@ impl<'a> Session<'a> {
         UsageDown { message: Some(usage_down::Message::Committed(self.committed)), hold_ms: 0 }
     }
 
-    /// Applies batches until it is time to commit, and says whether that is because the agent's turn
+    /// Applies batches until it is time to commit, and says whether that is because the agent's slot
     /// has come. Nothing if the stream has ended.
     async fn take_batches(
         &mut self,
-        inbound: &mut Inbound<UsageUp>,
-        turn: Option<Instant>,
+        inbound: &mut Messages<UsageUp>,
+        commit_at: Option<Instant>,
         is_held: bool,
     ) -> Result<Option<bool>, CallError> {
         let mut next = inbound.next().await;
-        let Some(turn) = turn else {
-            return self.take_waiting(next, inbound).await;
+        let Some(commit_at) = commit_at else {
+            return self.drain_ready(next, inbound).await;
         };
         // A batch can cross the request to hold. If it were committed without the held ones, they would
         // cross the next request, and the agent would stay a whole period behind. A piece can also come in parts.
-        let mut due = pin!(sleep_until(if is_held { turn + LATE_PIECE } else { turn }));
-        let mut has_turn = false;
-        while self.take(next).await? {
-            if !has_turn && Instant::now() >= turn && (!is_held || self.has_newest_batch()) {
-                has_turn = true;
-                due.as_mut().reset(Instant::now() + REST_OF_PIECE);
+        let mut due = pin!(sleep_until(if is_held { commit_at + HELD_BATCHES_GRACE } else { commit_at }));
+        let mut is_due = false;
+        while self.handle_message(next).await? {
+            if !is_due && Instant::now() >= commit_at && (!is_held || self.has_newest_batch()) {
+                is_due = true;
+                due.as_mut().reset(Instant::now() + HELD_BATCHES_SPREAD);
             }
-            if self.pending.has_news() || self.pending.batches >= BACKLOG_BATCHES || self.is_full() {
+            if self.pending.has_updates() || self.pending.batches >= BACKLOG_BATCHES || self.is_full() {
                 let Some(next) = inbound.next().now_or_never() else { return Ok(Some(false)) };
-                return self.take_waiting(next, inbound).await;
+                return self.drain_ready(next, inbound).await;
             }
             next = tokio::select! {
                 biased;
@@ -246,19 +266,19 @@ impl<'a> Session<'a> {
         Ok(None)
     }
 
-    /// Whether the sidecar can hardly have made a batch after the last that has come.
+    /// Whether the last batch is at most 1.25 sample intervals old, so that no newer one is likely to be held.
     fn has_newest_batch(&self) -> bool {
         let progress = &self.agent.lock().progress;
         now_ms() - progress.heard_ms <= i64::from(progress.interval_ms) * 5 / 4
     }
 
     /// Applies a message, and those that have arrived behind it.
-    async fn take_waiting(
+    async fn drain_ready(
         &mut self,
         mut next: Option<Result<UsageUp, CallError>>,
-        inbound: &mut Inbound<UsageUp>,
+        inbound: &mut Messages<UsageUp>,
     ) -> Result<Option<bool>, CallError> {
-        while self.take(next).await? {
+        while self.handle_message(next).await? {
             match if self.is_full() { None } else { inbound.next().now_or_never() } {
                 Some(behind) => next = behind,
                 None => return Ok(Some(false)),
@@ -275,15 +295,15 @@ impl<'a> Session<'a> {
     }
 
     /// Applies the stream's next message. False at its end.
-    async fn take(&mut self, next: Option<Result<UsageUp, CallError>>) -> Result<bool, CallError> {
+    async fn handle_message(&mut self, next: Option<Result<UsageUp, CallError>>) -> Result<bool, CallError> {
         let Some(UsageUp { message }) = next.transpose()? else { return Ok(false) };
         let Some(usage_up::Message::Batch(mut batch)) = message else {
             return Err(CallError::invalid_argument("only batches may follow the hello"));
         };
         checks::check_batch(&mut batch);
         if !batch.runs.is_empty() {
-            self.news_at = Instant::now();
-            Box::pin(self.recall(&batch.runs)).await?;
+            self.updated_at = Instant::now();
+            Box::pin(self.load_stored_runs(&batch.runs)).await?;
         }
         self.apply(batch)?;
         Ok(true)
@@ -291,7 +311,7 @@ impl<'a> Session<'a> {
 
     fn apply(&mut self, batch: UsageBatch) -> Result<(), StoreError> {
         let mut agent = self.agent.lock();
-        if agent.connection != Some(self.lease.epoch) {
+        if agent.connection != Some(self.fence.epoch) {
             return Err(StoreError::Fenced);
         }
         self.pending.batches += 1;
@@ -304,7 +324,7 @@ impl<'a> Session<'a> {
     }
 
     /// Loads the stored runs that these records are about, so that none is begun a second time.
-    async fn recall(&self, records: &[RunRecord]) -> Result<(), StoreError> {
+    async fn load_stored_runs(&self, records: &[RunRecord]) -> Result<(), StoreError> {
         let mut keys: HashSet<u64> = records.iter().map(|record| run_key(&record.container_id)).collect();
         {
             let agent = self.agent.lock();
@@ -313,43 +333,45 @@ impl<'a> Session<'a> {
         let runs = self.service.store.runs_to_resume(keys.into_iter().collect()).await?;
         let mut agent = self.agent.lock();
         self.service.foreign_runs.note(&agent, &runs);
-        agent.recall(runs);
+        agent.load_stored_runs(runs);
         Ok(())
     }
 
-    async fn commit(&mut self, is_paced: bool) -> Result<(), StoreError> {
+    async fn commit(&mut self, waited_for_slot: bool) -> Result<(), StoreError> {
         let (now, sequence) = (now_ms(), self.pending.sequence);
         let next = Pending::after(sequence, self.pending.state_id.clone());
         let pending = std::mem::replace(&mut self.pending, next);
         let (commit, receipt) = {
             let agent = self.agent.lock();
-            if agent.epoch != self.lease.epoch {
+            if agent.epoch != self.fence.epoch {
                 return Err(StoreError::Fenced);
             }
-            let (mut commit, receipt) = agent.prepare(pending, self.lease, self.service.store.is_shared());
-            // With the last tallies saved, an agent's batches can be sealed even if it never returns.
-            if agent.connection.is_none() || !(0..TALLY_EVERY_MS).contains(&(now - self.tallied_ms)) {
-                (commit.tallies, self.tallied_ms) = (Some(agent.tallies()), now);
+            let (mut commit, receipt) = agent.prepare(pending, self.fence, self.service.store.is_shared());
+            // With the last totals saved, an agent's batches can be sealed even if it never returns.
+            if agent.connection.is_none()
+                || !(0..SAVE_LIFETIMES_EVERY_MS).contains(&(now - self.lifetimes_saved_ms))
+            {
+                (commit.lifetimes, self.lifetimes_saved_ms) = (Some(agent.lifetimes()), now);
             }
-            self.service.overview.note(&agent);
+            self.service.usage_cache.note(&agent);
             commit.reports.stored.clone_from(&self.reported);
             (Box::new(commit), receipt)
         };
-        let news: Vec<_> = commit.runs.iter().map(|(record, _)| Arc::new(record.clone())).collect();
+        let updates: Vec<_> = commit.runs.iter().map(|(record, _)| Arc::new(record.clone())).collect();
         self.has_failed = true;
-        self.reported = self.service.committer.commit(commit, is_paced).await?;
+        self.reported = self.service.committer.commit(commit, waited_for_slot).await?;
         (self.committed, self.has_failed) = (sequence, false);
         let mut agent = self.agent.lock();
-        if agent.epoch == self.lease.epoch {
+        if agent.epoch == self.fence.epoch {
             agent.confirm(receipt);
         }
         drop(agent);
-        news.into_iter().for_each(|record| self.service.live.announce(record));
+        updates.into_iter().for_each(|record| self.service.live.announce(record));
         Ok(())
     }
 
     async fn close(&mut self) {
-        let was_ours = self.agent.lock().connection.take_if(|epoch| *epoch == self.lease.epoch).is_some();
+        let was_ours = self.agent.lock().connection.take_if(|epoch| *epoch == self.fence.epoch).is_some();
         if was_ours && !self.has_failed {
             let _ = self.commit(false).await;
         }

@@ -8,7 +8,7 @@ use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{self, DiagnoseRequest, GetUsageRequest, ListRunsRequest, Severity};
 use tonic::Code;
 
-use crate::model::finding::finding;
+use crate::model::finding;
 use crate::testing::*;
 
 async fn runs(server: &TestServer) -> Vec<v1::Run> {
@@ -175,14 +175,14 @@ async fn doubtful_figures_are_explained() {
     let server = TestServer::start().await;
     assert_eq!(finding_codes(&server).await, ["no-agents"]);
 
-    let refused = finding(Severity::Error, "refused", "No.".into(), "Ask nicely.");
+    let refused = finding::error("refused", "No.", "Ask nicely.");
     let report = TroubleReport { identity: Some(identity("s0")), findings: vec![refused] };
     IngestServiceClient::new(server.channel().await).report_trouble(report).await.unwrap();
     assert_eq!(finding_codes(&server).await, ["refused"]);
 
     let late = now_ms() - 60_000;
     let mut sidecar = server.sidecar_with(UsageHello { time_ms: late, ..hello("s0") }).await;
-    let own = finding(Severity::Info, "own", "Something.".into(), "Nothing.");
+    let own = finding::new(Severity::Info, "own", "Something.", "Nothing.");
     let status = Some(AgentStatus { findings: vec![own], dropped_runs: 2, ..Default::default() });
     let unmeasured = command_run("s0", "web", "t", "c", late - 60_000);
     sidecar.send_batch(UsageBatch { status, ..batch(late, vec![unmeasured], vec![]) }).await.unwrap();
@@ -191,7 +191,7 @@ async fn doubtful_figures_are_explained() {
         ["containers-unmeasured", "clock-skew", "spool-overflowed", "own"]
     );
 
-    let same = finding(Severity::Error, "containers-unmeasured", "1 running.".into(), "Look.");
+    let same = finding::error("containers-unmeasured", "1 running.", "Look.");
     let status = Some(AgentStatus { findings: vec![same], ..Default::default() });
     sidecar.send_batch(UsageBatch { status, ..batch(late, vec![], vec![]) }).await.unwrap();
     assert_eq!(finding_codes(&server).await, ["containers-unmeasured", "clock-skew"]);

@@ -8,11 +8,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::compactor::Compactor;
-use super::history;
-use crate::model::disk_space::{MIB, Reading};
+use super::{Compactor, history};
+use crate::model::{DiskUsage, MIB, Result};
 use crate::state::disk::State;
-use crate::store::Result;
 
 /// History's blocks are many and grow slowly, so they are added up only this often.
 const COUNT_HISTORY_EVERY: Duration = Duration::from_secs(3);
@@ -27,7 +25,7 @@ pub(crate) async fn measure(service: &Compactor) -> Result<()> {
     if before.marked_at.is_none_or(|at| at.elapsed() >= MARK_EVERY) {
         store.leave_mark().await;
         let mut state = disk.0.lock();
-        (state.marked_at, state.has_gone_back) = (Some(Instant::now()), store.has_gone_back());
+        (state.marked_at, state.is_rolled_back) = (Some(Instant::now()), store.is_rolled_back());
     }
     let (counted_at, history_bytes) = match before.history_bytes {
         Some(counted) if counted.0.elapsed() < COUNT_HISTORY_EVERY => counted,
@@ -35,7 +33,7 @@ pub(crate) async fn measure(service: &Compactor) -> Result<()> {
     };
     let output = store.output_state().await?;
     let directory_bytes = space.database_bytes + history_bytes + output.sealed_bytes;
-    let reading = Reading {
+    let reading = DiskUsage {
         budget_bytes: config.history.disk_budget_bytes,
         disk_bytes: space.disk_bytes,
         free_bytes: space.free_bytes,
@@ -59,7 +57,7 @@ pub(crate) async fn measure(service: &Compactor) -> Result<()> {
 /// If room is short, gives back what the database can spare, and then cuts history to the budget.
 pub(crate) async fn make_room(service: &Arc<Compactor>) {
     let State { reading, failed_at, .. } = *service.disk.0.lock();
-    let Some(reading) = reading.filter(Reading::is_short_of_room) else { return };
+    let Some(reading) = reading.filter(DiskUsage::is_short_of_room) else { return };
     if failed_at.is_some_and(|at| at.elapsed() < RETRY_PAUSE) {
         return;
     }
@@ -67,10 +65,10 @@ pub(crate) async fn make_room(service: &Arc<Compactor>) {
         tracing::warn!(%error, "cannot make room in the data directory; trying again shortly");
     }
     let mut state = service.disk.0.lock();
-    state.failed_at = state.reading.filter(Reading::is_short_of_room).map(|_| Instant::now());
+    state.failed_at = state.reading.filter(DiskUsage::is_short_of_room).map(|_| Instant::now());
 }
 
-async fn shrink(service: &Arc<Compactor>, reading: Reading) -> Result<()> {
+async fn shrink(service: &Arc<Compactor>, reading: DiskUsage) -> Result<()> {
     // A log of the usual size stays, since commits can reuse it on a disk that others have filled.
     if reading.log_bytes > reading.buffer_bytes() + MIB {
         service.store.empty_log().await?;

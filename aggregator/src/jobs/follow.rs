@@ -6,13 +6,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio_util::sync::CancellationToken;
-
 use crate::codec::usage_change::Changes;
-use crate::model::time::MAX_WINDOW_MS;
-use crate::state::live::{Agent, Live};
-use crate::state::overview::Overview;
-use crate::store::{Result, Store};
+use crate::model::{MAX_WINDOW_MS, Result};
+use crate::state::{Agent, Live, UsageCache};
+use crate::store::Store;
 
 const POLL: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(500);
@@ -24,29 +21,25 @@ const KEEP: Duration = Duration::from_secs(60);
 pub(crate) struct PeerFollower {
     pub(crate) store: Store,
     pub(crate) live: Arc<Live>,
-    pub(crate) overview: Arc<Overview>,
-    pub(crate) shutdown: CancellationToken,
+    pub(crate) usage_cache: Arc<UsageCache>,
 }
 
-pub(crate) async fn follow(service: Arc<PeerFollower>) {
+pub(crate) async fn follow(service: PeerFollower) {
     let mut position = service.live.restored_change;
     let mut to_drop = (Instant::now(), position);
-    let forever = async {
-        loop {
-            let wait = match catch_up(&service, &mut position).await {
-                Ok(()) => POLL,
-                Err(error) => {
-                    tracing::debug!(%error, "cannot follow the other aggregators");
-                    RETRY
-                }
-            };
-            if to_drop.0.elapsed() > KEEP && service.store.drop_changes_before(to_drop.1).await.is_ok() {
-                to_drop = (Instant::now(), position);
+    loop {
+        let wait = match catch_up(&service, &mut position).await {
+            Ok(()) => POLL,
+            Err(error) => {
+                tracing::debug!(%error, "cannot follow the other aggregators");
+                RETRY
             }
-            tokio::time::sleep(wait).await;
+        };
+        if to_drop.0.elapsed() > KEEP && service.store.drop_changes_before(to_drop.1).await.is_ok() {
+            to_drop = (Instant::now(), position);
         }
-    };
-    service.shutdown.run_until_cancelled(forever).await;
+        tokio::time::sleep(wait).await;
+    }
 }
 
 async fn catch_up(service: &PeerFollower, position: &mut i64) -> Result<()> {
@@ -73,20 +66,20 @@ async fn apply(service: &PeerFollower, number: i64, changes: Changes) -> Result<
     let live = &service.live;
     changes.dropped_agents.iter().for_each(|row| live.remove_unless_connected_here(*row));
     for change in &changes.commits {
-        let is_usable = |agent: &Agent| agent.followed.is_some() || agent.epoch > change.epoch;
+        let is_usable = |agent: &Agent| agent.replica.is_some() || agent.epoch > change.epoch;
         if !live.by_row(change.agent).is_some_and(|agent| is_usable(&agent.lock()))
             && let Some(stored) = service.store.load_agent(change.agent, MAX_WINDOW_MS).await?
         {
-            live.insert_followed(stored);
+            live.insert_replica(stored);
         }
     }
     for change in changes.commits {
         if let Some(agent) = live.by_row(change.agent) {
             let mut agent = agent.lock();
             agent.follow(number, &change);
-            service.overview.note(&agent);
+            service.usage_cache.note(&agent);
         }
-        change.news.into_iter().for_each(|record| live.announce(Arc::new(record)));
+        change.updates.into_iter().for_each(|record| live.announce(Arc::new(record)));
     }
     changes.amendments.into_iter().for_each(|record| live.amend(record));
     Ok(())

@@ -1,22 +1,17 @@
 //! Keeps this aggregator's row in the database alive, and with it the duties that it holds.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
-use crate::model::config::Config;
-use crate::state::cluster::Cluster;
-use crate::state::findings::{self, Findings};
-use crate::state::fleet::{Fleet, FleetState, LIFE, Membership, no_answer};
-use crate::state::output::Output;
-use crate::store::duties::Duty;
+use crate::model::{Config, Result};
+use crate::state::peers::{MEMBER_TTL, Membership, PeersState, no_answer};
+use crate::state::{Cluster, Findings, Output, Peers, findings};
 use crate::store::members::Beat;
-use crate::store::{Result, Store};
+use crate::store::{Duty, Store};
 
 const BEAT_EVERY: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
@@ -29,53 +24,36 @@ const TAKEN_FOR_DEAD: &str = "the others took this aggregator for dead";
 pub(crate) struct Heartbeat {
     pub(crate) config: Arc<Config>,
     pub(crate) store: Store,
-    pub(crate) fleet: Arc<Fleet>,
+    pub(crate) peers: Arc<Peers>,
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) output: Arc<Output>,
     pub(crate) findings: Arc<Findings>,
-    pub(crate) shutdown: CancellationToken,
-    pub(crate) tasks: TaskTracker,
+    /// Its row in the database, once it has joined.
+    pub(crate) member: Mutex<Option<i64>>,
 }
 
-/// Returns once the first try to join has come to something.
-pub(crate) async fn start(service: &Arc<Heartbeat>, address: SocketAddr) {
-    if !service.store.is_shared() {
-        return;
-    }
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let mut heart = Heart { service: service.clone(), name: format!("{host}:{}", address.port()), id: None };
-    service.tasks.spawn(async move {
-        heart.service.shutdown.clone().run_until_cancelled(heart.run()).await;
-        // The others need not wait for its life to run out.
-        if let Some(id) = heart.id {
-            let _ = timeout(LEAVE_TIMEOUT, heart.service.store.leave(id)).await;
+impl Heartbeat {
+    pub(crate) async fn run(self, port: u16, shutdown: CancellationToken) {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        shutdown.run_until_cancelled(self.stay_joined(format!("{host}:{port}"))).await;
+        // The others need not wait for its membership to expire.
+        if let Some(id) = self.member.into_inner() {
+            let _ = timeout(LEAVE_TIMEOUT, self.store.leave(id)).await;
         }
-    });
-    let mut state = service.fleet.0.subscribe();
-    let _ = timeout(LIFE, state.wait_for(|state| !matches!(state, FleetState::Joining))).await;
-}
+    }
 
-struct Heart {
-    service: Arc<Heartbeat>,
-    name: String,
-    id: Option<i64>,
-}
-
-impl Heart {
-    async fn run(&mut self) {
+    async fn stay_joined(&self, name: String) {
         loop {
-            let (ended, settings) = (CancellationToken::new(), findings::settings_hash(&self.service.config));
-            let cause = match self.service.store.join(self.name.clone(), settings, LIFE, self.id).await {
+            let (ended, settings) = (CancellationToken::new(), findings::settings_hash(&self.config));
+            let earlier = *self.member.lock();
+            let cause = match self.store.join(name.clone(), settings, MEMBER_TTL, earlier).await {
                 Ok(id) => {
-                    self.id = Some(id);
+                    *self.member.lock() = Some(id);
                     self.keep_alive(id, &ended).await
                 }
                 Err(error) => error.to_string(),
             };
-            if !matches!(
-                self.service.fleet.0.send_replace(FleetState::Away(cause.clone())),
-                FleetState::Away(_)
-            ) {
+            if !matches!(self.peers.set(PeersState::Away(cause.clone())), PeersState::Away(_)) {
                 tracing::error!(%cause, "cannot use the shared database; sidecars turn elsewhere or hold their data");
             }
             ended.cancel();
@@ -85,47 +63,43 @@ impl Heart {
 
     /// Goes on until the membership is over, and says why it is.
     async fn keep_alive(&self, id: i64, ended: &CancellationToken) -> String {
-        let until = Mutex::new(Instant::now() + LIFE);
+        let until = Mutex::new(Instant::now() + MEMBER_TTL);
         tokio::select! {
-            cause = self.prolong(id, &until) => cause,
+            cause = self.renew(id, &until) => cause,
             cause = self.beat(id, &until, ended) => cause,
         }
     }
 
-    async fn prolong(&self, id: i64, until: &Mutex<Instant>) -> String {
-        let pulse = match self.service.store.pulse() {
-            Ok(pulse) => pulse,
+    async fn renew(&self, id: i64, until: &Mutex<Instant>) -> String {
+        let lease_renewer = match self.store.lease_renewer() {
+            Ok(lease_renewer) => lease_renewer,
             Err(error) => return error.to_string(),
         };
         loop {
             let (sent, deadline) = (Instant::now(), *until.lock());
-            match timeout_at(deadline, retry(|| pulse.prolong(id, LIFE))).await {
-                Ok(Ok(true)) => *until.lock() = sent + LIFE,
+            match timeout_at(deadline, retry(|| lease_renewer.renew(id, MEMBER_TTL))).await {
+                Ok(Ok(true)) => *until.lock() = sent + MEMBER_TTL,
                 Ok(Ok(false)) => return TAKEN_FOR_DEAD.into(),
                 Ok(Err(error)) => return error.to_string(),
                 Err(_) => return no_answer(),
             }
-            self.service.fleet.0.send_modify(|state| {
-                if let FleetState::Member(membership) = state {
-                    membership.until = sent + LIFE;
-                }
-            });
+            self.peers.renew(sent + MEMBER_TTL);
             sleep(BEAT_EVERY).await;
         }
     }
 
-    /// Settles the duties, and exchanges news with the others.
+    /// Settles the duties, and exchanges notifications with the others.
     async fn beat(&self, id: i64, until: &Mutex<Instant>, ended: &CancellationToken) -> String {
-        let Heartbeat { store, fleet, output, .. } = &*self.service;
+        let Self { store, peers, output, .. } = self;
         let mut published = None;
         loop {
-            let findings = findings::to_publish(&self.service.findings);
-            let has_news = published.as_ref() != Some(&findings);
+            let findings = findings::to_publish(&self.findings);
+            let has_updates = published.as_ref() != Some(&findings);
             let beat = || {
                 store.beat(Beat {
                     member: id,
                     offers: Duty::ALL.into_iter().filter(|duty| self.can_do(*duty)).collect(),
-                    findings: has_news.then(|| findings.clone()),
+                    findings: has_updates.then(|| findings.clone()),
                     spent_relays: output.relay.take_spent(),
                 })
             };
@@ -137,7 +111,7 @@ impl Heart {
             published = Some(findings);
             let (duties, members) = (roster.duties.clone(), roster.members.len());
             let membership = Membership { id, until: *until.lock(), roster, ended: ended.clone() };
-            if !matches!(fleet.0.send_replace(FleetState::Member(membership)), FleetState::Member(before) if before.roster.duties == duties)
+            if !matches!(peers.set(PeersState::Member(membership)), PeersState::Member(before) if before.roster.duties == duties)
             {
                 tracing::info!(members, ?duties, "at work on the shared store");
             }
@@ -147,10 +121,10 @@ impl Heart {
 
     fn can_do(&self, duty: Duty) -> bool {
         match duty {
-            Duty::History | Duty::Output => self.service.store.blocks().failure().is_none(),
+            Duty::History | Duty::Output => self.store.blocks().failure().is_none(),
             Duty::Sums => true,
-            Duty::Endings => self.service.cluster.is_connected(),
-            Duty::Graphite => self.service.config.graphite.is_some(),
+            Duty::Endings => self.cluster.is_connected(),
+            Duty::Graphite => self.config.graphite.is_some(),
         }
     }
 }

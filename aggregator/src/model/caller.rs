@@ -46,13 +46,13 @@ impl FromStr for Right {
 
 /// The runs that a limited caller may see: those that match any of the values.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Reach {
+pub(crate) struct TokenScope {
     pub(crate) framework_ids: Vec<String>,
     pub(crate) principals: Vec<String>,
     pub(crate) roles: Vec<String>,
 }
 
-impl Reach {
+impl TokenScope {
     pub(crate) fn covers(&self, run: &RunRecord) -> bool {
         self.framework_ids.contains(&run.framework_id)
             || self.principals.contains(&run.principal)
@@ -65,7 +65,7 @@ impl Reach {
 pub(crate) struct Caller {
     pub(crate) rights: Vec<Right>,
     /// `None` sees every run.
-    pub(crate) reach: Option<Arc<Reach>>,
+    pub(crate) token_scope: Option<Arc<TokenScope>>,
     /// The only host that it may push for.
     pub(crate) host: Option<Arc<str>>,
     /// The hash of its token, by which its share of the limits is counted.
@@ -75,17 +75,11 @@ pub(crate) struct Caller {
 impl Caller {
     /// The aggregator itself, and everyone where there are no tokens.
     pub(crate) fn unlimited() -> Self {
-        Self { rights: Right::ALL.into(), reach: None, host: None, token: None }
+        Self { rights: Right::ALL.into(), token_scope: None, host: None, token: None }
     }
 
-    #[cfg(test)]
-    pub(crate) fn limited_to(framework_id: &str) -> Self {
-        let reach = Reach { framework_ids: vec![framework_id.into()], ..Reach::default() };
-        Self { reach: Some(reach.into()), token: Some(framework_id.into()), ..Self::unlimited() }
-    }
-
-    pub(crate) fn reach(&self) -> Option<Arc<Reach>> {
-        self.reach.clone()
+    pub(crate) fn token_scope(&self) -> Option<Arc<TokenScope>> {
+        self.token_scope.clone()
     }
 
     pub(crate) fn token(&self) -> Option<Arc<str>> {
@@ -112,7 +106,7 @@ impl Caller {
     }
 
     pub(crate) fn require_whole_cluster(&self) -> Result<(), CallError> {
-        match self.reach {
+        match self.token_scope {
             None => Ok(()),
             Some(_) => Err(CallError::permission_denied(
                 "this call is about the whole cluster, and this token is limited to some frameworks; use one that is not",

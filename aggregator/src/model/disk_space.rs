@@ -1,8 +1,8 @@
 //! What the data directory and its disk hold, and the limits that follow from that.
 
-use sidelight_proto::v1::{Finding, Severity};
+use sidelight_proto::v1::Finding;
 
-use super::finding::finding;
+use super::finding;
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const MAX_BUFFER_BYTES: u64 = 64 * MIB;
@@ -22,7 +22,7 @@ pub(crate) fn working_bytes(budget_bytes: u64) -> u64 {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Reading {
+pub(crate) struct DiskUsage {
     pub(crate) budget_bytes: u64,
     pub(crate) disk_bytes: u64,
     pub(crate) free_bytes: u64,
@@ -35,7 +35,7 @@ pub(crate) struct Reading {
     pub(crate) peak_output_bytes: u64,
 }
 
-impl Reading {
+impl DiskUsage {
     /// How large the directory could be, beside the disk's other files.
     fn room_bytes(&self) -> u64 {
         self.directory_bytes + self.free_bytes
@@ -78,7 +78,7 @@ impl Reading {
                  other files take the rest."
             );
             let remedy = "Delete other files, or enlarge the disk. The aggregator then goes on by itself.";
-            findings.push(finding(Severity::Error, "disk-full", problem, remedy));
+            findings.push(finding::error("disk-full", problem, remedy));
         }
         let is_filling = self.free_bytes < 2 * BUFFERS * self.buffer_bytes();
         if self.disk_bytes < self.budget_bytes || (is_filling && self.room_bytes() < self.budget_bytes) {
@@ -87,13 +87,13 @@ impl Reading {
                  Output and history expire early when the disk fills."
             );
             let remedy = "Lower --disk-budget, or give the data directory more disk.";
-            findings.push(finding(Severity::Warning, "disk-below-budget", problem, remedy));
+            findings.push(finding::warning("disk-below-budget", problem, remedy));
         }
         if self.directory_bytes > self.budget_bytes {
             let problem =
                 format!("The data directory takes {directory} MiB, over its disk budget of {budget} MiB.");
             let remedy = "If this lasts, raise --disk-budget, or keep less history or task output.";
-            findings.push(finding(Severity::Error, "over-disk-budget", problem, remedy));
+            findings.push(finding::error("over-disk-budget", problem, remedy));
         }
         findings
     }
@@ -104,8 +104,8 @@ mod tests {
     use super::*;
 
     /// A full disk of 1,600 MiB, on which the directory holds only output.
-    fn full(output_mib: u64, peak_mib: u64) -> Reading {
-        Reading {
+    fn full(output_mib: u64, peak_mib: u64) -> DiskUsage {
+        DiskUsage {
             budget_bytes: 50 << 30,
             disk_bytes: 1600 * MIB,
             free_bytes: 0,
@@ -132,9 +132,9 @@ mod tests {
 
     #[test]
     fn history_gives_way_when_it_fills_what_other_files_have_left() {
-        let nearly_full = Reading { free_bytes: 20 * MIB, ..full(700, 700) };
+        let nearly_full = DiskUsage { free_bytes: 20 * MIB, ..full(700, 700) };
         assert_eq!(nearly_full.usable_bytes(), 720 * MIB);
         assert!(nearly_full.is_near_budget());
-        assert!(!Reading { free_bytes: 320 * MIB, ..full(400, 400) }.is_near_budget());
+        assert!(!DiskUsage { free_bytes: 320 * MIB, ..full(400, 400) }.is_near_budget());
     }
 }

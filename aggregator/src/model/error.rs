@@ -11,11 +11,13 @@ impl From<StoreError> for Error {
     }
 }
 
-impl From<sidelight_proto::secret_file::FileError> for Error {
-    fn from(error: sidelight_proto::secret_file::FileError) -> Self {
+impl From<sidelight_common::secret_file::FileError> for Error {
+    fn from(error: sidelight_common::secret_file::FileError) -> Self {
         Self(error.to_string())
     }
 }
+
+pub(crate) type Result<T, E = StoreError> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum StoreError {
@@ -108,48 +110,28 @@ impl CallError {
     pub(crate) fn message(&self) -> &str {
         &self.message
     }
+}
 
-    pub(crate) fn cancelled(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::Cancelled, message)
-    }
+macro_rules! constructors {
+    ($($name:ident => $kind:ident,)*) => {
+        impl CallError {$(
+            pub(crate) fn $name(message: impl Into<String>) -> Self {
+                Self::new(ErrorKind::$kind, message)
+            }
+        )*}
+    };
+}
 
-    pub(crate) fn invalid_argument(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::InvalidArgument, message)
-    }
-
-    pub(crate) fn not_found(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::NotFound, message)
-    }
-
-    pub(crate) fn permission_denied(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::PermissionDenied, message)
-    }
-
-    pub(crate) fn resource_exhausted(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::ResourceExhausted, message)
-    }
-
-    pub(crate) fn failed_precondition(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::FailedPrecondition, message)
-    }
-
-    fn aborted(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::Aborted, message)
-    }
-
-    pub(crate) fn out_of_range(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::OutOfRange, message)
-    }
-
-    pub(crate) fn internal(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::Internal, message)
-    }
-
-    pub(crate) fn unavailable(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::Unavailable, message)
-    }
-
-    pub(crate) fn data_loss(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::DataLoss, message)
-    }
+constructors! {
+    aborted => Aborted,
+    cancelled => Cancelled,
+    data_loss => DataLoss,
+    failed_precondition => FailedPrecondition,
+    internal => Internal,
+    invalid_argument => InvalidArgument,
+    not_found => NotFound,
+    out_of_range => OutOfRange,
+    permission_denied => PermissionDenied,
+    resource_exhausted => ResourceExhausted,
+    unavailable => Unavailable,
 }

@@ -31,7 +31,7 @@ impl Family {
     pub(crate) fn new(runs: Vec<Run>) -> Self {
         let mut task_spans = Vec::new();
         for (index, run) in runs.iter().enumerate() {
-            let carrier = if run.tally.cpu_nanos.is_some() { index } else { 0 };
+            let carrier = if run.lifetime.cpu_nanos.is_some() { index } else { 0 };
             task_spans.extend(run.record.tasks.iter().map(|task| task_span(task, &runs[carrier])));
         }
         if task_spans.iter().all(|span| *span == (0..i64::MAX)) {

@@ -39,7 +39,7 @@ pub(crate) type GroupId<'a> = Vec<Cow<'a, str>>;
 pub(crate) struct Placement<'a> {
     pub(crate) group: GroupId<'a>,
     /// The position in the family of the run whose figures count.
-    pub(crate) carrier: usize,
+    pub(crate) measured_index: usize,
     /// That container also serves tasks outside the group.
     pub(crate) shared: bool,
     /// The run and task that the group is named after.
@@ -93,35 +93,37 @@ impl Grouping {
         family: &[&'a Run],
         since_ms: i64,
     ) -> Vec<Placement<'a>> {
-        let whole = |carrier: usize| {
-            let run = family[carrier];
-            Placement { group: self.group(run, None), carrier, shared: false, run, task: None }
+        let whole = |measured_index: usize| {
+            let run = family[measured_index];
+            Placement { group: self.group(run, None), measured_index, shared: false, run, task: None }
         };
         let by_task = self.needs_task() || selection.needs_task();
         if !by_task && selection.matches_run_fields(family[0]) {
             return vec![whole(0)];
         }
 
-        let carrier_of = |index: usize| if family[index].tally.cpu_nanos.is_some() { index } else { 0 };
+        let carrier_of = |index: usize| if family[index].lifetime.cpu_nanos.is_some() { index } else { 0 };
         let mut placements: Vec<Placement> = Vec::new();
         let mut tasks = Vec::new();
         for (index, &run) in family.iter().enumerate() {
             let selected = selection.matches_run_fields(run);
             for task in run.record.tasks.iter().filter(|task| ran_since(run, task, since_ms)) {
                 let group = (selected && selection.matches_task(task)).then(|| self.group(run, Some(task)));
-                let carrier = carrier_of(index);
+                let measured_index = carrier_of(index);
                 if let Some(group) = &group
-                    && !placements.iter().any(|placed| placed.carrier == carrier && placed.group == *group)
+                    && !placements
+                        .iter()
+                        .any(|placed| placed.measured_index == measured_index && placed.group == *group)
                 {
                     placements.push(Placement {
                         group: group.clone(),
-                        carrier,
+                        measured_index,
                         shared: false,
                         run,
                         task: Some(task),
                     });
                 }
-                tasks.push((carrier, group));
+                tasks.push((measured_index, group));
             }
         }
         if !selection.needs_task() && placements.is_empty() {
@@ -132,12 +134,12 @@ impl Grouping {
 
         let with_parent: Vec<GroupId> = placements
             .iter()
-            .filter(|placed| placed.carrier == 0)
+            .filter(|placed| placed.measured_index == 0)
             .map(|placed| placed.group.clone())
             .collect();
-        placements.retain(|placed| placed.carrier == 0 || !with_parent.contains(&placed.group));
+        placements.retain(|placed| placed.measured_index == 0 || !with_parent.contains(&placed.group));
         let is_one_task = self.dimensions.contains(&Dimension::Task) || !selection.selector.task.is_empty();
-        for placed in placements.iter_mut().filter(|placed| placed.carrier == 0) {
+        for placed in placements.iter_mut().filter(|placed| placed.measured_index == 0) {
             placed.shared = tasks.iter().any(|(_, group)| group.as_ref() != Some(&placed.group))
                 || (is_one_task && (placed.run.is_nested() || placed.run.record.tasks.len() > 1));
         }

@@ -43,7 +43,7 @@ impl Interval {
     }
 
     /// The interval as history takes it: no longer than [`MAX_LENGTH_MS`], with all its CPU time.
-    pub(crate) fn within_reach(self) -> Self {
+    pub(crate) fn clamp_length(self) -> Self {
         Self { length_ms: self.length_ms.min(MAX_LENGTH_MS).min(self.end_ms), ..self }
     }
 

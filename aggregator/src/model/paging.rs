@@ -29,18 +29,18 @@ pub(crate) fn fitting<'a, M: prost::Message + 'a>(
     items.into_iter().take(size).take_while(has_room).count()
 }
 
-/// Wraps the place where the next page begins.
-pub(crate) fn token(place: &impl Serialize) -> String {
-    URL_SAFE_NO_PAD.encode(serde_json::to_vec(place).unwrap_or_default())
+/// Wraps the position where the next page begins.
+pub(crate) fn token(position: &impl Serialize) -> String {
+    URL_SAFE_NO_PAD.encode(serde_json::to_vec(position).unwrap_or_default())
 }
 
 /// Unwraps a token. An empty one is the first page.
-pub(crate) fn place<T: DeserializeOwned>(token: &str) -> Result<Option<T>, CallError> {
+pub(crate) fn parse_token<T: DeserializeOwned>(token: &str) -> Result<Option<T>, CallError> {
     if token.is_empty() {
         return Ok(None);
     }
-    let place = URL_SAFE_NO_PAD.decode(token).ok().and_then(|json| serde_json::from_slice(&json).ok());
-    place.map(Some).ok_or_else(|| {
+    let position = URL_SAFE_NO_PAD.decode(token).ok().and_then(|json| serde_json::from_slice(&json).ok());
+    position.map(Some).ok_or_else(|| {
         CallError::invalid_argument(
             "page_token is not one of this call's; pass next_page_token unchanged, or none",
         )

@@ -1,11 +1,11 @@
-//! What is known of one run, and how news of it is merged in.
+//! What is known of one run, and how an update of it is merged in.
 
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{RunKind, RunRecord, TaskRecord};
 use sidelight_proto::time::from_ms;
 use sidelight_proto::v1::{self, CpuAccuracy};
 
-use super::tally::LifetimeUsage;
+use super::lifetime_usage::LifetimeUsage;
 
 /// A run carries its live tasks and this many ended ones. The store keeps them all.
 pub(crate) const TASKS_PER_RUN: usize = 100;
@@ -14,7 +14,7 @@ pub(crate) const TASKS_PER_RUN: usize = 100;
 pub(crate) struct Run {
     pub(crate) record: RunRecord,
     pub(crate) hostname: String,
-    pub(crate) tally: LifetimeUsage,
+    pub(crate) lifetime: LifetimeUsage,
 }
 
 impl Run {
@@ -56,7 +56,7 @@ impl Run {
     pub(crate) fn cpu_nanos(&self) -> Option<u64> {
         match self.record.end {
             Some(end) if end.cpu_exact && end.cpu_nanos.is_some() => end.cpu_nanos,
-            end => self.tally.cpu_nanos.max(end.and_then(|end| end.cpu_nanos)),
+            end => self.lifetime.cpu_nanos.max(end.and_then(|end| end.cpu_nanos)),
         }
     }
 
@@ -68,47 +68,49 @@ impl Run {
         }
     }
 
-    /// Merges news of this run. It returns false, and changes nothing, for news of another run
+    /// Merges an update of this run. It returns false, and changes nothing, for one of another run
     /// that has the same key, as an executor can choose the ids of its nested containers.
-    pub(crate) fn merge(&mut self, news: &RunRecord) -> bool {
+    pub(crate) fn merge(&mut self, update: &RunRecord) -> bool {
         let known = &mut self.record;
         let ids = [
-            (&known.container_id, &news.container_id),
-            (&known.agent_id, &news.agent_id),
-            (&known.framework_id, &news.framework_id),
+            (&known.container_id, &update.container_id),
+            (&known.agent_id, &update.agent_id),
+            (&known.framework_id, &update.framework_id),
         ];
-        if ids.iter().any(|(known, new)| !known.is_empty() && !new.is_empty() && known != new) {
+        let are_placed = !known.executor_id.is_empty() && !update.parent_container_id.is_empty();
+        let has_moved = are_placed && known.parent_container_id != update.parent_container_id;
+        if has_moved || ids.iter().any(|(known, new)| !known.is_empty() && !new.is_empty() && known != new) {
             return false;
         }
         for (known, new) in [
-            (&mut known.container_id, &news.container_id),
-            (&mut known.parent_container_id, &news.parent_container_id),
-            (&mut known.agent_id, &news.agent_id),
-            (&mut known.framework_id, &news.framework_id),
-            (&mut known.framework_name, &news.framework_name),
-            (&mut known.principal, &news.principal),
-            (&mut known.role, &news.role),
-            (&mut known.executor_id, &news.executor_id),
-            (&mut known.executor_name, &news.executor_name),
+            (&mut known.container_id, &update.container_id),
+            (&mut known.parent_container_id, &update.parent_container_id),
+            (&mut known.agent_id, &update.agent_id),
+            (&mut known.framework_id, &update.framework_id),
+            (&mut known.framework_name, &update.framework_name),
+            (&mut known.principal, &update.principal),
+            (&mut known.role, &update.role),
+            (&mut known.executor_id, &update.executor_id),
+            (&mut known.executor_name, &update.executor_name),
         ] {
             replace_unless_empty(known, new);
         }
-        replace_unless_empty(&mut known.kind, &news.kind);
-        replace_unless_empty(&mut known.source, &news.source);
-        replace_unless_empty(&mut known.allocation, &news.allocation);
-        if news.started_at_ms != 0 {
+        replace_unless_empty(&mut known.kind, &update.kind);
+        replace_unless_empty(&mut known.source, &update.source);
+        replace_unless_empty(&mut known.allocation, &update.allocation);
+        if update.started_at_ms != 0 {
             known.start_is_unknown =
-                news.start_is_unknown && (known.start_is_unknown || known.started_at_ms == 0);
+                update.start_is_unknown && (known.start_is_unknown || known.started_at_ms == 0);
         }
-        known.started_at_ms = earliest(known.started_at_ms, news.started_at_ms);
-        known.peak_total_bytes = known.peak_total_bytes.max(news.peak_total_bytes);
-        known.rejected_readings = known.rejected_readings.max(news.rejected_readings);
-        known.oom_killed |= news.oom_killed;
-        known.oom_unknown |= news.oom_unknown && known.end.is_none();
+        known.started_at_ms = earliest(known.started_at_ms, update.started_at_ms);
+        known.peak_total_bytes = known.peak_total_bytes.max(update.peak_total_bytes);
+        known.rejected_readings = known.rejected_readings.max(update.rejected_readings);
+        known.oom_killed |= update.oom_killed;
+        known.oom_unknown |= update.oom_unknown && known.end.is_none();
         if known.unmeasured_reason == 0 {
-            known.unmeasured_reason = news.unmeasured_reason;
+            known.unmeasured_reason = update.unmeasured_reason;
         }
-        if let Some(new) = news.end {
+        if let Some(new) = update.end {
             let end = known.end.get_or_insert(new);
             end.exit_code = end.exit_code.or(new.exit_code);
             if new.cpu_exact {
@@ -117,13 +119,13 @@ impl Run {
                 end.cpu_nanos = end.cpu_nanos.max(new.cpu_nanos);
             }
         }
-        self.merge_tasks(&news.tasks);
+        self.merge_tasks(&update.tasks);
         true
     }
 
-    fn merge_tasks(&mut self, news: &[TaskRecord]) {
+    fn merge_tasks(&mut self, update: &[TaskRecord]) {
         let tasks = &mut self.record.tasks;
-        for new in news {
+        for new in update {
             match tasks.iter_mut().find(|task| task.task_id == new.task_id) {
                 Some(task) => merge_task(task, new),
                 None => tasks.push(new.clone()),
@@ -142,13 +144,14 @@ impl Run {
     pub(crate) fn to_api(&self) -> v1::Run {
         let record = &self.record;
         let allocation = record.allocation.unwrap_or_default();
-        let allocated_cpus = self.tally.allocated_cpus.get().or(allocation.cpus);
-        let allocated_memory_bytes = self.tally.allocated_memory_bytes.get().or(allocation.memory_bytes);
+        let allocated_cpus = self.lifetime.allocated_cpus.get().or(allocation.cpus);
+        let allocated_memory_bytes = self.lifetime.allocated_memory_bytes.get().or(allocation.memory_bytes);
         let cpu_seconds = self.cpu_nanos().map(|nanos| nanos as f64 / 1e9);
-        let peak_rss_bytes = self.tally.peak_rss_bytes.map(|bytes| bytes as f64);
-        let mean_rss_bytes = self.tally.rss_bytes.get().or(peak_rss_bytes);
+        let peak_rss_bytes = self.lifetime.peak_rss_bytes.map(|bytes| bytes as f64);
+        let mean_rss_bytes = self.lifetime.rss_bytes.get().or(peak_rss_bytes);
         let life_seconds = (record.started_at_ms > 0 && !record.start_is_unknown).then(|| {
-            (self.ended_at_ms().unwrap_or(0).max(self.tally.sampled_until_ms()) - record.started_at_ms) as f64
+            (self.ended_at_ms().unwrap_or(0).max(self.lifetime.sampled_until_ms()) - record.started_at_ms)
+                as f64
                 / 1e3
         });
         v1::Run {
@@ -168,7 +171,7 @@ impl Run {
                 .map(task_to_api)
                 .collect(),
             cpu_seconds,
-            cpu_seconds_outside_history: (self.cpu_nanos().zip(self.tally.cpu_nanos_in_history()))
+            cpu_seconds_outside_history: (self.cpu_nanos().zip(self.lifetime.cpu_nanos_in_history()))
                 .map(|(all, in_history)| all.saturating_sub(in_history) as f64 / 1e9),
             cpu_accuracy: self.cpu_accuracy().into(),
             mean_rss_bytes,
@@ -182,8 +185,8 @@ impl Run {
             ),
             memory_percent_of_allocated: percent(mean_rss_bytes, allocated_memory_bytes),
             cpu_throttled_percent: percent(
-                Some(self.tally.cpu_throttled_periods as f64),
-                Some(self.tally.cpu_periods as f64),
+                Some(self.lifetime.cpu_throttled_periods as f64),
+                Some(self.lifetime.cpu_periods as f64),
             ),
             oom_killed: record.oom_killed,
             oom_unknown: record.oom_unknown && !record.oom_killed,
@@ -196,29 +199,29 @@ impl Run {
     }
 }
 
-/// Merges news of a task. An ended task stays ended unless its id was used for a later start.
-pub(crate) fn merge_task(known: &mut TaskRecord, news: &TaskRecord) {
+/// Merges an update of a task. An ended task stays ended unless its id was used for a later start.
+pub(crate) fn merge_task(known: &mut TaskRecord, update: &TaskRecord) {
     let had_ended = known.ended_at_ms != 0;
-    if had_ended && news.started_at_ms > known.ended_at_ms {
-        *known = news.clone();
+    if had_ended && update.started_at_ms > known.ended_at_ms {
+        *known = update.clone();
         return;
     }
-    replace_unless_empty(&mut known.name, &news.name);
-    replace_unless_empty(&mut known.app, &news.app);
-    replace_unless_empty(&mut known.labels, &news.labels);
-    known.started_at_ms = earliest(known.started_at_ms, news.started_at_ms);
-    if had_ended && news.ended_at_ms == 0 {
+    replace_unless_empty(&mut known.name, &update.name);
+    replace_unless_empty(&mut known.app, &update.app);
+    replace_unless_empty(&mut known.labels, &update.labels);
+    known.started_at_ms = earliest(known.started_at_ms, update.started_at_ms);
+    if had_ended && update.ended_at_ms == 0 {
         return;
     }
-    if !news.state.is_empty() && news.state != known.state {
+    if !update.state.is_empty() && update.state != known.state {
         // The reason and message explained the state before.
         (known.reason, known.message) = Default::default();
     }
-    replace_unless_empty(&mut known.state, &news.state);
-    replace_unless_empty(&mut known.reason, &news.reason);
-    replace_unless_empty(&mut known.message, &news.message);
-    replace_unless_empty(&mut known.exit_code, &news.exit_code);
-    known.ended_at_ms = earliest(known.ended_at_ms, news.ended_at_ms);
+    replace_unless_empty(&mut known.state, &update.state);
+    replace_unless_empty(&mut known.reason, &update.reason);
+    replace_unless_empty(&mut known.message, &update.message);
+    replace_unless_empty(&mut known.exit_code, &update.exit_code);
+    known.ended_at_ms = earliest(known.ended_at_ms, update.ended_at_ms);
 }
 
 pub(crate) fn task_to_api(task: &TaskRecord) -> v1::Task {
@@ -253,5 +256,27 @@ fn earliest(a: i64, b: i64) -> i64 {
 fn replace_unless_empty<T: Clone + Default + PartialEq>(known: &mut T, new: &T) {
     if *new != T::default() {
         known.clone_from(new);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_cannot_be_claimed_as_nested_in_another() {
+        let record = |parent: &str, role: &str| RunRecord {
+            container_id: "c".into(),
+            executor_id: "e".into(),
+            parent_container_id: parent.into(),
+            role: role.into(),
+            ..RunRecord::default()
+        };
+        for parent in ["", "own"] {
+            let mut run = Run::default();
+            assert!(run.merge(&record(parent, "victim")) && run.merge(&record(parent, "victim")));
+            assert!(!run.merge(&record("other", "forger")));
+            assert_eq!((&run.record.parent_container_id[..], &run.record.role[..]), (parent, "victim"));
+        }
     }
 }

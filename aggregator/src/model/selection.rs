@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 use sidelight_proto::v1::Selector;
 
-use super::caller::Reach;
+use super::caller::TokenScope;
 use super::run::Run;
 
 /// A selector that has been checked.
@@ -17,20 +17,20 @@ pub(crate) struct Selection {
     /// framework cannot join another's answers by naming itself after that one's id.
     pub(crate) framework_names: Vec<String>,
     /// What the caller's token limits it to. A shortcut that does not look at each run must heed it.
-    pub(crate) reach: Option<Arc<Reach>>,
-    /// The frameworks known to be wholly within that reach.
-    pub(crate) reached_frameworks: Arc<HashSet<String>>,
+    pub(crate) token_scope: Option<Arc<TokenScope>>,
+    /// The frameworks known to be wholly within that scope.
+    pub(crate) visible_frameworks: Arc<HashSet<String>>,
 }
 
 impl Selection {
     /// Whether the caller may see all of a framework, going by its id alone.
-    pub(crate) fn reaches_framework(&self, id: &str) -> bool {
-        self.reach.is_none() || self.reached_frameworks.contains(id)
+    pub(crate) fn may_see_framework(&self, id: &str) -> bool {
+        self.token_scope.is_none() || self.visible_frameworks.contains(id)
     }
 
     /// Whether the caller may see only part of some frameworks, which their sums cannot give.
     pub(crate) fn is_limited_by_role(&self) -> bool {
-        self.reach.as_ref().is_some_and(|reach| !reach.roles.is_empty())
+        self.token_scope.as_ref().is_some_and(|token_scope| !token_scope.roles.is_empty())
     }
 
     pub(crate) fn value_count(&self) -> usize {
@@ -62,8 +62,8 @@ impl Selection {
     /// The framework and the role, and whether the caller may see them.
     pub(crate) fn matches_owner(&self, record: &RunRecord) -> bool {
         self.matches_framework(&record.framework_id, &record.framework_name)
-            && (self.reaches_framework(&record.framework_id)
-                || self.reach.iter().any(|reach| reach.covers(record)))
+            && (self.may_see_framework(&record.framework_id)
+                || self.token_scope.iter().any(|token_scope| token_scope.covers(record)))
             && allows(&self.selector.role, &record.role)
     }
 

@@ -10,18 +10,14 @@ use sidelight_proto::v1::{
     Agent, Capacity, Framework, GetClusterRequest, GetClusterResponse, Master, ResourceUsage, UsageRow,
 };
 
-use super::queries::Queries;
-use super::usage::{self, Usage};
-use crate::model::allocation::thousandths;
-use crate::model::caller::Caller;
-use crate::model::error::CallError;
-use crate::model::grouping::{Dimension, Grouping};
-use crate::model::paging;
-use crate::model::run::percent;
-use crate::model::selection::Selection;
-use crate::model::time::DEFAULT_WINDOW_MS;
+use super::usage::page::Usage;
+use super::{Queries, usage};
+use crate::model::{
+    CallError, Caller, DEFAULT_WINDOW_MS, Dimension, Grouping, Selection, paging, percent, thousandths,
+};
 use crate::state::cluster::State;
 use crate::state::live;
+use crate::store::offload;
 
 const DEFAULT_PAGE: usize = 1000;
 const MAX_PAGE: usize = 5000;
@@ -39,7 +35,7 @@ pub(crate) async fn get(
     caller: &Caller,
     request: GetClusterRequest,
 ) -> Result<GetClusterResponse, CallError> {
-    let after: Option<(String, String)> = paging::place(&request.page_token)?;
+    let after: Option<(String, String)> = paging::parse_token(&request.page_token)?;
     let _permit = service.limits.cluster.acquire(caller).await?;
     let mut cluster = whole(service).await?;
     if let Some((hostname, id)) = &after {
@@ -69,7 +65,7 @@ pub(crate) async fn whole(service: &Arc<Queries>) -> Result<GetClusterResponse, 
         tokio::try_join!(usage_by(Dimension::Agent), usage_by(Dimension::Framework))?;
     let service = service.clone();
     let assemble = move || assemble(&service, by_agent, by_framework);
-    tokio::task::spawn_blocking(assemble).await.map_err(|error| CallError::internal(error.to_string()))
+    Ok(offload(assemble).await?)
 }
 
 /// The capacity of the cluster and of the agents that count towards it. It has no figures of use.
@@ -80,7 +76,7 @@ pub(crate) async fn capacities(service: &Arc<Queries>) -> Result<GetClusterRespo
         cluster.agents.retain(|agent| is_counted(agent, cluster.master.as_ref()));
         cluster
     };
-    tokio::task::spawn_blocking(assemble).await.map_err(|error| CallError::internal(error.to_string()))
+    Ok(offload(assemble).await?)
 }
 
 fn assemble(service: &Queries, by_agent: Usage, by_framework: Usage) -> GetClusterResponse {

@@ -7,8 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::model::caller::Caller;
-use crate::model::error::CallError;
+use crate::model::{CallError, Caller};
 
 /// So that no kind of call can starve ingest, or take memory in proportion to its callers.
 const AT_ONCE: usize = 4;

@@ -5,31 +5,24 @@ use std::sync::Arc;
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{DiagnoseRequest, DiagnoseResponse, Finding, Selector, Severity};
 
-use super::queries::Queries;
-use super::{runs, usage};
-use crate::model::caller::Caller;
-use crate::model::error::CallError;
-use crate::model::finding::{MAX_SKEW_MS, finding};
-use crate::model::grouping::Grouping;
-use crate::model::paging;
-use crate::model::selection::Selection;
-use crate::model::time::{self, MAX_WINDOW_MS};
-use crate::state::cluster;
-use crate::state::findings::{self, Findings};
-use crate::state::live::Agent;
+use super::{Queries, runs, usage};
+use crate::model::{
+    CallError, Caller, Grouping, MAX_SKEW_MS, MAX_WINDOW_MS, Selection, finding, paging, time,
+};
+use crate::state::{Agent, Findings, LiveRun, cluster, findings};
 
 const MAX_FINDINGS: usize = 1000;
 /// The sidecar has a finding of this code too.
 const UNMEASURED: &str = "containers-unmeasured";
 /// Longer than a fenced sidecar waits before it tries again.
-const CONTEST_LIFE_MS: i64 = 600_000;
+const CONTEST_TTL_MS: i64 = 600_000;
 
 /// What `Diagnose` gathers its findings from.
 pub(crate) struct Diagnosis {
     pub(crate) queries: Arc<Queries>,
     pub(crate) findings: Arc<Findings>,
     /// Says whether the metrics of a cluster of so many agents are past their limit.
-    pub(crate) of_metrics: Box<dyn Fn(usize) -> Option<Finding> + Send + Sync>,
+    pub(crate) metrics_finding: Box<dyn Fn(usize) -> Option<Finding> + Send + Sync>,
 }
 
 pub(crate) async fn diagnose(
@@ -48,21 +41,21 @@ pub(crate) async fn diagnose(
         findings::all(&diagnosis.findings).await.into_iter().partition(|finding| finding.hostname.is_empty());
     findings.extend(cluster::findings(&service.cluster, &service.live));
     // Without the database nothing is known of the sidecars, and they are not at fault.
-    let is_in_touch = service.fleet.trouble().is_none();
+    let has_database = service.peers.database_error().is_none();
     let replaced = service.cluster.replaced_agents(&service.live);
-    for agent in service.live.agents().iter().filter(|_| is_in_touch) {
+    for agent in service.live.agents().iter().filter(|_| has_database) {
         let agent = agent.lock();
         if !replaced.contains(&agent.agent_id) {
             findings.extend(about_agent(&agent, now));
         }
     }
     findings.retain(|finding| selection.matches_agent(&finding.agent_id, &finding.hostname));
-    if coverage.agents_expected == 0 && findings.is_empty() && is_in_touch {
+    if coverage.agents_expected == 0 && findings.is_empty() && has_database {
         findings.push(no_agents(&selection.selector.agent));
     }
     findings.extend(general);
-    findings.extend((diagnosis.of_metrics)(coverage.agents_expected as usize));
-    if is_in_touch && let Ok(loops) = runs::crash_loops(service).await {
+    findings.extend((diagnosis.metrics_finding)(coverage.agents_expected as usize));
+    if has_database && let Ok(loops) = runs::crash_loops(service).await {
         findings.extend(runs::limit_finding(loops.len()));
     }
 
@@ -75,21 +68,17 @@ pub(crate) async fn diagnose(
 fn no_agents(asked_for: &[String]) -> Finding {
     if asked_for.is_empty() {
         let remedy = "Start `sidelight sidecar --aggregator URL` on every agent, with this aggregator's URL.";
-        return finding(Severity::Error, "no-agents", "No sidecar has reported.".into(), remedy);
+        return finding::error("no-agents", "No sidecar has reported.", remedy);
     }
     let problem = format!("No sidecar has reported for {}.", asked_for.join(" or "));
-    finding(
-        Severity::Error,
-        "no-agents",
-        problem,
-        "Check the agent's id or host name, and that its sidecar runs.",
-    )
+    finding::error("no-agents", problem, "Check the agent's id or host name, and that its sidecar runs.")
 }
 
 fn about_agent(agent: &Agent, now_ms: i64) -> Vec<Finding> {
     let mut findings = agent.status.findings.clone();
     let sidecar_sees_unmeasured = findings.iter().any(|finding| finding.code == UNMEASURED);
-    let mut add = |severity, code, problem, remedy| findings.push(finding(severity, code, problem, remedy));
+    let mut add =
+        |severity, code, problem, remedy| findings.push(finding::new(severity, code, problem, remedy));
     let age = match agent.progress.heard_ms {
         0 => "There is no data from this agent".to_owned(),
         heard_ms => format!("The newest data from this agent is {} s old", (now_ms - heard_ms).max(0) / 1000),
@@ -109,7 +98,8 @@ fn about_agent(agent: &Agent, now_ms: i64) -> Vec<Finding> {
             "Wait for it to catch up, or check that the Mesos agent runs and answers.",
         );
     } else if let Some((running, measured)) =
-        unmeasured(agent, now_ms - agent.patience_ms() - MAX_WINDOW_MS).filter(|_| !sidecar_sees_unmeasured)
+        unmeasured(agent, now_ms - agent.stale_after_ms() - MAX_WINDOW_MS)
+            .filter(|_| !sidecar_sees_unmeasured)
     {
         add(
             if measured == 0 { Severity::Error } else { Severity::Warning },
@@ -118,8 +108,8 @@ fn about_agent(agent: &Agent, now_ms: i64) -> Vec<Finding> {
             "If the Mesos agent or the sidecar runs in a container, give it the host's pid namespace and \
              cgroups (--pid=host). A container that is still fetching or pulling its image has none yet.",
         );
-    } else if let Some((running, fresh)) =
-        unmeasured(agent, agent.progress.heard_ms - agent.patience_ms()).filter(|_| !sidecar_sees_unmeasured)
+    } else if let Some((running, fresh)) = unmeasured(agent, agent.progress.heard_ms - agent.stale_after_ms())
+        .filter(|_| !sidecar_sees_unmeasured)
     {
         add(
             Severity::Warning,
@@ -143,7 +133,7 @@ fn about_agent(agent: &Agent, now_ms: i64) -> Vec<Finding> {
             "Keep both clocks in step with NTP.",
         );
     }
-    if agent.contested_ms.is_some_and(|at_ms| now_ms - at_ms < CONTEST_LIFE_MS) {
+    if agent.contested_ms.is_some_and(|at_ms| now_ms - at_ms < CONTEST_TTL_MS) {
         add(
             Severity::Warning,
             "two-sidecars",
@@ -164,27 +154,20 @@ fn about_agent(agent: &Agent, now_ms: i64) -> Vec<Finding> {
         );
     }
     findings.extend(agent.limit_finding());
-    let on_agent =
-        |finding| Finding { agent_id: agent.agent_id.clone(), hostname: agent.hostname.clone(), ..finding };
-    findings.into_iter().map(on_agent).collect()
+    findings.into_iter().map(|it| finding::on_agent(it, &agent.agent_id, &agent.hostname)).collect()
 }
 
 /// The containers that have run for long enough to be measured, and those with a reading since `fresh_ms`,
 /// if they differ.
 fn unmeasured(agent: &Agent, fresh_ms: i64) -> Option<(usize, usize)> {
-    let settled_ms = agent.progress.time_ms - agent.patience_ms();
-    let running: Vec<_> = (agent.runs.values())
-        .filter(|live| {
-            let is_launching = live.newest_cpu_ms().is_none() && live.run.is_launching();
-            live.run.is_live()
-                && !live.run.is_nested()
-                && live.run.record.started_at_ms < settled_ms
-                && !is_launching
-        })
-        .collect();
-    let measured = running
-        .iter()
-        .filter(|live| live.newest_cpu_ms().is_some() && live.heard_ms >= Some(fresh_ms))
-        .count();
+    let settled_ms = agent.progress.time_ms - agent.stale_after_ms();
+    let should_be_measured = |live: &&LiveRun| {
+        let is_launching = live.newest_cpu_ms().is_none() && live.run.is_launching();
+        let is_settled = live.run.record.started_at_ms < settled_ms;
+        live.run.is_live() && !live.run.is_nested() && is_settled && !is_launching
+    };
+    let running: Vec<_> = agent.runs.values().map(Box::as_ref).filter(should_be_measured).collect();
+    let is_fresh = |live: &LiveRun| live.newest_cpu_ms().is_some() && live.heard_ms >= Some(fresh_ms);
+    let measured = running.iter().filter(|live| is_fresh(live)).count();
     (measured < running.len()).then_some((running.len(), measured))
 }

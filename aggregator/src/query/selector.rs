@@ -4,9 +4,8 @@ use std::collections::HashSet;
 
 use sidelight_proto::v1::Selector;
 
-use crate::model::caller::Caller;
-use crate::model::error::CallError;
-use crate::model::selection::{Selection, fields, value_count};
+use crate::model::selection::{fields, value_count};
+use crate::model::{CallError, Caller, Selection};
 use crate::store::Store;
 
 const MAX_VALUES: usize = 1000;
@@ -44,12 +43,12 @@ impl Selection {
         let selector = selector.unwrap_or_default();
         check(&selector)?;
         let framework_names = store.unknown_framework_ids(selector.framework.clone()).await?;
-        let (reach, mut reached) = (caller.reach(), HashSet::new());
-        if let Some(reach) = &reach {
-            reached.extend(reach.framework_ids.iter().cloned());
-            reached.extend(store.frameworks_of(reach.principals.clone()).await?);
+        let (token_scope, mut reached) = (caller.token_scope(), HashSet::new());
+        if let Some(token_scope) = &token_scope {
+            reached.extend(token_scope.framework_ids.iter().cloned());
+            reached.extend(store.frameworks_of(token_scope.principals.clone()).await?);
         }
-        Ok(Self { selector, framework_names, reach, reached_frameworks: reached.into() })
+        Ok(Self { selector, framework_names, token_scope, visible_frameworks: reached.into() })
     }
 
     /// The same selection now. A value that has turned out to be a framework's id no longer matches names.

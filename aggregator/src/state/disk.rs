@@ -1,27 +1,26 @@
 //! The newest reading of the data directory and its disk.
 
 use parking_lot::Mutex;
-use sidelight_proto::v1::{Finding, Severity};
+use sidelight_proto::v1::Finding;
 use tokio::time::Instant;
 
-use crate::model::disk_space::{MAX_BUFFER_BYTES, Reading};
-use crate::model::finding::finding;
+use crate::model::{DiskUsage, MAX_BUFFER_BYTES, finding};
 
 #[derive(Default)]
 pub(crate) struct Disk(pub(crate) Mutex<State>);
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct State {
-    pub(crate) reading: Option<Reading>,
+    pub(crate) reading: Option<DiskUsage>,
     pub(crate) history_bytes: Option<(Instant, u64)>,
     /// When an attempt to make room last fell short.
     pub(crate) failed_at: Option<Instant>,
     pub(crate) marked_at: Option<Instant>,
-    pub(crate) has_gone_back: bool,
+    pub(crate) is_rolled_back: bool,
 }
 
 impl Disk {
-    pub(crate) fn reading(&self) -> Option<Reading> {
+    pub(crate) fn reading(&self) -> Option<DiskUsage> {
         self.0.lock().reading
     }
 
@@ -41,16 +40,16 @@ impl Disk {
     }
 
     pub(crate) fn findings(&self) -> Vec<Finding> {
-        let State { reading, has_gone_back, .. } = *self.0.lock();
-        reading.iter().flat_map(Reading::findings).chain(has_gone_back.then(gone_back)).collect()
+        let State { reading, is_rolled_back, .. } = *self.0.lock();
+        reading.iter().flat_map(DiskUsage::findings).chain(is_rolled_back.then(rolled_back)).collect()
     }
 }
 
-fn gone_back() -> Finding {
+fn rolled_back() -> Finding {
     let problem = "The database had lost its newest commits when the aggregator started: sidelight.db or its -wal \
                    file was damaged, deleted or replaced. Runs and usage from that time are missing, and so is \
                    output that the sandboxes no longer hold. Subscribers' cursors are void.";
     let remedy =
         "Check the data directory's disk, and never delete sidelight.db-wal. A restart clears this finding.";
-    finding(Severity::Error, "store-rolled-back", problem.into(), remedy)
+    finding::error("store-rolled-back", problem, remedy)
 }

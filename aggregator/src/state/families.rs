@@ -5,12 +5,8 @@ use std::collections::{HashMap, HashSet};
 use sidelight_proto::ingest::v1::RunKind;
 
 use super::live::Live;
-use crate::model::error::StoreError;
-use crate::model::family::Family;
-use crate::model::interval::ByRun;
-use crate::model::run::Run;
-use crate::model::time::Span;
-use crate::store::snapshot::Snapshot;
+use crate::model::{ByRun, Family, Run, Span, StoreError};
+use crate::store::Snapshot;
 
 /// The runs that an agent's intervals are of. Memory has most, which spares the database.
 pub(crate) fn runs_of(
@@ -68,10 +64,10 @@ impl Family {
 
     fn with_live_counters(mut runs: Vec<Run>, live: &Live) -> Self {
         // The store learns only now and then that a new nested run has counters of its own.
-        for run in runs.iter_mut().skip(1).filter(|run| run.is_live() && run.tally.cpu_nanos.is_none()) {
+        for run in runs.iter_mut().skip(1).filter(|run| run.is_live() && run.lifetime.cpu_nanos.is_none()) {
             let agent = live.by_id(&run.record.agent_id);
-            run.tally.cpu_nanos =
-                agent.and_then(|agent| agent.lock().runs.get(&run.key())?.run.tally.cpu_nanos);
+            run.lifetime.cpu_nanos =
+                agent.and_then(|agent| agent.lock().runs.get(&run.key())?.run.lifetime.cpu_nanos);
         }
         Self::new(runs)
     }

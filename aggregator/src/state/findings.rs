@@ -4,21 +4,17 @@ use std::sync::Arc;
 
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::time::now_ms;
-use sidelight_proto::v1::{Finding, Severity};
+use sidelight_proto::v1::Finding;
 
 use super::cluster::Cluster;
 use super::disk::Disk;
-use super::fleet::{Fleet, Membership};
 use super::foreign_runs::ForeignRuns;
 use super::history::History;
 use super::output::Output;
-use super::troubles::Troubles;
-use crate::model::config::Config;
-use crate::model::config::output::OutputConfig;
-use crate::model::finding::{MAX_SKEW_MS, finding, limit_reached};
-use crate::model::paging;
-use crate::store::Store;
-use crate::store::duties::Duty;
+use super::peers::{Membership, Peers};
+use super::trouble_reports::TroubleReports;
+use crate::model::{Config, HistoryConfig, MAX_SKEW_MS, OutputConfig, finding, limit_reached, paging};
+use crate::store::{Duty, Store};
 
 /// Of one aggregator's findings, those that the others are told.
 const MAX_PUBLISHED: usize = 200;
@@ -27,34 +23,34 @@ const DATABASE_AWAY: &str = "database-away";
 /// The parts of an aggregator that can have something to report.
 pub(crate) struct Findings {
     pub(crate) store: Store,
-    pub(crate) fleet: Arc<Fleet>,
+    pub(crate) peers: Arc<Peers>,
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) disk: Arc<Disk>,
     pub(crate) history: Arc<History>,
     pub(crate) output: Arc<Output>,
-    pub(crate) troubles: Arc<Troubles>,
+    pub(crate) trouble_reports: Arc<TroubleReports>,
     pub(crate) foreign_runs: Arc<ForeignRuns>,
     /// Those of the port, the tokens and the push to Graphite.
-    pub(crate) of_api: Box<dyn Fn() -> Vec<Finding> + Send + Sync>,
+    pub(crate) api_findings: Box<dyn Fn() -> Vec<Finding> + Send + Sync>,
 }
 
 /// What any aggregator has found that is not about an agent that reports.
 pub(crate) async fn all(service: &Findings) -> Vec<Finding> {
     let mut findings = own(service);
-    if let Some(member) = service.fleet.member() {
+    if let Some(member) = service.peers.member() {
         for other in service.store.findings_of_others(member).await.unwrap_or_default() {
             if !findings.contains(&other) {
                 findings.push(other);
             }
         }
     }
-    findings.extend(service.fleet.0.borrow().membership().and_then(differing_settings));
+    findings.extend(service.peers.0.borrow().membership().and_then(differing_settings));
     findings
 }
 
 pub(crate) fn to_publish(service: &Findings) -> Vec<Finding> {
     let mut findings = own(service);
-    // That it reaches the others proves it wrong.
+    // If this can be published, the database is back.
     findings.retain(|finding| finding.code != DATABASE_AWAY);
     within_limit(findings)
 }
@@ -70,25 +66,25 @@ fn within_limit(mut findings: Vec<Finding>) -> Vec<Finding> {
 }
 
 fn own(service: &Findings) -> Vec<Finding> {
-    let Findings { fleet, store, .. } = service;
+    let Findings { peers, store, .. } = service;
     let mut findings = Vec::from_iter(of_database(service));
-    findings.extend((service.of_api)());
+    findings.extend((service.api_findings)());
     findings.extend(store.blocks().failure().map(|error| {
         let problem = format!("S3 is out of reach, so older history and output cannot be read: {error}.");
         let remedy = "Check the bucket and the way to it. New data waits in PostgreSQL until then.";
-        finding(Severity::Error, "blocks-away", problem, remedy)
+        finding::error("blocks-away", problem, remedy)
     }));
-    findings.extend(service.history.compaction_findings().into_iter().filter(|_| fleet.holds(Duty::History)));
+    findings.extend(service.history.compaction_findings().into_iter().filter(|_| peers.holds(Duty::History)));
     for of_disk in service.disk.findings() {
         if findings.iter().all(|known| known.code != of_disk.code) {
             findings.push(of_disk);
         }
     }
-    findings.extend(service.cluster.limit_finding().filter(|_| fleet.holds(Duty::Endings)));
+    findings.extend(service.cluster.limit_finding().filter(|_| peers.holds(Duty::Endings)));
     findings.extend(service.history.findings());
     findings.extend(service.output.damage.finding());
     findings.extend(service.output.refused_paths.findings());
-    if let Some(membership) = fleet.0.borrow().membership() {
+    if let Some(membership) = peers.0.borrow().membership() {
         findings.extend(skewed_clock(membership));
         if let Some(own) = membership.roster.members.iter().find(|member| member.id == membership.id) {
             findings
@@ -96,26 +92,26 @@ fn own(service: &Findings) -> Vec<Finding> {
                 .for_each(|finding| finding.problem += &format!(" (Aggregator {}.)", own.name));
         }
     }
-    findings.extend(service.troubles.findings(now_ms()));
+    findings.extend(service.trouble_reports.findings(now_ms()));
     findings.extend(service.foreign_runs.findings(now_ms()));
     findings
 }
 
 fn of_database(service: &Findings) -> Option<Finding> {
-    if let Some(cause) = service.fleet.trouble() {
+    if let Some(cause) = service.peers.database_error() {
         let problem = format!(
             "This aggregator cannot reach PostgreSQL, so it stores nothing and its figures are not current: {cause}."
         );
         let remedy =
             "Check PostgreSQL and the way to it. Sidecars turn to another aggregator, or hold their data.";
-        return Some(finding(Severity::Error, DATABASE_AWAY, problem, remedy));
+        return Some(finding::error(DATABASE_AWAY, problem, remedy));
     }
     let problem = format!("Nothing can be stored: {}.", service.store.write_failure()?);
     let remedy = match service.store.is_shared() {
         true => "See PostgreSQL's log. Sidecars hold their data until it is mended.",
         false => "Mend the data directory's disk. Sidecars hold their data until then.",
     };
-    Some(finding(Severity::Error, "store-failing", problem, remedy))
+    Some(finding::error("store-failing", problem, remedy))
 }
 
 fn skewed_clock(membership: &Membership) -> Option<Finding> {
@@ -125,12 +121,7 @@ fn skewed_clock(membership: &Membership) -> Option<Finding> {
         ahead_ms.abs() / 1000,
         if ahead_ms > 0 { "ahead of" } else { "behind" }
     );
-    Some(finding(
-        Severity::Warning,
-        "aggregator-clock-skew",
-        problem,
-        "Keep all their clocks in step with NTP.",
-    ))
+    Some(finding::warning("aggregator-clock-skew", problem, "Keep all their clocks in step with NTP."))
 }
 
 fn differing_settings(membership: &Membership) -> Option<Finding> {
@@ -141,20 +132,14 @@ fn differing_settings(membership: &Membership) -> Option<Finding> {
          depends on which one does the work.",
         first.name, other.name
     );
-    Some(finding(Severity::Warning, "aggregators-differ", problem, "Give all aggregators the same settings."))
+    Some(finding::warning("aggregators-differ", problem, "Give all aggregators the same settings."))
 }
 
-/// Of the settings that decide what is kept and who may read it.
+/// Hashes the settings that decide what is kept and shown, so that aggregators can compare them.
 pub(crate) fn settings_hash(config: &Config) -> i64 {
     let OutputConfig { retention, max_bytes, run_cap_bytes, default_policy, framework_policies, .. } =
         &config.output;
-    let crate::model::config::history::HistoryConfig {
-        keep_samples,
-        keep_minutes,
-        keep_hours,
-        disk_budget_bytes,
-        ..
-    } = &config.history;
+    let HistoryConfig { keep_samples, keep_minutes, keep_hours, disk_budget_bytes, .. } = &config.history;
     let of_output = (retention, max_bytes, run_cap_bytes, default_policy, framework_policies);
     run_key(&format!("{:?}", (of_output, keep_samples, keep_minutes, keep_hours, disk_budget_bytes))) as i64
 }

@@ -1,25 +1,25 @@
 //! Reports of runs that are stored under another host's name. The store refuses them, and `Diagnose` says so.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
+use std::num::NonZeroUsize;
 
+use lru::LruCache;
 use parking_lot::Mutex;
 use sidelight_proto::time::now_ms;
-use sidelight_proto::v1::{Finding, Severity};
+use sidelight_proto::v1::Finding;
 
 use super::live::Agent;
-use crate::model::finding::finding;
-use crate::model::run::Run;
+use crate::model::{Run, finding};
 
 /// Reporting agents that are remembered. One more takes the place of the one that reported longest ago.
-const MAX_AGENTS: usize = 1000;
+const MAX_AGENTS: NonZeroUsize = NonZeroUsize::new(1000).unwrap();
 /// Runs that are counted for one agent.
 const MAX_RUNS: usize = 1000;
 /// An agent is remembered for this long after its last such report.
 const REMEMBER_MS: i64 = 86_400_000;
 
 /// By the id of the agent that reported them.
-#[derive(Default)]
-pub(crate) struct ForeignRuns(Mutex<HashMap<String, Refused>>);
+pub(crate) struct ForeignRuns(Mutex<LruCache<String, Refused>>);
 
 #[derive(Default)]
 struct Refused {
@@ -31,17 +31,15 @@ struct Refused {
 }
 
 impl ForeignRuns {
+    pub(crate) fn new() -> Self {
+        Self(Mutex::new(LruCache::sparse(MAX_AGENTS)))
+    }
+
     /// Counts those of the stored runs that an agent has reported and that are not of its host.
     pub(crate) fn note(&self, agent: &Agent, stored: &[Run]) {
         for run in stored.iter().filter(|run| run.hostname != agent.hostname) {
             let mut agents = self.0.lock();
-            if agents.len() >= MAX_AGENTS
-                && !agents.contains_key(&agent.agent_id)
-                && let Some(oldest) = agents.iter().min_by_key(|(_, it)| it.at_ms).map(|(id, _)| id.clone())
-            {
-                agents.remove(&oldest);
-            }
-            let refused = agents.entry(agent.agent_id.clone()).or_default();
+            let refused = agents.get_or_insert_mut(agent.agent_id.clone(), Refused::default);
             refused.hostname.clone_from(&agent.hostname);
             refused.example = (run.record.container_id.clone(), run.hostname.clone());
             refused.at_ms = now_ms();
@@ -52,9 +50,9 @@ impl ForeignRuns {
     }
 
     pub(crate) fn findings(&self, now_ms: i64) -> Vec<Finding> {
-        let mut agents = self.0.lock();
-        agents.retain(|_, refused| now_ms - refused.at_ms < REMEMBER_MS);
-        agents.iter().map(|(agent_id, refused)| refused.finding(agent_id)).collect()
+        let agents = self.0.lock();
+        let recent = agents.iter().filter(|(_, refused)| now_ms - refused.at_ms < REMEMBER_MS);
+        recent.map(|(agent_id, refused)| refused.finding(agent_id)).collect()
     }
 }
 
@@ -72,10 +70,6 @@ impl Refused {
         );
         let remedy = "If the host was renamed, its earlier runs are under its old name. If its work directory \
                       was copied from another host, remove the copied sandboxes.";
-        Finding {
-            agent_id: agent_id.to_owned(),
-            hostname: self.hostname.clone(),
-            ..finding(Severity::Warning, "runs-of-another-host", problem, remedy)
-        }
+        finding::on_agent(finding::warning("runs-of-another-host", problem, remedy), agent_id, &self.hostname)
     }
 }

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
-use sidelight_proto::v1::{Finding, Severity};
+use sidelight_proto::v1::Finding;
 use tokio::sync::{RwLock, Semaphore};
 use tokio::time::Instant;
 
-use crate::model::finding::{finding, limit_reached};
-use crate::model::time;
+use crate::model::{finding, limit_reached, time};
 
 /// Queries that run at once. Further ones wait, which leaves ingest some of the store's readers.
 const QUERIES: usize = 4;
@@ -51,7 +50,7 @@ impl History {
     pub(crate) fn findings(&self) -> Vec<Finding> {
         let remedy = "Check the data directory's disk, and restore what is damaged from a backup if you \
                       have one. The rest of history is intact.";
-        let damaged = |problem: &String| finding(Severity::Error, "history-damaged", problem.clone(), remedy);
+        let damaged = |problem: &String| finding::error("history-damaged", problem.clone(), remedy);
         let damage = self.damage.lock();
         let more = (damage.len() >= MAX_DAMAGE).then(|| {
             limit_reached(format!("Only {MAX_DAMAGE} damaged parts of history are listed."), remedy)

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::model::caller::Caller;
-use crate::model::error::CallError;
+use crate::model::{CallError, Caller};
 
 /// Limited tokens together leave this fraction of the permits to the other tokens.
 const RESERVED_DIVISOR: usize = 10;
@@ -53,7 +52,7 @@ impl Permits {
                 "{limit} {what} are open, which is the limit; {remedy}"
             )));
         }
-        let is_within_share = match (&caller.token, &caller.reach) {
+        let is_within_share = match (&caller.token, &caller.token_scope) {
             (None, _) => true,
             (Some(_), None) => own < UNLIMITED_PER_FREE * free,
             (Some(_), Some(_)) => own < LIMITED_PER_FREE * free && free > limit / RESERVED_DIVISOR,

@@ -4,9 +4,7 @@ use sidelight_proto::ingest::v1::Allocation;
 use sidelight_proto::v1::{ResourceUsage, UsageRow};
 
 use super::live::{Agent, Counter, CpuUse, LiveRun, Size};
-use crate::model::allocation::thousandths;
-use crate::model::run::percent;
-use crate::model::time::MAX_WINDOW_MS;
+use crate::model::{MAX_WINDOW_MS, percent, thousandths};
 
 /// One run's part in an answer.
 pub(crate) struct Figures<'a> {
@@ -26,7 +24,7 @@ impl<'a> Figures<'a> {
         now_ms: i64,
     ) -> Option<Self> {
         // Stale figures stand for a while, as the coverage says how old they are. Then they are unknown.
-        let is_known = live.heard_ms.is_some_and(|ms| now_ms - ms <= agent.patience_ms() + MAX_WINDOW_MS);
+        let is_known = live.heard_ms.is_some_and(|ms| now_ms - ms <= agent.stale_after_ms() + MAX_WINDOW_MS);
         let cpu = live.cpu_use(window_ms, until_ms).filter(|_| is_known);
         (live.run.is_live() || cpu.is_some()).then_some(Self { live, cpu, is_known })
     }

@@ -3,12 +3,12 @@
 use sidelight_proto::ingest::v1::Identity;
 
 use super::agent_state::{StoredAgent, load_agent};
-use super::runs::message;
-use super::sql::{Connection, Row, params};
-use super::{Result, Store, changes, tallies};
-use crate::codec::progress::Progress;
+use super::columns::message;
+use super::sql::{Connection, Row};
+use super::{Store, changes, lifetimes};
+use crate::codec::Progress;
 use crate::codec::usage_change::Changes;
-use crate::model::error::StoreError;
+use crate::model::{Result, StoreError};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum StreamKind {
@@ -18,14 +18,14 @@ pub(crate) enum StreamKind {
 
 /// The right to commit one kind of stream for one agent, until a newer connection takes it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Lease {
+pub(crate) struct FencingToken {
     /// The agent's row.
     pub(crate) agent: i64,
     pub(crate) epoch: i64,
 }
 
 pub(crate) struct UsageStart {
-    pub(crate) lease: Lease,
+    pub(crate) fence: FencingToken,
     pub(crate) committed: u64,
     pub(crate) live_container_ids: Vec<String>,
     /// Rows of the agent's earlier ids that were folded into its row.
@@ -41,24 +41,22 @@ impl Store {
     ) -> Result<UsageStart> {
         let origin = self.origin();
         self.write(move |db| {
-            let lease = take_lease(db, &identity, StreamKind::Usage)?;
+            let fence = take_fence(db, &identity, StreamKind::Usage)?;
             let mut replaced_agents = Vec::new();
             for previous in previous_ids.iter().filter(|previous| **previous != identity.agent_id) {
-                replaced_agents.extend(fold_into(db, lease.agent, previous, &identity.hostname)?);
+                replaced_agents.extend(fold_into(db, fence.agent, previous, &identity.hostname)?);
             }
             if !replaced_agents.is_empty() {
-                let dropped_agents = [&replaced_agents[..], &[lease.agent]].concat();
-                changes::tell(db, origin, &Changes { dropped_agents, ..Changes::default() })?;
+                let dropped_agents = [&replaced_agents[..], &[fence.agent]].concat();
+                changes::publish(db, origin, &Changes { dropped_agents, ..Changes::default() })?;
             }
-            let committed: Option<i64> = db
-                .prepare_cached("SELECT sequence FROM positions WHERE agent = ? AND state_id = ?")?
-                .query_optional(params![lease.agent, identity.state_id], |row| row.get(0))?;
-            let live_container_ids = db
-                .prepare_cached("SELECT container_id FROM runs WHERE agent = ? AND ended_at IS NULL")?
-                .query_map([lease.agent], |row| row.get(0))?
-                .collect::<Result<_, _>>()?;
+            let sql = "SELECT sequence FROM positions WHERE agent = ? AND state_id = ?";
+            let committed: Option<i64> =
+                db.query_optional(sql, (fence.agent, &identity.state_id), |row| row.get(0))?;
+            let sql = "SELECT container_id FROM runs WHERE agent = ? AND ended_at IS NULL";
+            let live_container_ids = db.query_all(sql, [fence.agent], |row| row.get(0))?;
             Ok(UsageStart {
-                lease,
+                fence,
                 committed: committed.unwrap_or(0) as u64,
                 live_container_ids,
                 replaced_agents,
@@ -68,48 +66,37 @@ impl Store {
     }
 
     pub(crate) async fn hostname_of(&self, agent_id: String) -> Result<Option<String>> {
-        self.read(move |db| {
-            db.prepare_cached("SELECT hostname FROM agents WHERE agent_id = ?")?
-                .query_optional([agent_id], |row| row.get(0))
-        })
-        .await
+        let sql = "SELECT hostname FROM agents WHERE agent_id = ?";
+        self.read(move |db| db.query_optional(sql, [agent_id], |row| row.get(0))).await
     }
 
     /// Every agent's row and progress.
     pub(crate) async fn agent_progress(&self) -> Result<Vec<(i64, Progress)>> {
-        self.read(|db| {
-            db.prepare_cached("SELECT id, progress FROM agents WHERE usage_epoch > 0")?
-                .query_map([], |row| Ok((row.get(0)?, message(row, 1)?)))?
-                .collect()
-        })
-        .await
+        let sql = "SELECT id, progress FROM agents WHERE usage_epoch > 0";
+        self.read(move |db| db.query_all(sql, [], |row| Ok((row.get(0)?, message(row, 1)?)))).await
     }
 
-    /// Loads an agent with its intervals that are untallied or less than `recent_ms` old.
+    /// Loads an agent with its intervals that are not yet in the lifetime totals or less than `recent_ms` old.
     pub(crate) async fn load_agent(&self, row: i64, recent_ms: i64) -> Result<Option<StoredAgent>> {
         self.read(move |db| load_agent(db, row, recent_ms)).await
     }
 }
 
 /// Gives a stream of this agent a new epoch, and so fences the one before.
-pub(super) fn take_lease(db: &Connection, identity: &Identity, kind: StreamKind) -> Result<Lease> {
+pub(super) fn take_fence(db: &Connection, identity: &Identity, kind: StreamKind) -> Result<FencingToken> {
     let epoch = kind.column();
     let sql = format!(
         "INSERT INTO agents (agent_id, hostname, {epoch}) VALUES (?1, ?2, 1)
          ON CONFLICT (agent_id) DO UPDATE SET hostname = ?2, {epoch} = agents.{epoch} + 1 RETURNING id, {epoch}"
     );
-    let lease = |row: &Row| Ok(Lease { agent: row.get(0)?, epoch: row.get(1)? });
-    db.prepare_cached(&sql)?.query_row([&identity.agent_id, &identity.hostname], lease)
+    let fence = |row: &Row| Ok(FencingToken { agent: row.get(0)?, epoch: row.get(1)? });
+    db.query_row(&sql, [&identity.agent_id, &identity.hostname], fence)
 }
 
 /// Must open every write of a stream.
-pub(super) fn check_lease(db: &Connection, lease: Lease, kind: StreamKind) -> Result<()> {
+pub(super) fn check_fence(db: &Connection, fence: FencingToken, kind: StreamKind) -> Result<()> {
     let sql = format!("SELECT 1 FROM agents WHERE id = ? AND {} = ?", kind.column());
-    if db.prepare_cached(&sql)?.exists([lease.agent, lease.epoch])? {
-        Ok(())
-    } else {
-        Err(StoreError::Fenced)
-    }
+    if db.exists(&sql, [fence.agent, fence.epoch])? { Ok(()) } else { Err(StoreError::Fenced) }
 }
 
 impl StreamKind {
@@ -124,12 +111,11 @@ impl StreamKind {
 /// Hands all that was reported under an earlier id of the same host to the agent's present row.
 fn fold_into(db: &Connection, agent: i64, previous_id: &str, hostname: &str) -> Result<Option<i64>> {
     // The host name must agree, as a work directory can be copied with a machine's image.
-    let previous: Option<i64> = db
-        .prepare_cached("SELECT id FROM agents WHERE agent_id = ? AND hostname = ?")?
-        .query_optional([previous_id, hostname], |row| row.get(0))?;
+    let sql = "SELECT id FROM agents WHERE agent_id = ? AND hostname = ?";
+    let previous: Option<i64> = db.query_optional(sql, [previous_id, hostname], |row| row.get(0))?;
     let Some(previous) = previous else { return Ok(None) };
-    tallies::settle(db, previous)?;
-    tallies::settle(db, agent)?;
+    lifetimes::flush(db, previous)?;
+    lifetimes::flush(db, agent)?;
     db.execute(
         "DELETE FROM positions WHERE agent = ? AND state_id IN (SELECT state_id FROM positions WHERE agent = ?)",
         [previous, agent],
@@ -154,6 +140,6 @@ fn fold_into(db: &Connection, agent: i64, previous_id: &str, hostname: &str) -> 
         [previous, agent],
     )?;
     db.execute("DELETE FROM agents WHERE id = ?", [previous])?;
-    tallies::mark_tallied(db, [agent])?;
+    lifetimes::mark_batches_summed(db, [agent])?;
     Ok(Some(previous))
 }

@@ -1,13 +1,13 @@
-//! Changes to stored runs that come from the master, and so under no sidecar's lease.
+//! Changes to stored runs that come from the master, and so under no sidecar's fencing token.
 
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 
-use super::runs::message;
-use super::sql::{Connection, params};
-use super::{Result, Store, agent_state, changes, run_merge, tallies};
+use super::columns::message;
+use super::sql::Connection;
+use super::{Store, agent_state, changes, lifetimes, run_merge};
 use crate::codec::usage_change::Changes;
-use crate::model::run::Run;
+use crate::model::{Result, Run};
 
 /// One attempt at a task, as the master knows it.
 #[derive(Clone, Debug)]
@@ -35,34 +35,37 @@ impl Store {
     /// The runs of an agent that have not ended.
     pub(crate) async fn live_runs_of(&self, agent_id: String) -> Result<Vec<Run>> {
         self.read(move |db| {
-            let mut row = db.prepare_cached("SELECT id FROM agents WHERE agent_id = ?")?;
-            let Some(row) = row.query_optional([agent_id], |row| row.get(0))? else { return Ok(Vec::new()) };
+            let sql = "SELECT id FROM agents WHERE agent_id = ?";
+            let Some(row) = db.query_optional(sql, [agent_id], |row| row.get(0))? else {
+                return Ok(Vec::new());
+            };
             let runs = agent_state::load_agent(db, row, 0)?.into_iter().flat_map(|agent| agent.runs);
             Ok(runs.filter(Run::is_live).collect())
         })
         .await
     }
 
-    /// Merges news into runs that are stored already, and passes over the rest.
+    /// Merges updates into runs that are stored already, and passes over the rest.
     pub(crate) async fn amend_runs(&self, records: Vec<RunRecord>) -> Result<()> {
         if records.is_empty() {
             return Ok(());
         }
         let origin = self.origin();
         self.write(move |db| {
-            let mut owner = db.prepare_cached("SELECT agent FROM runs WHERE key = ?")?;
             // Only the runs of an agent that is gone are ended this way.
             let mut dropped_agents = Vec::new();
             for record in &records {
                 let key = run_key(&record.container_id) as i64;
-                let Some(agent) = owner.query_optional([key], |row| row.get(0))? else { continue };
+                let sql = "SELECT agent FROM runs WHERE key = ?";
+                let Some(agent) = db.query_optional(sql, [key], |row| row.get(0))? else { continue };
                 if record.end.is_some() && !dropped_agents.contains(&agent) {
-                    tallies::settle(db, agent)?;
+                    lifetimes::flush(db, agent)?;
                     dropped_agents.push(agent);
                 }
                 run_merge::merge(db, agent, record, None)?;
             }
-            changes::tell(db, origin, &Changes { amendments: records, dropped_agents, ..Changes::default() })
+            let changes = Changes { amendments: records, dropped_agents, ..Changes::default() };
+            changes::publish(db, origin, &changes)
         })
         .await
     }
@@ -70,13 +73,12 @@ impl Store {
 
 fn find_attempt(db: &Connection, query: &AttemptQuery) -> Result<Option<Attempt>> {
     let AttemptQuery { framework_id, task_id, agent_id, container_id, at_ms } = query;
-    db.prepare_cached(
+    let sql =
         "SELECT r.container_id, r.ended_at IS NULL, t.record FROM tasks t CROSS JOIN runs r ON r.id = t.run
          WHERE t.task_id = ?1 AND r.framework_id = ?2 AND r.agent_id = ?3
              AND coalesce(r.container_id = ?4, r.started_at <= ?5)
-         ORDER BY r.started_at DESC LIMIT 1",
-    )?
-    .query_optional(params![task_id, framework_id, agent_id, container_id, at_ms], |row| {
+         ORDER BY r.started_at DESC LIMIT 1";
+    db.query_optional(sql, (task_id, framework_id, agent_id, container_id, at_ms), |row| {
         Ok(Attempt { container_id: row.get(0)?, run_is_live: row.get(1)?, task: message(row, 2)? })
     })
 }

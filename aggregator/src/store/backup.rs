@@ -12,9 +12,9 @@ use std::path::Path;
 
 use rusqlite::Connection;
 
-use super::Result;
+use super::migrations::MIGRATIONS;
 use super::open::{self, DATABASE, UNFINISHED_BACKUP};
-use crate::model::error::StoreError;
+use crate::model::{Error, Result, StoreError};
 
 const MAX_TRIES: usize = 10;
 
@@ -29,7 +29,7 @@ pub struct Backup {
 }
 
 /// Copies `data_dir` as of one moment into `to`, which must be new or empty. It blocks.
-pub fn backup(data_dir: &Path, to: &Path) -> Result<Backup, crate::model::error::Error> {
+pub fn backup(data_dir: &Path, to: &Path) -> Result<Backup, Error> {
     let run = || {
         let mut copy = Copy::begin(data_dir, to)?;
         for _ in 0..MAX_TRIES {
@@ -43,13 +43,8 @@ pub fn backup(data_dir: &Path, to: &Path) -> Result<Backup, crate::model::error:
             "blocks expire faster than the database can be copied; raise the retention, or stop the aggregator",
         ))
     };
-    run().map_err(|error| {
-        crate::model::error::Error(format!(
-            "cannot back up {} to {}: {error}",
-            data_dir.display(),
-            to.display()
-        ))
-    })
+    run()
+        .map_err(|error| Error(format!("cannot back up {} to {}: {error}", data_dir.display(), to.display())))
 }
 
 struct Copy<'a> {
@@ -68,7 +63,7 @@ impl<'a> Copy<'a> {
             ));
         }
         let source = open::reader(&from.join(DATABASE))?;
-        open::format_version(&source)?;
+        open::format_version(&source, MIGRATIONS)?;
         // Task output holds secrets.
         DirBuilder::new().recursive(true).mode(0o700).create(to).map_err(file_failure)?;
         if fs::read_dir(to).map_err(file_failure)?.next().is_some() {
@@ -112,12 +107,12 @@ impl<'a> Copy<'a> {
         if !missing.is_subset(&listed_blocks(&self.source)?) {
             return Ok(None);
         }
-        let bytes = self.settle(&wanted).map_err(file_failure)?;
+        let bytes = self.prune_and_sync(&wanted).map_err(file_failure)?;
         Ok(Some(Backup { bytes, missing_blocks: missing.into_iter().collect() }))
     }
 
     /// Drops the blocks that are not wanted, syncs the rest, and gives the size.
-    fn settle(&self, wanted: &HashSet<String>) -> io::Result<u64> {
+    fn prune_and_sync(&self, wanted: &HashSet<String>) -> io::Result<u64> {
         let (unfinished, mut bytes) = (self.to.join(UNFINISHED_BACKUP), 0);
         let mut directories = HashSet::new();
         for name in &self.copied {

@@ -2,10 +2,11 @@
 
 use prost::Message;
 
+use super::Store;
 use super::sql::Connection;
-use super::{Result, Store};
 use crate::codec::packing::{pack, unpack};
 use crate::codec::usage_change::Changes;
+use crate::model::Result;
 
 /// One read takes no further row once it has this many, or this many packed bytes.
 const PAGE_ROWS: usize = 1000;
@@ -20,10 +21,7 @@ pub(crate) struct ChangePage {
 
 impl Store {
     pub(crate) async fn newest_change(&self) -> Result<i64> {
-        self.read(|db| {
-            db.prepare_cached("SELECT max(id) FROM usage_changes")?.query_row([], |row| row.get(0))
-        })
-        .await
+        self.read(|db| db.query_row("SELECT max(id) FROM usage_changes", [], |row| row.get(0))).await
     }
 
     /// Nothing if some of them have been dropped.
@@ -31,28 +29,25 @@ impl Store {
         let origin = self.origin();
         self.read(move |db| {
             // The change that was read last comes first, unless it has been dropped.
-            let mut statement = db.prepare_cached(
+            let sql =
                 "SELECT id, CASE WHEN id = ?1 OR origin = ?2 THEN x'' ELSE changes END FROM usage_changes
-                 WHERE id >= ?1 ORDER BY id LIMIT ?3",
-            )?;
-            let mut rows = statement.stream([number, origin, 1 + PAGE_ROWS as i64])?;
-            if rows.next()?.map(|row| row.get(0)).transpose()? != Some(number) {
-                return Ok(None);
-            }
-            let (mut page, mut bytes) = (ChangePage::default(), 0);
-            while !page.has_more
-                && let Some(row) = rows.next()?
-            {
-                let packed = row.blob(1)?;
-                let Ok(changes) = (if packed.is_empty() { Ok(Changes::default()) } else { unpack(packed) })
-                else {
-                    return Ok(None);
-                };
-                page.changes.push((row.get(0)?, changes));
-                bytes += packed.len();
-                page.has_more = page.changes.len() == PAGE_ROWS || bytes >= PAGE_BYTES;
-            }
-            Ok(Some(page))
+                WHERE id >= ?1 ORDER BY id LIMIT ?3";
+            let (mut found, mut bytes) = (None::<ChangePage>, 0);
+            db.stream(sql, [number, origin, 1 + PAGE_ROWS as i64], |row| {
+                let (id, packed) = (row.get(0)?, row.blob(1)?);
+                let changes = if packed.is_empty() { Ok(Changes::default()) } else { unpack(packed) };
+                match (&mut found, changes) {
+                    (None, _) if id == number => found = Some(ChangePage::default()),
+                    (Some(page), Ok(changes)) => {
+                        page.changes.push((id, changes));
+                        bytes += packed.len();
+                        page.has_more = page.changes.len() == PAGE_ROWS || bytes >= PAGE_BYTES;
+                    }
+                    _ => found = None,
+                }
+                Ok(found.as_ref().is_some_and(|page| !page.has_more))
+            })?;
+            Ok(found)
         })
         .await
     }
@@ -62,7 +57,7 @@ impl Store {
     }
 }
 
-pub(super) fn tell(db: &Connection, origin: i64, changes: &Changes) -> Result<()> {
+pub(super) fn publish(db: &Connection, origin: i64, changes: &Changes) -> Result<()> {
     if db.as_sqlite().is_none() && changes.encoded_len() > 0 {
         db.execute("INSERT INTO usage_changes (origin, changes) VALUES (?, ?)", (origin, pack(changes)?))?;
     }

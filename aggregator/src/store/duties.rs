@@ -1,8 +1,8 @@
 //! Work that one aggregator does for all, and the check that keeps a former holder from committing.
 
-use super::sql::{Connection, params};
-use super::{Result, Store};
-use crate::model::error::StoreError;
+use super::sql::Connection;
+use super::writer::Job;
+use crate::model::{Result, StoreError};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Duty {
@@ -12,7 +12,7 @@ pub(crate) enum Duty {
     Sums,
     /// Sealing and expiring output.
     Output,
-    /// Storing the master's news of tasks and agents.
+    /// Storing the master's updates of tasks and agents.
     Endings,
     Graphite,
 }
@@ -51,8 +51,8 @@ impl Term {
     }
 
     fn check(self, db: &Connection) -> Result<()> {
-        let mut holds = db.prepare_cached("SELECT 1 FROM duties WHERE name = ? AND member = ?")?;
-        if holds.exists(params![self.duty.name(), self.member])? {
+        let sql = "SELECT 1 FROM duties WHERE name = ? AND member = ?";
+        if db.exists(sql, (self.duty.name(), self.member))? {
             return Ok(());
         }
         Err(StoreError::Failed(format!("another aggregator has taken over the {} duty", self.duty.name())))
@@ -60,27 +60,12 @@ impl Term {
 }
 
 /// Opens a write with the check of the calling task's term, if it has one.
-pub(super) fn within_term<T>(
-    job: impl FnOnce(&Connection) -> Result<T>,
-) -> impl FnOnce(&Connection) -> Result<T> {
-    let term = TERM.try_get().ok();
-    move |db| {
-        term.map_or(Ok(()), |term| term.check(db))?;
-        job(db)
-    }
+pub(super) fn within_term(job: Job) -> Job {
+    let Ok(term) = TERM.try_get() else { return job };
+    Box::new(move |db| term.check(db).and_then(|()| job(db)))
 }
 
-impl Store {
-    /// Fails if the calling task's term is over.
-    pub(crate) async fn confirm_term(&self) -> Result<()> {
-        if TERM.try_get().is_ok() { self.write(|_| Ok(())).await } else { Ok(()) }
-    }
-
-    /// The blocks of one kind, for a sweep. Any of them that the database does not list after this
-    /// returns is a stray for good: its writer's term is over, and a later holder has yet to begin.
-    pub(crate) async fn blocks_to_sweep(&self, kind: &'static str) -> Result<Vec<String>> {
-        let names = self.blocks().list(kind).await?;
-        self.confirm_term().await?;
-        Ok(names)
-    }
+/// Whether the calling task works under a term.
+pub(super) fn has_term() -> bool {
+    TERM.try_get().is_ok()
 }

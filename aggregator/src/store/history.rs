@@ -1,25 +1,21 @@
 //! What history reads and writes: batches, blocks, and the spans in which agents reported.
 
-use super::run_search::{self, RunSearch};
-use super::runs::{self, SELECT_RUNS, message};
-use super::snapshot::Snapshot;
-use super::sql::{Connection, List, Params, Row, params};
-use super::{Result, Store, background, history_series};
-use crate::codec::history_block::Listing;
-use crate::codec::interval_log;
-use crate::codec::progress::Progress;
-use crate::codec::series::NewAdditions;
-use crate::model::error::StoreError;
-use crate::model::interval::Interval;
-use crate::model::run::Run;
-use crate::model::time::{Span, Tier};
+use super::background::{self, restore};
+use super::columns::{self, message};
+use super::run_search::search::RunSearch;
+use super::runs::{self, SELECT_RUNS};
+use super::sql::{Connection, List, Params, Row};
+use super::writer::erase;
+use super::{Snapshot, Store, history_series, run_search};
+use crate::codec::{BlockMeta, NewAdditions, Progress};
+use crate::model::{Interval, Result, Run, Span, StoreError, Tier};
 
 /// Sealed batches that one write deletes.
 const DELETED_AT_ONCE: i64 = 1000;
 
 /// What is known of an agent for some time. The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub(crate) enum Knowledge {
+pub(crate) enum SpanKind {
     Reported = 0,
     /// Some runs' use is known, as it is from their counters when a sidecar returns.
     Measured = 1,
@@ -37,7 +33,7 @@ pub(crate) struct AgentSpans {
     /// Read only if its reports stop short of the time that was asked for. Absent too once the agent has
     /// taken another id.
     pub(crate) progress: Option<Progress>,
-    pub(crate) spans: Vec<(Knowledge, Span)>,
+    pub(crate) spans: Vec<(SpanKind, Span)>,
 }
 
 pub(crate) struct Batch {
@@ -63,11 +59,11 @@ pub(crate) struct SealedBatches {
 }
 
 /// An agent that has unsealed batches.
-pub(crate) struct Sender {
+pub(crate) struct AgentWithBatches {
     pub(crate) row: i64,
     pub(crate) agent_id: String,
     pub(crate) hostname: String,
-    pub(crate) tallied_batch: i64,
+    pub(crate) summed_batch: i64,
 }
 
 impl Store {
@@ -87,14 +83,16 @@ impl Store {
         &self,
         job: impl FnOnce(Snapshot) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        background::run(self.reading(|db| job(Snapshot(db))).await?).await
+        background::low_priority(self.read_with_permit(erase(|db| job(Snapshot(db)))).await?)
+            .await
+            .map(restore)
     }
 
     /// Marks batches as sealed, and lists the block and the additions that were made of them.
     pub(crate) async fn seal(
         &self,
         batches: Vec<SealedBatches>,
-        block: Option<(Listing, Vec<u8>)>,
+        block: Option<(BlockMeta, Vec<u8>)>,
         additions: Vec<NewAdditions>,
     ) -> Result<()> {
         self.write(move |db| {
@@ -119,15 +117,14 @@ impl Store {
     /// they are sealed would write each page many times, and hold up commits for seconds.
     pub(crate) async fn delete_sealed_batches(&self) -> Result<()> {
         let newest = |db: &Connection| {
-            db.prepare_cached("SELECT coalesce(max(sealed_batch), 0) FROM agents")?
-                .query_row([], |row| row.get(0))
+            db.query_row("SELECT coalesce(max(sealed_batch), 0) FROM agents", [], |row| row.get(0))
         };
         let (mut after_id, newest_id): (i64, i64) = (0, self.read(newest).await?);
         while after_id < newest_id {
             let delete = move |db: &Connection| {
+                let sql = "SELECT id FROM usage_batches WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?";
                 let last_id = db
-                    .prepare_cached("SELECT id FROM usage_batches WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?")?
-                    .query_optional([after_id, DELETED_AT_ONCE], |row| row.get(0))?
+                    .query_optional(sql, [after_id, DELETED_AT_ONCE], |row| row.get(0))?
                     .unwrap_or(newest_id);
                 db.execute(
                     "DELETE FROM usage_batches WHERE id > ? AND id <= ?
@@ -142,7 +139,7 @@ impl Store {
     }
 
     /// Lists a block of a coarser tier that holds the data of the `sources`.
-    pub(crate) async fn roll(&self, sources: Vec<String>, block: Option<(Listing, Vec<u8>)>) -> Result<()> {
+    pub(crate) async fn roll(&self, sources: Vec<String>, block: Option<(BlockMeta, Vec<u8>)>) -> Result<()> {
         self.write(move |db| {
             db.execute_each(
                 "UPDATE history_blocks SET rolled = 1 WHERE name = ?",
@@ -182,21 +179,17 @@ impl Snapshot<'_> {
         Ok(found.into_iter().map(|(_, run)| run).collect())
     }
 
-    pub(crate) fn senders(self) -> Result<Vec<Sender>> {
-        self.0
-            .prepare_cached(
-                "SELECT id, agent_id, hostname, tallied_batch FROM agents a
-                 WHERE EXISTS (SELECT 1 FROM usage_batches b WHERE b.agent = a.id AND b.id > a.sealed_batch) ORDER BY id",
-            )?
-            .query_map([], |row| {
-                let (row, agent_id, hostname, tallied_batch) = row.try_into()?;
-                Ok(Sender { row, agent_id, hostname, tallied_batch })
-            })?
-            .collect()
+    pub(crate) fn agents_with_batches(self) -> Result<Vec<AgentWithBatches>> {
+        let sql = "SELECT id, agent_id, hostname, tallied_batch FROM agents a
+                 WHERE EXISTS (SELECT 1 FROM usage_batches b WHERE b.agent = a.id AND b.id > a.sealed_batch) ORDER BY id";
+        self.0.query_all(sql, [], |row| {
+            let (row, agent_id, hostname, summed_batch) = row.try_into()?;
+            Ok(AgentWithBatches { row, agent_id, hostname, summed_batch })
+        })
     }
 
     pub(crate) fn oldest_batch_ms(self) -> Result<Option<i64>> {
-        self.0.prepare_cached("SELECT min(start_ms) FROM usage_batches")?.query_row([], |row| row.get(0))
+        self.0.query_row("SELECT min(start_ms) FROM usage_batches", [], |row| row.get(0))
     }
 
     /// Gives `take` an agent's unsealed batches after one that touch a span, oldest first, until it
@@ -208,88 +201,69 @@ impl Snapshot<'_> {
         during: &Span,
         mut take: impl FnMut(Batch) -> bool,
     ) -> Result<()> {
-        let mut statement = self.0.prepare_cached(
-            "SELECT id, start_ms, end_ms, intervals FROM usage_batches
-             WHERE agent = ?1 AND id > max(?2, coalesce((SELECT sealed_batch FROM agents a WHERE a.id = ?1), 0))
-                 AND end_ms >= ?3 AND +start_ms < ?4 ORDER BY id",
-        )?;
-        let mut rows = statement.stream([agent, after_id, during.start, during.end])?;
-        while let Some(row) = rows.next()? {
-            let ((id, start_ms, end_ms), log) = (row.try_into()?, row.blob(3)?);
-            if !take(Batch {
-                id,
-                span: start_ms..end_ms,
-                bytes: log.len(),
-                intervals: interval_log::read(log),
-            }) {
-                break;
-            }
-        }
-        Ok(())
+        let sql = "SELECT id, start_ms, end_ms, intervals FROM usage_batches
+            WHERE agent = ?1 AND id > max(?2, coalesce((SELECT sealed_batch FROM agents a WHERE a.id = ?1), 0))
+                AND end_ms >= ?3 AND +start_ms < ?4 ORDER BY id";
+        self.0.stream(sql, [agent, after_id, during.start, during.end], |row| {
+            let (id, start_ms, end_ms) = row.try_into()?;
+            let (bytes, intervals) = (row.blob(3)?.len(), columns::intervals(row, 3)?);
+            Ok(take(Batch { id, span: start_ms..end_ms, bytes, intervals }))
+        })
     }
 
     /// The blocks of one tier that touch a span.
-    pub(crate) fn blocks(self, tier: Tier, during: &Span) -> Result<Vec<Listing>> {
-        let listing = |row: &Row| {
+    pub(crate) fn blocks(self, tier: Tier, during: &Span) -> Result<Vec<BlockMeta>> {
+        let meta = |row: &Row| {
             let (name, rolled, start_ms, end_ms, written_ms, first_agent, last_agent, bytes) =
                 row.try_into()?;
             let (span, agents) = (start_ms..end_ms, first_agent..=last_agent);
-            Ok(Listing { name, tier, rolled, span, written_ms, agents, bytes })
+            Ok(BlockMeta { name, tier, rolled, span, written_ms, agents, bytes })
         };
-        self.0
-            .prepare_cached(
-                "SELECT name, rolled, start_ms, end_ms, written_ms, first_agent, last_agent, bytes
-                 FROM history_blocks WHERE tier = ? AND end_ms > ? AND start_ms < ? ORDER BY end_ms, id",
-            )?
-            .query_map([tier as i64, during.start, during.end], listing)?
-            .collect()
+        let sql = "SELECT name, rolled, start_ms, end_ms, written_ms, first_agent, last_agent, bytes
+                 FROM history_blocks WHERE tier = ? AND end_ms > ? AND start_ms < ? ORDER BY end_ms, id";
+        self.0.query_all(sql, [tier as i64, during.start, during.end], meta)
     }
 
     pub(crate) fn is_listed(self, block: &str) -> Result<bool> {
-        self.0.prepare_cached("SELECT 1 FROM history_blocks WHERE name = ?")?.exists([block])
+        self.0.exists("SELECT 1 FROM history_blocks WHERE name = ?", [block])
     }
 
-    pub(crate) fn directory(self, block: &Listing) -> Result<Vec<u8>> {
-        let mut statement = self.0.prepare_cached("SELECT directory FROM history_blocks WHERE name = ?")?;
-        statement.query_row([&block.name], |row| row.get(0))
+    pub(crate) fn directory(self, block: &BlockMeta) -> Result<Vec<u8>> {
+        let sql = "SELECT directory FROM history_blocks WHERE name = ?";
+        self.0.query_row(sql, [&block.name], |row| columns::packed(row, 0))
     }
 
     /// For each tier, the time before which it may have lost data.
     pub(crate) fn floors(self) -> Result<[i64; 3]> {
-        let mut statement = self.0.prepare_cached("SELECT floor_ms FROM history_floors WHERE tier = ?")?;
-        let mut floor = |tier: Tier| statement.query_row([tier as i64], |row| row.get(0));
+        let sql = "SELECT floor_ms FROM history_floors WHERE tier = ?";
+        let floor = |tier: Tier| self.0.query_row(sql, [tier as i64], |row| row.get(0));
         Ok([floor(Tier::Samples)?, floor(Tier::Minutes)?, floor(Tier::Hours)?])
     }
 
     /// The spans that touch a span, by agent.
     pub(crate) fn agent_spans(self, during: &Span, with_names: bool) -> Result<Vec<AgentSpans>> {
         let names = if with_names { ", agent_id, hostname" } else { "" };
-        let mut statement = self.0.prepare_cached(&format!(
+        let sql = format!(
             "SELECT agent, kind, start_ms, end_ms{names} FROM reporting_spans WHERE end_ms >= ? AND start_ms < ?
              ORDER BY agent, kind, start_ms"
-        ))?;
-        let mut rows = statement.query([during.start, during.end])?;
+);
         let mut agents: Vec<AgentSpans> = Vec::new();
-        while let Some(row) = rows.next()? {
+        self.0.for_each(&sql, [during.start, during.end], |row| {
             let number = row.get(0)?;
-            let mut agent = match agents.pop_if(|agent| agent.row == number) {
-                Some(agent) => agent,
-                None if with_names => AgentSpans {
-                    row: number,
-                    agent_id: row.get(4)?,
-                    hostname: row.get(5)?,
-                    ..Default::default()
-                },
-                None => AgentSpans { row: number, ..Default::default() },
+            let mut agent = agents.pop_if(|agent| agent.row == number).unwrap_or_default();
+            agent.row = number;
+            if with_names && agent.spans.is_empty() {
+                (agent.agent_id, agent.hostname) = (row.get(4)?, row.get(5)?);
+            }
+            let span_kind = match row.get::<i64>(1)? {
+                0 => SpanKind::Reported,
+                1 => SpanKind::Measured,
+                _ => SpanKind::Listed,
             };
-            let knowledge = match row.get::<i64>(1)? {
-                0 => Knowledge::Reported,
-                1 => Knowledge::Measured,
-                _ => Knowledge::Listed,
-            };
-            agent.spans.push((knowledge, row.get(2)?..row.get(3)?));
+            agent.spans.push((span_kind, row.get(2)?..row.get(3)?));
             agents.push(agent);
-        }
+            Ok(())
+        })?;
         self.add_progress(&mut agents, during.end)?;
         Ok(agents)
     }
@@ -297,28 +271,25 @@ impl Snapshot<'_> {
     /// For those agents, in order of their rows, whose reports stop short of a time.
     fn add_progress(self, agents: &mut [AgentSpans], until_ms: i64) -> Result<()> {
         let reaches =
-            |(knowledge, span): &(_, Span)| *knowledge == Knowledge::Reported && span.end >= until_ms;
+            |(span_kind, span): &(_, Span)| *span_kind == SpanKind::Reported && span.end >= until_ms;
         let short = agents.iter().filter(|agent| !agent.spans.iter().any(reaches));
         let short: Vec<i64> = short.map(|agent| agent.row).collect();
-        let mut statement = self
-            .0
-            .prepare_cached("SELECT id, progress FROM agents WHERE id IN (SELECT value FROM json_each(?))")?;
-        let mut rows = statement.query([List(short)])?;
-        while let Some(row) = rows.next()? {
+        let sql = "SELECT id, progress FROM agents WHERE id IN (SELECT value FROM json_each(?))";
+        self.0.for_each(sql, [List(short)], |row| {
             if let Ok(position) = agents.binary_search_by_key(&row.get(0)?, |agent| agent.row) {
                 agents[position].progress = message(row, 1).ok();
             }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 }
 
-fn list_block(db: &Connection, (block, directory): (Listing, Vec<u8>)) -> Result<()> {
-    let Listing { name, tier, span, written_ms, agents, bytes, .. } = block;
-    db.prepare_cached(
-        "INSERT INTO history_blocks (name, tier, start_ms, end_ms, written_ms, first_agent, last_agent, bytes, directory)
-         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-    )?
-    .execute(params![name, tier as i64, span.start, span.end, written_ms, agents.start(), agents.end(), bytes, directory])?;
-    Ok(())
+fn list_block(db: &Connection, (block, directory): (BlockMeta, Vec<u8>)) -> Result<()> {
+    let BlockMeta { name, tier, span, written_ms, agents, bytes, .. } = block;
+    let sql = "INSERT INTO history_blocks (name, tier, start_ms, end_ms, written_ms, first_agent, last_agent, bytes, directory)
+         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)";
+    let (first_agent, last_agent) = agents.into_inner();
+    let row =
+        (name, tier as i64, span.start, span.end, written_ms, first_agent, last_agent, bytes, directory);
+    db.execute(sql, row).map(drop)
 }

@@ -1,12 +1,11 @@
 //! Deletes what history no longer keeps, and gives the space back.
 
-use super::run_sums::{Shares, class};
-use super::runs::message;
-use super::snapshot::Snapshot;
+use super::columns::message;
+use super::run_sums::{SumContributions, class};
 use super::sql::{Connection, List};
-use super::{Result, Store, output_runs};
-use crate::codec::progress::Progress;
-use crate::model::time::Tier;
+use super::{Snapshot, Store, output_runs};
+use crate::codec::Progress;
+use crate::model::{Result, Tier};
 
 /// One write deletes at most this many rows of a table, so that ingest never waits long.
 const ROWS_AT_ONCE: usize = 2000;
@@ -15,8 +14,8 @@ impl Store {
     /// Says that a tier now begins at `floor_ms`, and unlists the blocks that this makes needless.
     pub(crate) async fn raise_floor(&self, tier: Tier, floor_ms: i64, blocks: Vec<String>) -> Result<()> {
         self.write(move |db| {
-            db.prepare_cached("UPDATE history_floors SET floor_ms = max(floor_ms, ?) WHERE tier <= ?")?
-                .execute([floor_ms, tier as i64])?;
+            let sql = "UPDATE history_floors SET floor_ms = max(floor_ms, ?) WHERE tier <= ?";
+            db.execute(sql, [floor_ms, tier as i64])?;
             db.execute_each("DELETE FROM history_blocks WHERE name = ?", blocks.iter().map(|name| [name]))
                 .map(drop)
         })
@@ -56,7 +55,7 @@ impl Snapshot<'_> {
              UNION ALL SELECT min(end_ms) FROM reporting_spans WHERE ?1 = 2
              {runs}) oldest"
         );
-        self.0.prepare_cached(&sql)?.query_row([tier as i64], |row| row.get(0))
+        self.0.query_row(&sql, [tier as i64], |row| row.get(0))
     }
 }
 
@@ -98,34 +97,25 @@ fn delete_hours(db: &Connection, floor_ms: i64) -> Result<bool> {
 
 /// Agents that were last heard before a time, and have nothing left that is newer or unsealed.
 fn silent_agents(db: &Connection, floor_ms: i64) -> Result<Vec<i64>> {
-    let mut statement = db.prepare_cached(
-        "SELECT id, progress FROM agents a
-         WHERE NOT EXISTS (SELECT 1 FROM reporting_spans WHERE agent = a.id AND end_ms >= ?1)
-             AND NOT EXISTS (SELECT 1 FROM runs WHERE agent = a.id AND ended_at >= ?1)
-             AND NOT EXISTS (SELECT 1 FROM usage_batches WHERE agent = a.id)",
-    )?;
-    let mut rows = statement.query([floor_ms])?;
-    let mut silent = Vec::new();
-    while let Some(row) = rows.next()? {
-        // One that has never been heard has only just connected.
-        if (1..floor_ms).contains(&message::<Progress>(row, 1)?.heard_ms) {
-            silent.push(row.get(0)?);
-        }
-    }
-    Ok(silent)
+    let sql = "SELECT id, progress FROM agents a
+        WHERE NOT EXISTS (SELECT 1 FROM reporting_spans WHERE agent = a.id AND end_ms >= ?1)
+            AND NOT EXISTS (SELECT 1 FROM runs WHERE agent = a.id AND ended_at >= ?1)
+            AND NOT EXISTS (SELECT 1 FROM usage_batches WHERE agent = a.id)";
+    let idle =
+        db.query_all(sql, [floor_ms], |row| Ok((row.get(0)?, message::<Progress>(row, 1)?.heard_ms)))?;
+    // One that has never been heard has only just connected.
+    Ok(idle.into_iter().filter(|(_, heard_ms)| (1..floor_ms).contains(heard_ms)).map(|(id, _)| id).collect())
 }
 
 pub(super) fn delete_runs(db: &Connection, condition: &str, value: i64) -> Result<bool> {
     let sql = format!("SELECT id, key FROM runs WHERE {condition} LIMIT {ROWS_AT_ONCE}");
-    let (ids, keys): (Vec<i64>, Vec<i64>) = db
-        .prepare_cached(&sql)?
-        .query_map([value], |row| <(i64, i64)>::try_from(row))?
-        .collect::<Result<_>>()?;
-    let (ids, shares) = (List(ids), Shares::of(db, keys)?);
+    let (ids, keys): (Vec<i64>, Vec<i64>) =
+        db.query_all(&sql, [value], |row| <(i64, i64)>::try_from(row))?.into_iter().unzip();
+    let (ids, contributions) = (List(ids), SumContributions::of(db, keys)?);
     output_runs::forget(db, &ids)?;
     db.execute("DELETE FROM tasks WHERE run IN (SELECT value FROM json_each(?))", [&ids])?;
     db.execute("DELETE FROM runs WHERE id IN (SELECT value FROM json_each(?))", [&ids])?;
-    shares.settle(db)?;
+    contributions.apply(db)?;
     Ok(ids.0.len() == ROWS_AT_ONCE)
 }
 
@@ -133,5 +123,5 @@ fn delete_some(db: &Connection, table: &str, key: &str, condition: &str, value: 
     let sql = format!(
         "DELETE FROM {table} WHERE ({key}) IN (SELECT {key} FROM {table} WHERE {condition} LIMIT {ROWS_AT_ONCE})"
     );
-    Ok(db.prepare_cached(&sql)?.execute([value])? == ROWS_AT_ONCE)
+    Ok(db.execute(&sql, [value])? == ROWS_AT_ONCE)
 }

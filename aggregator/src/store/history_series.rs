@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::snapshot::Snapshot;
-use super::sql::{Connection, List, params};
-use super::{Result, Store};
-use crate::codec::series::{Key, Kind, NewAdditions, Series, StoredHour};
-use crate::model::time::Span;
+use super::sql::{Connection, List};
+use super::{Snapshot, Store, columns};
+use crate::codec::series::{Key, Kind, StoredHour};
+use crate::codec::{NewAdditions, Series};
+use crate::model::{Result, Span};
 
 /// An hour of a series with its additions folded in.
 pub(crate) struct FoldedHour {
@@ -41,8 +41,8 @@ impl Store {
         additions: Vec<NewAdditions>,
     ) -> Result<bool> {
         self.write(move |db| {
-            let mut left = db.prepare_cached("SELECT count(*) FROM recent_sums WHERE id <= ?")?;
-            if left.query_row([last_id], |row| row.get::<i64>(0))? != count as i64 {
+            let sql = "SELECT count(*) FROM recent_sums WHERE id <= ?";
+            if db.query_row(sql, [last_id], |row| row.get::<i64>(0))? != count as i64 {
                 return Ok(false);
             }
             db.execute("DELETE FROM recent_sums WHERE id <= ?", [last_id])?;
@@ -76,26 +76,23 @@ impl Store {
 
 impl Snapshot<'_> {
     pub(crate) fn count_recent_sums(self) -> Result<usize> {
-        let mut statement = self.0.prepare_cached("SELECT count(*) FROM recent_sums")?;
-        statement.query_row([], |row| Ok(row.get::<i64>(0)? as usize))
+        let sql = "SELECT count(*) FROM recent_sums";
+        self.0.query_row(sql, [], |row| Ok(row.get::<i64>(0)? as usize))
     }
 
     /// The oldest that touch a span.
     pub(crate) fn recent_sums(self, during: &Span, limit: usize) -> Result<Vec<RecentSums>> {
-        let mut statement = self.0.prepare_cached(
-            "SELECT id, start_ms, end_ms, sums FROM recent_sums WHERE end_ms >= ? AND start_ms < ? ORDER BY id LIMIT ?",
-        )?;
+        let sql = "SELECT id, start_ms, end_ms, sums FROM recent_sums WHERE end_ms >= ? AND start_ms < ? ORDER BY id LIMIT ?";
         let values = [during.start, during.end, limit.try_into().unwrap_or(i64::MAX)];
-        let sums = statement.query_map(values, |row| {
-            let (id, start_ms, end_ms, packed) = row.try_into()?;
-            Ok(RecentSums { id, span: start_ms..end_ms, packed })
-        })?;
-        sums.collect()
+        self.0.query_all(sql, values, |row| {
+            let (id, start_ms, end_ms) = row.try_into()?;
+            Ok(RecentSums { id, span: start_ms..end_ms, packed: columns::packed(row, 3)? })
+        })
     }
 
     pub(crate) fn framework_name(self, id: &str) -> Result<String> {
-        let mut statement = self.0.prepare_cached("SELECT name FROM frameworks WHERE framework_id = ?")?;
-        Ok(statement.query_optional([id], |row| row.get(0))?.unwrap_or_default())
+        let sql = "SELECT name FROM frameworks WHERE framework_id = ?";
+        Ok(self.0.query_optional(sql, [id], |row| row.get(0))?.unwrap_or_default())
     }
 
     /// Gives `take` each series of a kind that touches a span, with its row. No `names` means any.
@@ -106,20 +103,20 @@ impl Snapshot<'_> {
         during: &Span,
         mut take: impl FnMut(i64, Series),
     ) -> Result<()> {
-        let mut statement = self.0.prepare_cached(
-            "SELECT s.id, s.framework_id, s.name, coalesce(f.name, ''), hostname, shared, start_ms, end_ms
-             FROM series s LEFT JOIN frameworks f USING (framework_id)
-             WHERE kind = ? AND end_ms > ? AND start_ms < ? AND (? = 0 OR s.name IN (SELECT value FROM json_each(?)))",
-        )?;
-        let (count, names) = (names.len() as i64, List(names));
-        let mut rows = statement.query(params![kind as i64, during.start, during.end, count, names])?;
-        while let Some(row) = rows.next()? {
-            let (id, framework_id, name, framework_name, hostname, shared, start_ms, end_ms) =
-                row.try_into()?;
-            let key = Key { kind, framework_id, name };
-            take(id, Series { key, framework_name, hostname, shared, span: start_ms..end_ms });
-        }
-        Ok(())
+        let sql = "SELECT s.id, s.framework_id, s.name, coalesce(f.name, ''), hostname, shared, start_ms, end_ms
+            FROM series s LEFT JOIN frameworks f USING (framework_id) WHERE kind = ? AND end_ms > ? AND start_ms < ?
+            AND (? = 0 OR s.name IN (SELECT value FROM json_each(?)))";
+        self.0.for_each(
+            sql,
+            (kind as i64, during.start, during.end, names.len() as i64, List(names)),
+            |row| {
+                let (id, framework_id, name, framework_name, hostname, shared, start_ms, end_ms) =
+                    row.try_into()?;
+                let key = Key { kind, framework_id, name };
+                take(id, Series { key, framework_name, hostname, shared, span: start_ms..end_ms });
+                Ok(())
+            },
+        )
     }
 
     /// Those hours of a series that start within a span and have any data. The summary of an hour
@@ -135,9 +132,10 @@ impl Snapshot<'_> {
             let sql = format!(
                 "SELECT {id}, hour_ms, {column} FROM {table} WHERE series = ? AND hour_ms >= ? AND hour_ms < ?"
             );
-            let mut statement = self.0.prepare_cached(&sql)?;
-            let rows = statement.query_map([series, starts.start, starts.end], |row| row.try_into())?;
-            rows.collect()
+
+            self.0.query_all(&sql, [series, starts.start, starts.end], |row| {
+                Ok((row.get(0)?, row.get(1)?, columns::packed(row, 2)?))
+            })
         };
         for (id, hour_ms, slots) in read("series_additions", "id", "slots")? {
             hours.entry(hour_ms).or_default().additions.push((id, slots));
@@ -151,18 +149,16 @@ impl Snapshot<'_> {
         self.0.query_each(
             "SELECT slots FROM series_slots WHERE series = ? AND hour_ms = ?",
             starts.into_iter().map(|hour_ms| [series, *hour_ms]),
-            |position, row| row.get(0).map(|slots| wanted[position].slots = slots),
+            |position, row| columns::packed(row, 0).map(|slots| wanted[position].slots = Some(slots)),
         )?;
         Ok(hours)
     }
 
     /// Each series and hour that has additions and starts before a time, or has `many` of them.
     pub(crate) fn hours_to_fold(self, before_ms: i64, many: i64) -> Result<Vec<(i64, i64)>> {
-        let mut statement = self.0.prepare_cached(
-            "SELECT series, hour_ms FROM series_additions GROUP BY series, hour_ms HAVING hour_ms < ? OR count(*) >= ?
-             ORDER BY series, hour_ms",
-        )?;
-        statement.query_map([before_ms, many], |row| row.try_into())?.collect()
+        let sql = "SELECT series, hour_ms FROM series_additions GROUP BY series, hour_ms HAVING hour_ms < ? OR count(*) >= ?
+             ORDER BY series, hour_ms";
+        self.0.query_all(sql, [before_ms, many], |row| row.try_into())
     }
 }
 

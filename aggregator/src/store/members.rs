@@ -8,10 +8,12 @@ use prost::Message;
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{DiagnoseResponse, Finding};
 
-use super::duties::Duty;
-use super::runs::message;
-use super::sql::{Connection, List, params};
-use super::{Result, Store, blocking};
+use super::Store;
+use super::background::blocking;
+use super::columns::message;
+use super::duties::{Duty, has_term};
+use super::sql::{Connection, List};
+use crate::model::Result;
 
 /// PostgreSQL's clock in milliseconds. Aggregators' own clocks decide nothing here.
 pub(super) const NOW: &str = "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS INTEGER)";
@@ -43,13 +45,13 @@ pub(crate) struct Roster {
     pub(crate) clock_ahead_ms: i64,
 }
 
-/// Prolongs a member's life over a connection of its own. It does not wait its turn among the writes,
+/// Prolongs a member's life over a connection of its own. It does not queue behind the writes,
 /// or slow commits would have every aggregator taken for dead.
-pub(crate) struct Pulse(Arc<Mutex<Connection>>);
+pub(crate) struct LeaseRenewer(Arc<Mutex<Connection>>);
 
-impl Pulse {
+impl LeaseRenewer {
     /// Says whether the member was still there.
-    pub(crate) async fn prolong(&self, member: i64, life: Duration) -> Result<bool> {
+    pub(crate) async fn renew(&self, member: i64, life: Duration) -> Result<bool> {
         let db = self.0.clone();
         blocking(move || {
             let db = db.lock();
@@ -64,8 +66,21 @@ impl Pulse {
 }
 
 impl Store {
-    pub(crate) fn pulse(&self) -> Result<Pulse> {
-        Ok(Pulse(Arc::new(Mutex::new(self.0.database.reader()?))))
+    /// Fails if the calling task's term is over.
+    pub(crate) async fn confirm_term(&self) -> Result<()> {
+        if has_term() { self.write(|_| Ok(())).await } else { Ok(()) }
+    }
+
+    /// The blocks of one kind, for a sweep. Any of them that the database does not list after this
+    /// returns is a stray for good: its writer's term is over, and a later holder has yet to begin.
+    pub(crate) async fn blocks_to_sweep(&self, kind: &'static str) -> Result<Vec<String>> {
+        let names = self.blocks().list(kind).await?;
+        self.confirm_term().await?;
+        Ok(names)
+    }
+
+    pub(crate) fn lease_renewer(&self) -> Result<LeaseRenewer> {
+        Ok(LeaseRenewer(Arc::new(Mutex::new(self.0.database.reader()?))))
     }
 
     /// Adds a member in place of its earlier self, and gives its id.
@@ -76,21 +91,18 @@ impl Store {
         life: Duration,
         earlier: Option<i64>,
     ) -> Result<i64> {
-        self.0
-            .writer
-            .run_first(move |db| {
-                earlier.map_or(Ok(()), |id| remove(db, id))?;
-                let sql = format!(
-                    "INSERT INTO members (name, settings, alive_until) VALUES (?, ?, {NOW} + ?) RETURNING id"
-                );
-                db.prepare_cached(&sql)?
-                    .query_row(params![name, settings, life.as_millis() as i64], |row| row.get(0))
-            })
-            .await
+        self.write_first(move |db| {
+            earlier.map_or(Ok(()), |id| remove(db, id))?;
+            let sql = format!(
+                "INSERT INTO members (name, settings, alive_until) VALUES (?, ?, {NOW} + ?) RETURNING id"
+            );
+            db.query_row(&sql, (name, settings, life.as_millis() as i64), |row| row.get(0))
+        })
+        .await
     }
 
     pub(crate) async fn leave(&self, member: i64) -> Result<()> {
-        self.0.writer.run_first(move |db| remove(db, member)).await
+        self.write_first(move |db| remove(db, member)).await
     }
 
     /// Removes the members whose life is over, and takes the duties that are free.
@@ -99,50 +111,41 @@ impl Store {
         let Beat { member, offers, findings, spent_relays } = beat;
         let findings =
             findings.map(|findings| DiagnoseResponse { findings, ..Default::default() }.encode_to_vec());
-        self.0
-            .writer
-            .run_first(move |db| {
-                let before_ms = now_ms();
-                let now: i64 =
-                    db.prepare_cached(&format!("SELECT {NOW}"))?.query_row([], |row| row.get(0))?;
-                let clock_ahead_ms = now.clamp(before_ms, now_ms().max(before_ms)) - now;
-                db.execute(
-                    "DELETE FROM relays WHERE expires_at < ? OR id IN (SELECT value FROM json_each(?))",
-                    params![now, List(spent_relays)],
-                )?;
-                let members = living(db, now)?;
-                if !members.iter().any(|living| living.id == member) {
-                    return Ok(None);
-                }
-                if let Some(findings) = findings {
-                    db.execute("UPDATE members SET findings = ? WHERE id = ?", params![findings, member])?;
-                }
-                Ok(Some(Roster { members, duties: take_duties(db, member, offers)?, clock_ahead_ms }))
-            })
-            .await
+        self.write_first(move |db| {
+            let before_ms = now_ms();
+            let now: i64 = db.query_row(&format!("SELECT {NOW}"), [], |row| row.get(0))?;
+            let clock_ahead_ms = now.clamp(before_ms, now_ms().max(before_ms)) - now;
+            db.execute(
+                "DELETE FROM relays WHERE expires_at < ? OR id IN (SELECT value FROM json_each(?))",
+                (now, List(spent_relays)),
+            )?;
+            let members = living(db, now)?;
+            if !members.iter().any(|living| living.id == member) {
+                return Ok(None);
+            }
+            if let Some(findings) = findings {
+                db.execute("UPDATE members SET findings = ? WHERE id = ?", (findings, member))?;
+            }
+            Ok(Some(Roster { members, duties: take_duties(db, member, offers)?, clock_ahead_ms }))
+        })
+        .await
     }
 
     /// What the other members have found.
     pub(crate) async fn findings_of_others(&self, member: i64) -> Result<Vec<Finding>> {
         self.read(move |db| {
-            let mut findings = Vec::new();
-            let mut others = db.prepare_cached("SELECT findings FROM members WHERE id <> ? ORDER BY id")?;
-            for report in others.query_map([member], |row| message::<DiagnoseResponse>(row, 0))? {
-                findings.extend(report?.findings);
-            }
-            Ok(findings)
+            let sql = "SELECT findings FROM members WHERE id <> ? ORDER BY id";
+            Ok(db.query_all(sql, [member], |row| Ok(message::<DiagnoseResponse>(row, 0)?.findings))?.concat())
         })
         .await
     }
 }
 
 fn living(db: &Connection, now: i64) -> Result<Vec<Member>> {
-    let all: Vec<(Member, i64)> = db
-        .prepare_cached("SELECT id, name, settings, alive_until FROM members ORDER BY id")?
-        .query_map([], |row| {
-            Ok((Member { id: row.get(0)?, name: row.get(1)?, settings: row.get(2)? }, row.get(3)?))
-        })?
-        .collect::<Result<_>>()?;
+    let sql = "SELECT id, name, settings, alive_until FROM members ORDER BY id";
+    let all: Vec<(Member, i64)> = db.query_all(sql, [], |row| {
+        Ok((Member { id: row.get(0)?, name: row.get(1)?, settings: row.get(2)? }, row.get(3)?))
+    })?;
     let mut members = Vec::new();
     for (member, alive_until) in all {
         if alive_until < now {
@@ -155,16 +158,12 @@ fn living(db: &Connection, now: i64) -> Result<Vec<Member>> {
 }
 
 fn take_duties(db: &Connection, member: i64, mut offers: Vec<Duty>) -> Result<Vec<Duty>> {
-    let holders: Vec<(String, i64)> = db
-        .prepare_cached("SELECT name, member FROM duties")?
-        .query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?
-        .collect::<Result<_>>()?;
+    let sql = "SELECT name, member FROM duties";
+    let holders: Vec<(String, i64)> = db.query_all(sql, [], |row| Ok((row.get(0)?, row.get(1)?)))?;
     for duty in Duty::ALL {
         let holder = holders.iter().find(|(name, _)| name == duty.name()).map(|(_, holder)| *holder);
         match (holder, offers.contains(&duty)) {
-            (None, true) => {
-                _ = db.execute("INSERT INTO duties VALUES (?, ?)", params![duty.name(), member])?
-            }
+            (None, true) => _ = db.execute("INSERT INTO duties VALUES (?, ?)", (duty.name(), member))?,
             (Some(holder), false) if holder == member => {
                 db.execute("DELETE FROM duties WHERE name = ?", [duty.name()])?;
             }

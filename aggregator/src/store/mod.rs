@@ -10,6 +10,7 @@ pub(crate) mod background;
 pub(crate) mod backup;
 pub(crate) mod blocks;
 mod changes;
+mod columns;
 pub(crate) mod duties;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz_checks;
@@ -17,14 +18,17 @@ pub(crate) mod history;
 pub(crate) mod history_blocks;
 mod history_expiry;
 pub(crate) mod history_series;
+mod lifetimes;
+mod mark;
 pub(crate) mod members;
+mod migrations;
+mod new_streams;
 mod open;
 pub(crate) mod output;
 pub(crate) mod output_activity;
 mod output_blocks;
 mod output_eviction;
 mod output_log;
-mod output_news;
 pub(crate) mod output_read;
 mod output_runs;
 pub(crate) mod output_streams;
@@ -35,10 +39,8 @@ pub(crate) mod run_sums;
 mod run_tasks;
 pub(crate) mod runs;
 pub(crate) mod shared;
-pub(crate) mod snapshot;
 mod space;
 mod sql;
-mod tallies;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
@@ -55,19 +57,26 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use self::blocks::folder::Folder;
-use self::blocks::{Backend, Blocks};
-#[cfg(test)]
-pub(crate) use self::open::FORMAT;
+pub(crate) use self::agent_state::StoredAgent;
+pub(crate) use self::agents::FencingToken;
+pub(crate) use self::amendments::Attempt;
+use self::background::{Erased, restore};
+pub(crate) use self::background::{blocking, offload};
+use self::blocks::Blocks;
+pub(crate) use self::duties::Duty;
+use self::migrations::{MIGRATIONS, Migration};
+pub(crate) use self::output_activity::Activity;
+pub(crate) use self::output_read::LateTask;
+pub(crate) use self::output_streams::Stream;
+pub(crate) use self::run_search::search::RunSearch;
 use self::sql::Connection;
 use self::sql::postgres::Server;
-use self::writer::Writer;
-use crate::model::error::StoreError;
+pub(crate) use self::usage_commit::UsageCommit;
+use self::writer::{Job, Writer, erase};
+use crate::model::{Result, StoreError};
 
-/// Reads that run at once. Further ones wait their turn.
+/// Reads that run at once. Further ones queue.
 const READERS: u32 = 8;
-
-pub(crate) type Result<T, E = StoreError> = std::result::Result<T, E>;
 
 #[derive(Clone)]
 pub(crate) struct Store(Arc<Inner>);
@@ -78,10 +87,10 @@ struct Inner {
     database: Database,
     writer: Writer,
     idle_readers: Mutex<Vec<Connection>>,
-    reader_turns: Arc<Semaphore>,
+    reader_permits: Arc<Semaphore>,
     blocks: Blocks,
     lock: Mutex<Option<File>>,
-    has_gone_back: AtomicBool,
+    is_rolled_back: AtomicBool,
 }
 
 pub(super) enum Database {
@@ -91,13 +100,17 @@ pub(super) enum Database {
 
 impl Store {
     pub(crate) async fn open(dir: PathBuf) -> Result<Self> {
+        Self::open_with(dir, MIGRATIONS).await
+    }
+
+    async fn open_with(dir: PathBuf, migrations: &'static [Migration]) -> Result<Self> {
         blocking(move || {
-            let open::Opened { lock, database, connection, id, has_gone_back } = open::open(&dir)?;
-            let blocks = Blocks(Backend::Folder(Folder::new(dir.join("blocks"))?));
+            let open::Opened { lock, database, connection, blocks, id, is_rolled_back } =
+                open::open(&dir, migrations)?;
             let store = Self::new(id, Database::Sqlite(database), connection, blocks, Some(lock))?;
-            if has_gone_back {
+            if is_rolled_back {
                 tracing::error!("the database has lost its newest commits; see `sidelight doctor`");
-                store.0.has_gone_back.store(true, Ordering::Relaxed);
+                store.0.is_rolled_back.store(true, Ordering::Relaxed);
             }
             Ok(store)
         })
@@ -117,10 +130,10 @@ impl Store {
             database,
             writer: Writer::start(writer)?,
             idle_readers: Mutex::default(),
-            reader_turns: Arc::new(Semaphore::new(READERS as usize)),
+            reader_permits: Arc::new(Semaphore::new(READERS as usize)),
             blocks,
             lock: Mutex::new(lock),
-            has_gone_back: AtomicBool::new(false),
+            is_rolled_back: AtomicBool::new(false),
         })))
     }
 
@@ -130,8 +143,8 @@ impl Store {
     }
 
     /// Whether the database was found to have lost commits when it was opened.
-    pub(crate) fn has_gone_back(&self) -> bool {
-        self.0.has_gone_back.load(Ordering::Relaxed)
+    pub(crate) fn is_rolled_back(&self) -> bool {
+        self.0.is_rolled_back.load(Ordering::Relaxed)
     }
 
     /// Whether other aggregators may be using this store too.
@@ -155,8 +168,8 @@ impl Store {
 
     /// Finishes the work under way and lets go of the directory.
     pub(crate) async fn close(&self) {
-        let _all_turns = self.0.reader_turns.acquire_many(READERS).await;
-        self.0.reader_turns.close();
+        let _all_permits = self.0.reader_permits.acquire_many(READERS).await;
+        self.0.reader_permits.close();
         self.0.idle_readers.lock().clear();
         self.0.writer.stop().await;
         if let (Some(_lock), Database::Sqlite(path)) = (self.0.lock.lock().take(), &self.0.database) {
@@ -170,7 +183,15 @@ impl Store {
         &self,
         job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.0.writer.run(duties::within_term(job)).await
+        self.0.writer.run(duties::within_term(erase(job))).await.map(restore)
+    }
+
+    /// Like [`Self::write`], but ahead of the writes that are waiting, and outside any duty.
+    async fn write_first<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.0.writer.run_first(erase(job)).await.map(restore)
     }
 
     /// Runs `job` on one snapshot of the committed data.
@@ -178,23 +199,24 @@ impl Store {
         &self,
         job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        blocking(self.reading(job).await?).await
+        self.read_erased(erase(job)).await.map(restore)
     }
 
-    /// Waits for a turn, and gives the blocking work that [`Self::read`] does in it.
-    async fn reading<T, F>(&self, job: F) -> Result<impl FnOnce() -> Result<T> + use<T, F>>
-    where
-        F: FnOnce(&Connection) -> Result<T>,
-    {
-        self.0.writer.settle().await?;
-        let turn = self.0.reader_turns.clone().acquire_owned().await.map_err(|_| StoreError::Closed)?;
+    async fn read_erased(&self, job: Job) -> Result<Erased> {
+        blocking(self.read_with_permit(job).await?).await
+    }
+
+    /// Waits for a reader's permit, and gives the blocking work that runs `job` under it.
+    async fn read_with_permit(&self, job: Job) -> Result<impl FnOnce() -> Result<Erased> + use<>> {
+        self.0.writer.await_unanswered_commit().await?;
+        let permit = self.0.reader_permits.clone().acquire_owned().await.map_err(|_| StoreError::Closed)?;
         let inner = self.0.clone();
         Ok(move || {
             let idle = inner.idle_readers.lock().pop();
             let connection = idle.map_or_else(|| inner.database.reader(), Ok)?;
             let result = connection.in_snapshot(job);
             inner.idle_readers.lock().push(connection);
-            drop(turn);
+            drop(permit);
             result
         })
     }
@@ -204,16 +226,11 @@ impl Database {
     fn reader(&self) -> Result<Connection> {
         match self {
             Self::Sqlite(path) => open::reader(path).map(Connection::Sqlite),
-            Self::Postgres(server) => shared::connect(server),
+            Self::Postgres(server) => Connection::postgres(server),
         }
     }
 }
 
-/// Runs file or database work away from the async threads.
-pub(crate) async fn blocking<T: Send + 'static>(
-    job: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(job)
-        .await
-        .map_err(|error| StoreError::Failed(format!("the store failed: {error}")))?
-}
+/// One state of the database, for work that reads many things which must agree.
+#[derive(Clone, Copy)]
+pub(crate) struct Snapshot<'a>(&'a Connection);

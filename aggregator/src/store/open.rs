@@ -1,7 +1,5 @@
 //! Opens a data directory: its lock, its format version and its schema.
 
-mod mark;
-
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -10,23 +8,18 @@ use std::time::Duration;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 
-use self::mark::Mark;
-use super::Result;
-use super::sql::{self, CACHED_STATEMENTS};
-use crate::model::error::StoreError;
-
-/// Step N brings a store of format version N to version N + 1. A released step never changes.
-pub(super) const MIGRATIONS: [&[&str]; 1] = [&[
-    include_str!("schema/usage.sql"),
-    include_str!("schema/history.sql"),
-    include_str!("schema/output.sql"),
-    include_str!("schema/fleet.sql"),
-]];
-
-pub(crate) const FORMAT: usize = MIGRATIONS.len();
+use super::blocks::Blocks;
+use super::blocks::folder::Folder;
+use super::mark::Mark;
+use super::migrations::{FIRST_SCHEMA, Migration, check_writable, migrate};
+use super::sql;
+use crate::model::{Result, StoreError};
 
 /// `SDLT`. It tells our database from any other SQLite file.
 const APPLICATION_ID: i32 = 0x5344_4c54;
+
+/// Prepared statements that a connection keeps.
+const CACHED_STATEMENTS: usize = 256;
 
 pub(super) const DATABASE: &str = "sidelight.db";
 /// A backup's database has this name until all else is in place.
@@ -42,12 +35,13 @@ pub(super) struct Opened {
     pub(super) lock: File,
     pub(super) database: PathBuf,
     pub(super) connection: sql::Connection,
+    pub(super) blocks: Blocks,
     pub(super) id: String,
     /// The database has lost commits since it was last open.
-    pub(super) has_gone_back: bool,
+    pub(super) is_rolled_back: bool,
 }
 
-pub(super) fn open(dir: &Path) -> Result<Opened> {
+pub(super) fn open(dir: &Path, migrations: &[Migration]) -> Result<Opened> {
     let lock = lock(dir)?;
     if dir.join(UNFINISHED_BACKUP).exists() {
         return Err(StoreError::Failed(format!(
@@ -68,9 +62,11 @@ pub(super) fn open(dir: &Path) -> Result<Opened> {
         refuse_if_blocks_remain(&database).map_err(in_file)?;
     }
     let _ = fs::remove_file(dir.join(RESERVE));
-    let (connection, is_new) = connect_and_migrate(&database).map_err(in_file)?;
-    let (id, has_gone_back) = identify(&connection, &database, is_new).map_err(in_file)?;
-    Ok(Opened { lock, database, connection, id, has_gone_back })
+    let (connection, is_new) = connect(&database, migrations).map_err(in_file)?;
+    let blocks = Blocks::Folder(Folder::new(dir.join("blocks"))?);
+    migrate(&connection, &blocks, migrations).map_err(in_file)?;
+    let (id, is_rolled_back) = identify(&connection, &database, is_new).map_err(in_file)?;
+    Ok(Opened { lock, database, connection, blocks, id, is_rolled_back })
 }
 
 /// A new database lists no blocks, so all that are there would be deleted as strays.
@@ -137,10 +133,10 @@ fn lock(dir: &Path) -> Result<File> {
 }
 
 /// Also says whether the database is new.
-fn connect_and_migrate(database: &Path) -> Result<(sql::Connection, bool)> {
+fn connect(database: &Path, migrations: &[Migration]) -> Result<(sql::Connection, bool)> {
     let mut connection = Connection::open(database)?;
     tune(&connection)?;
-    let version = format_version(&connection)?;
+    let version = format_version(&connection, migrations)?;
     if version == 0 {
         refuse_if_blocks_remain(database)?;
         // Setting this is a write, which an existing database on a full disk must open without.
@@ -152,13 +148,11 @@ fn connect_and_migrate(database: &Path) -> Result<(sql::Connection, bool)> {
          PRAGMA journal_size_limit = 67108864; PRAGMA cache_size = -32768;
          PRAGMA wal_autocheckpoint = {CHECKPOINT_PAGES};"
     ))?;
-    for (step, scripts) in (1u32..).zip(MIGRATIONS).skip(version) {
+    if version == 0 {
         let transaction = connection.transaction()?;
-        for script in scripts {
-            transaction.execute_batch(script)?;
-        }
+        transaction.execute_batch(FIRST_SCHEMA)?;
         transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
-        transaction.pragma_update(None, "user_version", step)?;
+        transaction.pragma_update(None, "user_version", 1)?;
         transaction.commit()?;
     }
     Ok((sql::Connection::Sqlite(connection), version == 0))
@@ -167,7 +161,7 @@ fn connect_and_migrate(database: &Path) -> Result<(sql::Connection, bool)> {
 /// A backup has no id, so whatever is restored from it gets a new one. That makes sidecars offer
 /// their output again, and voids cursors, whose numbers are about to be used a second time.
 pub(super) fn store_id(db: &sql::Connection) -> Result<String> {
-    let mut id: String = db.prepare_cached("SELECT id FROM store")?.query_row([], |row| row.get(0))?;
+    let mut id: String = db.query_row("SELECT id FROM store", [], |row| row.get(0))?;
     if id.is_empty() {
         id = new_id();
         db.execute("UPDATE store SET id = ?", [&id])?;
@@ -181,19 +175,14 @@ pub(super) fn new_id() -> String {
 }
 
 /// Reads the version, and refuses what we must not write to.
-pub(super) fn format_version(connection: &Connection) -> Result<usize> {
+pub(super) fn format_version(connection: &Connection, migrations: &[Migration]) -> Result<u32> {
     let number = |sql: &str| connection.query_row(sql, [], |row| row.get::<_, i32>(0));
     if number("PRAGMA application_id")? != APPLICATION_ID && number("SELECT count(*) FROM sqlite_schema")? > 0
     {
         return Err(StoreError::Failed("it is not a Sidelight database; choose another --data-dir".into()));
     }
-    let version = number("PRAGMA user_version")? as usize;
-    if version > FORMAT {
-        return Err(StoreError::Failed(format!(
-            "it has format version {version}, and this Sidelight knows versions up to {FORMAT}; upgrade Sidelight"
-        )));
-    }
-    Ok(version)
+    let version = number("PRAGMA user_version")? as u32;
+    check_writable(version, migrations).map(|()| version)
 }
 
 fn tune(connection: &Connection) -> Result<()> {

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use super::Store;
+use super::columns::{message, unsigned};
 use super::output_blocks::state;
-use super::output_streams::unsigned;
-use super::runs::message;
 use super::sql::Connection;
-use super::{Result, Store};
-use crate::codec::output_entry::{Entry, SMALL_BYTES};
+use crate::codec::{Entry, SMALL_BYTES};
+use crate::model::Result;
 
 /// The chunks of a longer range are left for readers to fetch. With [`SMALL_BYTES`], it bounds a result.
 const MAX_CHUNKS: i64 = 1000;
@@ -37,9 +37,9 @@ impl Store {
             if small.values().map(Vec::len).sum::<usize>() as i64 == until - after {
                 return Ok(small.into_iter().map(of_chunks_alone).collect());
             }
-            let mut evicted =
-                db.prepare_cached("SELECT 1 FROM output_streams WHERE expired_sequence > ? LIMIT 1")?;
-            if state(db)?.expired_sequence > after || evicted.exists([after])? {
+            if state(db)?.expired_sequence > after
+                || db.exists("SELECT 1 FROM output_streams WHERE expired_sequence > ? LIMIT 1", [after])?
+            {
                 return Ok(None);
             }
             of_all_kinds(db, after, until, small).map(Some)
@@ -50,16 +50,13 @@ impl Store {
 
 /// By run.
 fn small_chunks(db: &Connection, after: i64, until: i64) -> Result<BTreeMap<u64, Vec<SmallChunk>>> {
-    let mut statement = db.prepare_cached(
-        "SELECT run_key, s.id, file, entry FROM output_chunks c CROSS JOIN output_streams s ON s.id = c.stream
-         WHERE sequence > ? AND sequence <= ? AND length(entry) <= ? ORDER BY sequence",
-    )?;
-    let mut rows = statement.query([after, until, SMALL_BYTES as i64])?;
+    let sql = "SELECT run_key, s.id, file, entry FROM output_chunks c CROSS JOIN output_streams s ON s.id = c.stream
+        WHERE sequence > ? AND sequence <= ? AND length(entry) <= ? ORDER BY sequence";
     let mut by_run = BTreeMap::<_, Vec<_>>::new();
-    while let Some(row) = rows.next()? {
+    db.for_each(sql, [after, until, SMALL_BYTES as i64], |row| {
         let chunk = SmallChunk { stream: row.get(1)?, file: row.get(2)?, entry: message(row, 3)? };
-        by_run.entry(unsigned(row, 0)?).or_default().push(chunk);
-    }
+        unsigned(row, 0).map(|run_key| by_run.entry(run_key).or_default().push(chunk))
+    })?;
     Ok(by_run)
 }
 
@@ -74,8 +71,7 @@ fn of_all_kinds(
     until: i64,
     mut small: BTreeMap<u64, Vec<SmallChunk>>,
 ) -> Result<Vec<Activity>> {
-    let mut statement = db.prepare_cached(
-        "SELECT run_key, max(min(first), ?1 + 1), min(max(last), ?2), max(naming), count(*) FROM (
+    let sql = "SELECT run_key, max(min(first), ?1 + 1), min(max(last), ?2), max(naming), count(*) FROM (
              SELECT stream, sequence AS first, sequence AS last, 0 AS naming FROM output_chunks
                  WHERE sequence > ?1 AND sequence <= ?2
              UNION ALL SELECT stream, first_sequence, last_sequence, 0 FROM output_segments
@@ -84,12 +80,10 @@ fn of_all_kinds(
                  WHERE sequence > ?1 AND sequence <= ?2
              UNION ALL SELECT id, end_sequence, end_sequence, 0 FROM output_streams
                  WHERE end_sequence > ?1 AND end_sequence <= ?2
-         ) changes CROSS JOIN output_streams s ON s.id = stream GROUP BY run_key ORDER BY run_key",
-    )?;
-    let found = statement.query_map([after, until], |row| {
+         ) changes CROSS JOIN output_streams s ON s.id = stream GROUP BY run_key ORDER BY run_key";
+    db.query_all(sql, [after, until], |row| {
         let (run_key, changes) = (unsigned(row, 0)?, unsigned(row, 4)?);
         let chunks = small.remove(&run_key).filter(|chunks| chunks.len() as u64 == changes);
         Ok(Activity { run_key, first: row.get(1)?, last: row.get(2)?, has_new_task: row.get(3)?, chunks })
-    })?;
-    found.collect()
+    })
 }

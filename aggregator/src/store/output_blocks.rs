@@ -1,12 +1,11 @@
 //! Lists blocks of output as they are sealed, and drops them as they expire.
 
-use super::output_streams::{ROW_BYTES, unsigned};
-use super::runs::message;
-use super::sql::{Connection, params};
-use super::{Result, Store};
-use crate::codec::output_block::Segment;
-use crate::codec::output_entry::Entry;
-use crate::model::error::StoreError;
+use super::Store;
+use super::columns::{message, unsigned};
+use super::output_streams::ROW_BYTES;
+use super::sql::Connection;
+use crate::codec::{Entry, Segment};
+use crate::model::{Result, StoreError};
 
 /// Chunks in one block. It bounds the transaction that seals it, and the one that expires it.
 const MAX_BLOCK_CHUNKS: usize = 20_000;
@@ -55,22 +54,18 @@ impl Store {
     /// About `bytes` of the oldest recent chunks, if there are any.
     pub(crate) async fn unsealed_output(&self, bytes: u64) -> Result<Option<Unsealed>> {
         self.read(move |db| {
-            let mut statement = db.prepare_cached(
-                "SELECT s.id, entry, length(entry) FROM output_chunks c LEFT JOIN output_streams s ON s.id = c.stream
-                 ORDER BY sequence LIMIT ?",
-            )?;
-            let mut rows = statement.stream([MAX_BLOCK_CHUNKS as i64])?;
+            let sql = "SELECT s.id, entry, length(entry)
+                FROM output_chunks c LEFT JOIN output_streams s ON s.id = c.stream ORDER BY sequence LIMIT ?";
             let Unsealed { mut entries, mut range } = Unsealed::default();
-            while range.recent_bytes < bytes.max(1)
-                && let Some(row) = rows.next()?
-            {
+            db.stream(sql, [MAX_BLOCK_CHUNKS as i64], |row| {
                 let entry: Entry = message(row, 1)?;
                 range.first_sequence.get_or_insert(entry.sequence);
                 range.last_sequence = entry.sequence;
                 range.newest_ms = range.newest_ms.max(entry.archived_ms);
                 range.recent_bytes += unsigned(row, 2)? + ROW_BYTES;
                 entries.extend(row.get::<Option<i64>>(0)?.map(|stream| (stream, entry)));
-            }
+                Ok(range.recent_bytes < bytes)
+            })?;
             Ok((range.recent_bytes > 0).then_some(Unsealed { entries, range }))
         })
         .await
@@ -85,18 +80,16 @@ impl Store {
         segments: Vec<Segment>,
     ) -> Result<()> {
         self.write(move |db| {
-            if !db.prepare_cached("SELECT 1 FROM output_chunks WHERE sequence = ?")?.exists([range.first_sequence])? {
+            if !db.exists("SELECT 1 FROM output_chunks WHERE sequence = ?", [range.first_sequence])? {
                 return Err(StoreError::Failed("some output was sealed while it was being sealed again".into()));
             }
             let bytes = (bytes + ROW_BYTES * segments.len() as u64) as i64;
-            db.prepare_cached("INSERT INTO output_blocks VALUES (?, ?, ?, ?)")?
-                .execute(params![range.last_sequence, name, bytes, range.newest_ms])?;
+            let sql = "INSERT INTO output_blocks VALUES (?, ?, ?, ?)";
+            db.execute(sql, (range.last_sequence, name, bytes, range.newest_ms))?;
             list_segments(db, &segments)?;
-            db.prepare_cached("DELETE FROM output_chunks WHERE sequence <= ?")?.execute([range.last_sequence])?;
-            db.prepare_cached(
-                "UPDATE output_state SET sealed_sequence = ?, recent_bytes = recent_bytes - ?, sealed_bytes = sealed_bytes + ?",
-            )?
-            .execute([range.last_sequence, range.recent_bytes as i64, bytes])?;
+            db.execute("DELETE FROM output_chunks WHERE sequence <= ?", [range.last_sequence])?;
+            let sql = "UPDATE output_state SET sealed_sequence = ?, recent_bytes = recent_bytes - ?, sealed_bytes = sealed_bytes + ?";
+            db.execute(sql, [range.last_sequence, range.recent_bytes as i64, bytes])?;
             Ok(())
         })
         .await
@@ -105,38 +98,32 @@ impl Store {
     /// Drops the oldest block from the index, and gives its name for it to be deleted.
     pub(crate) async fn expire_output_block(&self) -> Result<Option<String>> {
         self.write(|db| {
-            let oldest: Option<(i64, String, i64, i64)> = db
-                .prepare_cached("SELECT last_sequence, name, bytes, newest_ms FROM output_blocks ORDER BY last_sequence LIMIT 1")?
-                .query_optional([], |row| row.try_into())?;
+            let sql = "SELECT last_sequence, name, bytes, newest_ms FROM output_blocks ORDER BY last_sequence LIMIT 1";
+            let oldest: Option<(i64, String, i64, i64)> = db.query_optional(sql, [], |row| row.try_into())?;
             let Some((last_sequence, name, bytes, newest_ms)) = oldest else { return Ok(None) };
-            db.prepare_cached(
-                "UPDATE output_streams SET expired_until = lost.until, expired_sequence = lost.sequence, expired_ms = ?2
+            let sql = "UPDATE output_streams SET expired_until = lost.until, expired_sequence = lost.sequence, expired_ms = ?2
                  FROM (SELECT stream, max(end_offset) AS until, max(last_sequence) AS sequence
                        FROM output_segments NOT INDEXED WHERE last_sequence <= ?1 GROUP BY stream) lost
-                 WHERE id = lost.stream",
-            )?
-            .execute([last_sequence, newest_ms])?;
+                 WHERE id = lost.stream";
+            db.execute(sql, [last_sequence, newest_ms])?;
             for table in ["output_segments", "output_blocks"] {
-                db.prepare_cached(&format!("DELETE FROM {table} WHERE last_sequence <= ?"))?.execute([last_sequence])?;
+                db.execute(&format!("DELETE FROM {table} WHERE last_sequence <= ?"), [last_sequence])?;
             }
-            db.prepare_cached("UPDATE output_state SET expired_sequence = ?, sealed_bytes = sealed_bytes - ?")?
-                .execute([last_sequence, bytes])?;
+            let sql = "UPDATE output_state SET expired_sequence = ?, sealed_bytes = sealed_bytes - ?";
+            db.execute(sql, [last_sequence, bytes])?;
             Ok(Some(name))
         })
         .await
     }
 
     pub(crate) async fn output_block_names(&self) -> Result<Vec<String>> {
-        self.read(|db| {
-            db.prepare_cached("SELECT name FROM output_blocks")?.query_map([], |row| row.get(0))?.collect()
-        })
-        .await
+        self.read(|db| db.query_all("SELECT name FROM output_blocks", [], |row| row.get(0))).await
     }
 
     /// Each block's name, size and newest time, the oldest first.
     pub(crate) async fn output_blocks_by_age(&self) -> Result<Vec<(String, i64, i64)>> {
         let sql = "SELECT name, bytes, newest_ms FROM output_blocks ORDER BY last_sequence";
-        self.read(|db| db.prepare_cached(sql)?.query_map([], |row| row.try_into())?.collect()).await
+        self.read(|db| db.query_all(sql, [], |row| row.try_into())).await
     }
 }
 
@@ -158,13 +145,11 @@ pub(super) fn list_segments(db: &Connection, segments: &[Segment]) -> Result<()>
 }
 
 pub(super) fn state(db: &Connection) -> Result<OutputState> {
-    let mut statement = db.prepare_cached(
-        "SELECT last_sequence, sealed_sequence, expired_sequence, forgotten_sequence, recent_bytes, sealed_bytes,
+    let sql = "SELECT last_sequence, sealed_sequence, expired_sequence, forgotten_sequence, recent_bytes, sealed_bytes,
              (SELECT archived_ms FROM output_chunks ORDER BY sequence LIMIT 1),
              (SELECT newest_ms FROM output_blocks b ORDER BY b.last_sequence LIMIT 1)
-         FROM output_state",
-    )?;
-    statement.query_row([], |row| {
+         FROM output_state";
+    db.query_row(sql, [], |row| {
         Ok(OutputState {
             last_sequence: row.get(0)?,
             sealed_sequence: row.get(1)?,

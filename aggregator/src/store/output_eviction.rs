@@ -5,13 +5,14 @@
 
 use std::collections::HashSet;
 
+use super::Store;
+use super::columns::unsigned;
 use super::output_blocks::list_segments;
 use super::output_read::{ItemKind, segments};
-use super::output_streams::{ROW_BYTES, unsigned};
-use super::sql::{Connection, params};
-use super::{Result, Store};
-use crate::codec::output_block::Segment;
-use crate::model::error::StoreError;
+use super::output_streams::ROW_BYTES;
+use super::sql::Connection;
+use crate::codec::Segment;
+use crate::model::{Result, StoreError};
 
 /// What a file takes on disk however little it holds.
 const LEAST_BLOCK_BYTES: u64 = 4096;
@@ -26,12 +27,8 @@ impl Store {
     ) -> Result<Vec<(String, Vec<Segment>)>> {
         self.read(move |db| {
             let spared = smallest_runs(db, spared_bytes)?;
-            let blocks: Vec<(i64, String, i64)> = db
-                .prepare_cached(
-                    "SELECT last_sequence, name, bytes FROM output_blocks ORDER BY last_sequence",
-                )?
-                .query_map([], |row| <(i64, String, i64)>::try_from(row))?
-                .collect::<Result<_>>()?;
+            let sql = "SELECT last_sequence, name, bytes FROM output_blocks ORDER BY last_sequence";
+            let blocks: Vec<(i64, String, i64)> = db.query_all(sql, [], |row| row.try_into())?;
             let (mut chosen, mut after) = (Vec::new(), 0);
             for (last_sequence, name, bytes) in blocks {
                 if wanted_bytes == 0 {
@@ -66,15 +63,13 @@ impl Store {
         successor: Option<(String, Vec<Segment>)>,
     ) -> Result<u64> {
         self.write(move |db| {
-            let block = db
-                .prepare_cached("SELECT last_sequence, bytes, newest_ms FROM output_blocks WHERE name = ?")?
-                .query_optional([&name], |row| <(i64, i64, i64)>::try_from(row))?;
+            let sql = "SELECT last_sequence, bytes, newest_ms FROM output_blocks WHERE name = ?";
+            let block = db.query_optional(sql, [&name], |row| <(i64, i64, i64)>::try_from(row))?;
             let Some((last_sequence, bytes, newest_ms)) = block else {
                 return Err(StoreError::Failed("a block of output went while it was giving way".into()));
             };
-            let after: i64 = db
-                .prepare_cached("SELECT coalesce(max(last_sequence), 0) FROM output_blocks WHERE last_sequence < ?")?
-                .query_row([last_sequence], |row| row.get(0))?;
+            let sql = "SELECT coalesce(max(last_sequence), 0) FROM output_blocks WHERE last_sequence < ?";
+            let after: i64 = db.query_row(sql, [last_sequence], |row| row.get(0))?;
             let (new_name, kept) = successor.unwrap_or_default();
             let moved = kept.iter().map(|segment| [segment.last_sequence]);
             db.execute_each("DELETE FROM output_segments WHERE last_sequence = ?", moved)?;
@@ -97,7 +92,7 @@ impl Store {
             if !kept.is_empty() {
                 db.execute(
                     "INSERT INTO output_blocks VALUES (?, ?, ?, ?)",
-                    params![last_sequence, new_name, kept_bytes, newest_ms],
+                    (last_sequence, new_name, kept_bytes, newest_ms),
                 )?;
                 list_segments(db, &kept)?;
             }
@@ -118,18 +113,19 @@ fn cost(kept: &[Segment]) -> u64 {
 
 /// The keys of the runs that hold least, sealed or not, and no more than `bytes` together.
 fn smallest_runs(db: &Connection, mut bytes: u64) -> Result<HashSet<u64>> {
-    let mut statement = db.prepare_cached(&format!(
+    let sql = format!(
         "SELECT s.run_key, sum(part.bytes + {ROW_BYTES}) AS held
          FROM (SELECT g.stream AS stream, g.length AS bytes FROM output_segments g
                UNION ALL SELECT c.stream, length(c.entry) FROM output_chunks c) part
          CROSS JOIN output_streams s ON s.id = part.stream
          GROUP BY s.run_key ORDER BY held, max(s.id) DESC"
-    ))?;
-    let (mut rows, mut runs) = (statement.stream([])?, HashSet::new());
-    while let Some(row) = rows.next()? {
-        let Some(left) = bytes.checked_sub(unsigned(row, 1)?) else { break };
+    );
+    let mut runs = HashSet::new();
+    db.stream(&sql, [], |row| {
+        let Some(left) = bytes.checked_sub(unsigned(row, 1)?) else { return Ok(false) };
         bytes = left;
         runs.insert(unsigned(row, 0)?);
-    }
+        Ok(true)
+    })?;
     Ok(runs)
 }

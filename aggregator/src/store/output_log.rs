@@ -8,13 +8,11 @@ use prost::Message;
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::GapReason;
 
-use super::Result;
-use super::output_streams::{
-    Append, Change, Committed, Misplaced, ROW_BYTES, STREAM_COLUMNS, Stream, unsigned,
-};
+use super::columns::unsigned;
+use super::output_streams::{Append, AppendKind, Committed, Misplaced, ROW_BYTES, STREAM_COLUMNS, Stream};
 use super::sql::Connection;
-use crate::codec::output_entry::Entry;
-use crate::model::sandbox_path::STANDARD_FILES;
+use crate::codec::Entry;
+use crate::model::{Result, STANDARD_FILES};
 
 /// `stdout` and `stderr` are each sure of this fraction of their run's cap.
 const STANDARD_SHARE_DIVISOR: u64 = 16;
@@ -50,9 +48,8 @@ impl Log {
         streams: impl IntoIterator<Item = i64>,
         run_cap_bytes: Option<u64>,
     ) -> Result<Self> {
-        let (sequence, recent_bytes) = db
-            .prepare_cached("SELECT last_sequence, recent_bytes FROM output_state")?
-            .query_row([], |row| Ok((row.get(0)?, unsigned(row, 1)?)))?;
+        let sql = "SELECT last_sequence, recent_bytes FROM output_state";
+        let (sequence, recent_bytes) = db.query_row(sql, [], |row| Ok((row.get(0)?, unsigned(row, 1)?)))?;
         let (mut files, mut by_run) = (BTreeMap::new(), HashMap::<_, Vec<_>>::new());
         let sql = format!(
             "SELECT {STREAM_COLUMNS}, file, kept_bytes, first_sequence, last_sequence, checkpoint FROM output_streams
@@ -101,9 +98,9 @@ impl Log {
         }
         (file.checkpoint, file.is_changed) = (checkpoint, true);
         match change {
-            Change::Entry(entry, line_start) => self.append_capped(id, entry, line_start),
-            Change::End => self.end(id),
-            Change::CheckpointOnly => {}
+            AppendKind::Entry(entry, line_start) => self.append_capped(id, entry, line_start),
+            AppendKind::End => self.end(id),
+            AppendKind::CheckpointOnly => {}
         }
         Ok(())
     }

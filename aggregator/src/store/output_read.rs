@@ -3,15 +3,13 @@
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 use sidelight_proto::v1::GapReason;
 
+use super::Store;
+use super::columns::{message, unsigned};
 use super::output_blocks::{OutputState, state};
-use super::output_streams::{Stream, find, load, unsigned};
-use super::runs::message;
-use super::sql::{Connection, Row, params};
-use super::{Result, Store};
-use crate::codec::output_block::Segment;
-use crate::codec::output_entry::{Entry, PAGE_BYTES};
-use crate::codec::progress::Progress;
-use crate::model::selection::Selection;
+use super::output_streams::{Stream, find, load};
+use super::sql::{Connection, Row};
+use crate::codec::{Entry, PAGE_BYTES, Progress, Segment};
+use crate::model::{Result, Selection};
 
 /// Rows that one page is made from.
 const PAGE_ROWS: usize = 1000;
@@ -23,7 +21,7 @@ const SEGMENT_COLUMNS: &str = "
     (SELECT name FROM output_blocks b WHERE b.last_sequence >= g.last_sequence ORDER BY b.last_sequence LIMIT 1)";
 
 /// Where a stream's bytes from some offset on are.
-pub(crate) enum Stretch {
+pub(crate) enum Extent {
     Expired {
         until: u64,
         reason: GapReason,
@@ -64,18 +62,18 @@ pub(crate) enum ItemKind {
         bytes: usize,
     },
     End,
-    Naming(Naming),
+    LateTask(LateTask),
 }
 
 /// How far a stream had come when one more task of its run became known.
 #[derive(Clone, Copy)]
-pub(crate) struct Naming {
+pub(crate) struct LateTask {
     pub(crate) size: u64,
     pub(crate) ended: bool,
 }
 
 /// Where the output that was archived at some time is.
-pub(crate) enum Moment {
+pub(crate) enum TimePosition {
     After(i64),
     /// In the block that holds these segments and follows this sequence number.
     InBlock(i64, Vec<Segment>),
@@ -83,7 +81,7 @@ pub(crate) enum Moment {
 
 /// An agent as it was last committed.
 #[derive(Clone)]
-pub(crate) struct Reporter {
+pub(crate) struct ReportingAgent {
     pub(crate) row: i64,
     pub(crate) hostname: String,
     pub(crate) described_until_ms: i64,
@@ -95,8 +93,8 @@ impl Store {
     }
 
     /// A stream and the next stretch of it, unless it has been deleted.
-    pub(crate) async fn output_stretch(&self, id: i64, offset: u64) -> Result<Option<(Stream, Stretch)>> {
-        self.read(move |db| load(db, id)?.map(|found| Ok((found, stretch(db, &found, offset)?))).transpose())
+    pub(crate) async fn output_extent(&self, id: i64, offset: u64) -> Result<Option<(Stream, Extent)>> {
+        self.read(move |db| load(db, id)?.map(|found| Ok((found, extent(db, &found, offset)?))).transpose())
             .await
     }
 
@@ -104,8 +102,7 @@ impl Store {
     pub(crate) async fn output_segment(&self, last_sequence: i64) -> Result<Result<Segment, GapReason>> {
         self.read(move |db| {
             let sql = format!("SELECT {SEGMENT_COLUMNS} FROM output_segments g WHERE g.last_sequence = ?");
-            let found =
-                db.prepare_cached(&sql)?.query_optional([last_sequence], |row| segment_from_row(row, 0))?;
+            let found = db.query_optional(&sql, [last_sequence], |row| segment_from_row(row, 0))?;
             Ok(found.ok_or(loss_reason(last_sequence, state(db)?.expired_sequence)))
         })
         .await
@@ -122,75 +119,57 @@ impl Store {
             return Ok(Some(Vec::new()));
         }
         self.read(move |db| {
-            let mut statement = db.prepare_cached("SELECT entry FROM output_chunks WHERE sequence = ?")?;
-            let load = |sequence| statement.query_optional([sequence], |row| message(row, 0));
+            let sql = "SELECT entry FROM output_chunks WHERE sequence = ?";
+            let load = |sequence| db.query_optional(sql, [sequence], |row| message(row, 0));
             sequences.into_iter().map(load).collect()
         })
         .await
     }
 
-    pub(crate) async fn output_moment(&self, time_ms: i64) -> Result<Moment> {
+    pub(crate) async fn output_position(&self, time_ms: i64) -> Result<TimePosition> {
         self.read(move |db| moment(db, time_ms)).await
     }
 
     /// The sequence number at which the first selected task of a stream's run became known. It is 0
     /// if that was before the stream began.
-    pub(crate) async fn first_naming(&self, stream: i64, selection: Selection) -> Result<i64> {
+    pub(crate) async fn first_late_task(&self, stream: i64, selection: Selection) -> Result<i64> {
         self.read(move |db| {
-            let mut statement = db.prepare_cached(
-                "SELECT t.record, coalesce(n.sequence, 0)
-                 FROM output_streams s CROSS JOIN runs r ON r.key = s.run_key CROSS JOIN tasks t ON t.run = r.id
-                 LEFT JOIN output_namings n ON n.stream = s.id AND n.task = t.id WHERE s.id = ? ORDER BY t.id",
-            )?;
-            let mut rows = statement.query([stream])?;
-            while let Some(row) = rows.next()? {
-                if selection.matches_task(&message(row, 0)?) {
-                    return row.get(1);
-                }
-            }
-            Ok(0)
+            let sql = "SELECT t.record, coalesce(n.sequence, 0) FROM output_streams s
+                CROSS JOIN runs r ON r.key = s.run_key CROSS JOIN tasks t ON t.run = r.id
+                LEFT JOIN output_namings n ON n.stream = s.id AND n.task = t.id WHERE s.id = ? ORDER BY t.id";
+            let mut first = None;
+            db.stream(sql, [stream], |row| {
+                first = selection.matches_task(&message(row, 0)?).then_some(row.get(1)?);
+                Ok(first.is_none())
+            })?;
+            Ok(first.unwrap_or(0))
         })
         .await
     }
 
     /// One task of a run, however many have ended there since.
     pub(crate) async fn task_of_run(&self, run_key: u64, task_id: String) -> Result<Option<TaskRecord>> {
-        self.read(move |db| {
-            db.prepare_cached(
-                "SELECT t.record FROM runs r JOIN tasks t ON t.run = r.id WHERE r.key = ? AND task_id = ?",
-            )?
-            .query_optional(params![run_key as i64, task_id], |row| message(row, 0))
-        })
-        .await
+        let sql = "SELECT t.record FROM runs r JOIN tasks t ON t.run = r.id WHERE r.key = ? AND task_id = ?";
+        self.read(move |db| db.query_optional(sql, (run_key as i64, task_id), |row| message(row, 0))).await
     }
 
     /// The agent that a run belongs to now.
-    pub(crate) async fn reporter_of(&self, run_key: u64) -> Result<Option<Reporter>> {
-        self.read(move |db| {
-            db.prepare_cached(
-                "SELECT a.id, hostname, progress FROM runs r JOIN agents a ON a.id = r.agent WHERE key = ?",
-            )?
-            .query_optional([run_key as i64], reporter_from_row)
-        })
-        .await
+    pub(crate) async fn reporter_of(&self, run_key: u64) -> Result<Option<ReportingAgent>> {
+        let sql = "SELECT a.id, hostname, progress FROM runs r JOIN agents a ON a.id = r.agent WHERE key = ?";
+        self.read(move |db| db.query_optional(sql, [run_key as i64], reporter_from_row)).await
     }
 
     /// The agent with this id, or else the newest with this host name.
-    pub(crate) async fn reporter_named(&self, name: String) -> Result<Option<Reporter>> {
-        self.read(move |db| {
-            db.prepare_cached(
-                "SELECT id, hostname, progress FROM agents WHERE id = coalesce(
-                     (SELECT id FROM agents WHERE agent_id = ?1), (SELECT max(id) FROM agents WHERE hostname = ?1))",
-            )?
-            .query_optional([name], reporter_from_row)
-        })
-        .await
+    pub(crate) async fn reporter_named(&self, name: String) -> Result<Option<ReportingAgent>> {
+        let sql = "SELECT id, hostname, progress FROM agents WHERE id = coalesce(
+                     (SELECT id FROM agents WHERE agent_id = ?1), (SELECT max(id) FROM agents WHERE hostname = ?1))";
+        self.read(move |db| db.query_optional(sql, [name], reporter_from_row)).await
     }
 }
 
-fn reporter_from_row(row: &Row) -> Result<Reporter> {
+fn reporter_from_row(row: &Row) -> Result<ReportingAgent> {
     let described_until_ms = message::<Progress>(row, 2)?.described_until_ms;
-    Ok(Reporter { row: row.get(0)?, hostname: row.get(1)?, described_until_ms })
+    Ok(ReportingAgent { row: row.get(0)?, hostname: row.get(1)?, described_until_ms })
 }
 
 fn segment_from_row(row: &Row, first: usize) -> Result<Segment> {
@@ -213,40 +192,32 @@ fn loss_reason(sequence: i64, expired_sequence: i64) -> GapReason {
     if sequence > expired_sequence { GapReason::Evicted } else { GapReason::Expired }
 }
 
-fn stretch(db: &Connection, stream: &Stream, offset: u64) -> Result<Stretch> {
+fn extent(db: &Connection, stream: &Stream, offset: u64) -> Result<Extent> {
     if offset >= stream.size {
-        return Ok(Stretch::Recent(Vec::new()));
+        return Ok(Extent::Recent(Vec::new()));
     }
     if offset < stream.expired_until {
         let sql = "SELECT coalesce(s.expired_sequence, 0), o.expired_sequence
                    FROM output_streams s, output_state o WHERE s.id = ?";
-        let reason = db
-            .prepare_cached(sql)?
-            .query_row([stream.id], |row| Ok(loss_reason(row.get(0)?, row.get(1)?)))?;
-        return Ok(Stretch::Expired { until: stream.expired_until, reason });
+        let reason = db.query_row(sql, [stream.id], |row| Ok(loss_reason(row.get(0)?, row.get(1)?)))?;
+        return Ok(Extent::Expired { until: stream.expired_until, reason });
     }
-    let place = [stream.id, offset as i64];
-    let sealed = db
-        .prepare_cached(&format!(
-            "SELECT {SEGMENT_COLUMNS} FROM output_segments g WHERE stream = ? AND end_offset > ? ORDER BY end_offset LIMIT 1"
-        ))?
-        .query_optional(place, |row| segment_from_row(row, 0))?;
-    if let Some(segment) = sealed {
-        return Ok(Stretch::Sealed(segment));
+    let start = [stream.id, offset as i64];
+    let sql = format!(
+        "SELECT {SEGMENT_COLUMNS} FROM output_segments g WHERE stream = ? AND end_offset > ? ORDER BY end_offset LIMIT 1"
+    );
+    if let Some(segment) = db.query_optional(&sql, start, |row| segment_from_row(row, 0))? {
+        return Ok(Extent::Sealed(segment));
     }
-    let mut statement = db.prepare_cached(
-        "SELECT entry FROM output_chunks WHERE stream = ? AND end_offset > ? ORDER BY end_offset",
-    )?;
-    let (mut rows, mut entries, mut bytes) = (statement.stream(place)?, Vec::new(), 0);
-    while bytes < PAGE_BYTES
-        && entries.len() < PAGE_ROWS
-        && let Some(row) = rows.next()?
-    {
+    let sql = "SELECT entry FROM output_chunks WHERE stream = ? AND end_offset > ? ORDER BY end_offset";
+    let (mut entries, mut bytes) = (Vec::new(), 0);
+    db.stream(sql, start, |row| {
         let entry: Entry = message(row, 0)?;
         bytes += entry.bytes.len();
         entries.push(entry);
-    }
-    Ok(Stretch::Recent(entries))
+        Ok(bytes < PAGE_BYTES && entries.len() < PAGE_ROWS)
+    })?;
+    Ok(Extent::Recent(entries))
 }
 
 fn index(db: &Connection, after: i64, until: i64) -> Result<Index> {
@@ -255,10 +226,9 @@ fn index(db: &Connection, after: i64, until: i64) -> Result<Index> {
     if after < expired_sequence {
         index.until = until.min(expired_sequence);
     } else if after < sealed_sequence {
-        let block_end = db
-            .prepare_cached("SELECT min(last_sequence) FROM output_blocks WHERE last_sequence > ?")?
-            .query_row([after], |row| row.get::<Option<i64>>(0))?
-            .unwrap_or(sealed_sequence);
+        let sql = "SELECT min(last_sequence) FROM output_blocks WHERE last_sequence > ?";
+        let block_end =
+            db.query_row(sql, [after], |row| row.get::<Option<i64>>(0))?.unwrap_or(sealed_sequence);
         index.until = until.min(block_end);
         index.items = segments(db, after, block_end)?;
     } else {
@@ -276,7 +246,7 @@ fn index(db: &Connection, after: i64, until: i64) -> Result<Index> {
             Ok(ItemKind::Expired { first_sequence: row.get(4)?, until: unsigned(row, 5)?, reason })
         })?;
         let query = "SELECT max(expired_sequence) FROM output_streams WHERE expired_sequence > ?1 AND first_sequence <= ?1";
-        index.last_loss = db.prepare_cached(query)?.query_row([until], |row| row.get(0))?;
+        index.last_loss = db.query_row(query, [until], |row| row.get(0))?;
     }
     let query = "SELECT id, run_key, file, end_sequence FROM output_streams
                  WHERE end_sequence > ? AND end_sequence <= ? ORDER BY end_sequence";
@@ -285,7 +255,7 @@ fn index(db: &Connection, after: i64, until: i64) -> Result<Index> {
                  FROM output_namings n CROSS JOIN output_streams s ON s.id = n.stream
                  WHERE sequence > ? AND sequence <= ? ORDER BY sequence";
     index.add(db, after, query, |row| {
-        Ok(ItemKind::Naming(Naming { size: unsigned(row, 4)?, ended: row.get(5)? }))
+        Ok(ItemKind::LateTask(LateTask { size: unsigned(row, 4)?, ended: row.get(5)? }))
     })?;
     index.items.retain(|item| item.sequence <= index.until);
     index.items.sort_by_key(|item| item.sequence);
@@ -297,18 +267,13 @@ fn index(db: &Connection, after: i64, until: i64) -> Result<Index> {
 }
 
 fn forgotten(db: &Connection, after: i64, until: i64) -> Result<Vec<(i64, Option<RunRecord>)>> {
-    let mut statement = db.prepare_cached(
-        "SELECT sequence, framework_id, framework_name, principal, role FROM output_forgotten
-         WHERE sequence > ? AND sequence <= ? ORDER BY sequence",
-    )?;
-    let rows = statement.query_map([after, until], |row| {
+    let sql = "SELECT sequence, framework_id, framework_name, principal, role FROM output_forgotten
+         WHERE sequence > ? AND sequence <= ? ORDER BY sequence";
+    db.query_all(sql, [after, until], |row| {
         let (sequence, framework_id, framework_name, principal, role) = row.try_into()?;
-        Ok((
-            sequence,
-            Some(RunRecord { framework_id, framework_name, principal, role, ..RunRecord::default() }),
-        ))
-    })?;
-    rows.collect()
+        let owner = RunRecord { framework_id, framework_name, principal, role, ..RunRecord::default() };
+        Ok((sequence, Some(owner)))
+    })
 }
 
 impl Index {
@@ -320,9 +285,8 @@ impl Index {
         query: &str,
         kind: impl Fn(&Row) -> Result<ItemKind>,
     ) -> Result<()> {
-        let mut statement = db.prepare_cached(&format!("{query} LIMIT {PAGE_ROWS}"))?;
-        let rows = statement.query_map([after, self.until], |row| item(row, kind(row)?))?;
-        let items: Vec<_> = rows.collect::<Result<_, _>>()?;
+        let sql = format!("{query} LIMIT {PAGE_ROWS}");
+        let items = db.query_all(&sql, [after, self.until], |row| item(row, kind(row)?))?;
         self.until = items.get(PAGE_ROWS - 1).map_or(self.until, |last| last.sequence);
         self.items.extend(items);
         Ok(())
@@ -341,19 +305,17 @@ fn item(row: &Row, kind: ItemKind) -> Result<Item> {
 
 /// The segments of one block that reach past `after`.
 pub(super) fn segments(db: &Connection, after: i64, block_end: i64) -> Result<Vec<Item>> {
-    let mut statement = db.prepare_cached(&format!(
+    let sql = format!(
         "SELECT s.id, run_key, file, g.first_sequence, {SEGMENT_COLUMNS}
          FROM output_segments g CROSS JOIN output_streams s ON s.id = g.stream
          WHERE g.last_sequence > ? AND g.last_sequence <= ? ORDER BY g.last_sequence"
-    ))?;
-    let rows = statement
-        .query_map([after, block_end], |row| item(row, ItemKind::Sealed(segment_from_row(row, 4)?)))?;
-    rows.collect()
+    );
+    db.query_all(&sql, [after, block_end], |row| item(row, ItemKind::Sealed(segment_from_row(row, 4)?)))
 }
 
-fn moment(db: &Connection, time_ms: i64) -> Result<Moment> {
+fn moment(db: &Connection, time_ms: i64) -> Result<TimePosition> {
     let first = |query: &str, value: i64| {
-        db.prepare_cached(&format!("{query} LIMIT 1"))?.query_optional([value], |row| row.get::<i64>(0))
+        db.query_optional(&format!("{query} LIMIT 1"), [value], |row| row.get::<i64>(0))
     };
     let state = state(db)?;
     let of_expired = "FROM output_streams WHERE expired_sequence IS NOT NULL";
@@ -364,7 +326,7 @@ fn moment(db: &Connection, time_ms: i64) -> Result<Moment> {
         format!("SELECT expired_sequence {of_expired} AND expired_sequence > ? ORDER BY expired_sequence");
     let first_newer_loss = first(&query, last_older_loss)?;
     if first_newer_loss.is_some_and(|sequence| sequence <= state.expired_sequence) {
-        return Ok(Moment::After(last_older_loss));
+        return Ok(TimePosition::After(last_older_loss));
     }
     // Blocks that gave way for space are gone from between the others.
     let start_of = |block_end: i64| -> Result<i64> {
@@ -379,12 +341,12 @@ fn moment(db: &Connection, time_ms: i64) -> Result<Moment> {
             ItemKind::Sealed(segment) => Some(segment),
             _ => None,
         });
-        return Ok(Moment::InBlock(after, segments.collect()));
+        return Ok(TimePosition::InBlock(after, segments.collect()));
     }
     if first_newer_loss.is_some() {
-        return Ok(Moment::After(start_of(i64::MAX)?));
+        return Ok(TimePosition::After(start_of(i64::MAX)?));
     }
     let recent =
         first("SELECT sequence - 1 FROM output_chunks WHERE archived_ms >= ? ORDER BY sequence", time_ms)?;
-    Ok(Moment::After(recent.unwrap_or(state.last_sequence)))
+    Ok(TimePosition::After(recent.unwrap_or(state.last_sequence)))
 }

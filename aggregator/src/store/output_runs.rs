@@ -1,14 +1,14 @@
 //! What becomes of a run's output when the run gains a task, or is deleted.
 
-use super::Result;
 use super::sql::{Connection, List};
+use crate::model::Result;
 
 /// Rows that `output_forgotten` keeps.
 const MAX_FORGOTTEN: i64 = 10_000;
 
 /// Gives each stream that the run had begun a naming for the task that has just been stored.
 pub(super) fn note_late_task(db: &Connection, run_key: i64, task: i64) -> Result<()> {
-    let namings = db.execute(
+    let late_tasks = db.execute(
         "INSERT INTO output_namings
          SELECT o.last_sequence + row_number() OVER (ORDER BY s.id), s.id, ?, s.size,
              CASE WHEN s.end_sequence IS NULL THEN 0 ELSE 1 END
@@ -16,8 +16,8 @@ pub(super) fn note_late_task(db: &Connection, run_key: i64, task: i64) -> Result
          WHERE s.run_key = ? AND (s.size > 0 OR s.end_sequence IS NOT NULL)",
         [task, run_key],
     )?;
-    if namings > 0 {
-        db.execute("UPDATE output_state SET last_sequence = last_sequence + ?", [namings as i64])?;
+    if late_tasks > 0 {
+        db.execute("UPDATE output_state SET last_sequence = last_sequence + ?", [late_tasks as i64])?;
     }
     Ok(())
 }

@@ -2,9 +2,10 @@
 
 use bytes::Bytes;
 
-use super::Result;
-use super::sql::{Connection, Row, params};
-use crate::codec::output_entry::Entry;
+use super::columns::unsigned;
+use super::sql::{Connection, Row};
+use crate::codec::Entry;
+use crate::model::Result;
 
 /// What a row and its index are taken to cost on disk, beside the payload.
 pub(super) const ROW_BYTES: u64 = 64;
@@ -49,10 +50,10 @@ pub(crate) struct Append {
     pub(crate) stream: i64,
     pub(crate) offset: u64,
     pub(crate) checkpoint: Bytes,
-    pub(crate) change: Change,
+    pub(crate) change: AppendKind,
 }
 
-pub(crate) enum Change {
+pub(crate) enum AppendKind {
     /// Data or a gap. With data, the position after its last newline, if it has one.
     Entry(Entry, Option<u64>),
     End,
@@ -73,18 +74,11 @@ pub(crate) struct Committed {
 }
 
 pub(super) fn load(db: &Connection, id: i64) -> Result<Option<Stream>> {
-    let mut statement =
-        db.prepare_cached(&format!("SELECT {STREAM_COLUMNS} FROM output_streams WHERE id = ?"))?;
-    statement.query_optional([id], Stream::from_row)
+    let sql = format!("SELECT {STREAM_COLUMNS} FROM output_streams WHERE id = ?");
+    db.query_optional(&sql, [id], Stream::from_row)
 }
 
 pub(super) fn find(db: &Connection, run_key: u64, file: &str) -> Result<Option<Stream>> {
-    let mut statement = db.prepare_cached(&format!(
-        "SELECT {STREAM_COLUMNS} FROM output_streams WHERE run_key = ? AND file = ?"
-    ))?;
-    statement.query_optional(params![run_key as i64, file], Stream::from_row)
-}
-
-pub(super) fn unsigned(row: &Row, column: usize) -> Result<u64> {
-    row.get::<i64>(column).map(|number| number as u64)
+    let sql = format!("SELECT {STREAM_COLUMNS} FROM output_streams WHERE run_key = ? AND file = ?");
+    db.query_optional(&sql, (run_key as i64, file), Stream::from_row)
 }

@@ -2,10 +2,11 @@
 
 use sidelight_proto::ingest::v1::TaskRecord;
 
-use super::runs::{label_term, message};
-use super::sql::{Value, params};
-use super::{Result, Store};
-use crate::model::selection::Selection;
+use super::Store;
+use super::columns::message;
+use super::runs::label_term;
+use super::sql::Value;
+use crate::model::{Result, Selection};
 
 const PAGE_ROWS: usize = 5000;
 const TASKS_OF_RUN: &str = "FROM runs r CROSS JOIN tasks t ON t.run = r.id WHERE r.key = ?";
@@ -18,9 +19,7 @@ impl Store {
             let sql = format!(
                 "SELECT t.id, t.record {TASKS_OF_RUN} AND t.ended IN (0, 1) AND t.id > ? ORDER BY t.id LIMIT {PAGE_ROWS}"
             );
-            db.prepare_cached(&sql)?
-                .query_map(params![run_key as i64, row], |row| Ok((row.get(0)?, message(row, 1)?)))?
-                .collect()
+            db.query_all(&sql, (run_key as i64, row), |row| Ok((row.get(0)?, message(row, 1)?)))
         })
         .await
     }
@@ -47,13 +46,12 @@ impl Store {
                 sql += " AND instr(t.labels, ?) > 0";
                 values.push(Value::Text(label_term(label).into()));
             }
-            let mut statement = db.prepare_cached(&sql)?;
-            let (mut rows, mut found) = (statement.stream(&values[..])?, Vec::new());
-            while found.len() < limit
-                && let Some(row) = rows.next()?
-            {
+            let mut found = Vec::new();
+            db.stream(&sql, &values[..], |row| {
                 found.extend(Some(message(row, 0)?).filter(|task| selection.matches_task(task)));
-            }
+                Ok(found.len() < limit)
+            })?;
+            found.truncate(limit);
             Ok(found)
         })
         .await

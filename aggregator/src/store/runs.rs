@@ -3,10 +3,12 @@
 use prost::Message;
 use sidelight_proto::ingest::v1::RunRecord;
 
+use super::Store;
+use super::columns::message;
 use super::run_sums::class;
-use super::sql::{Connection, Params, Row, params};
-use super::{Result, Store};
-use crate::model::run::{Run, TASKS_PER_RUN};
+use super::sql::{Connection, List, Params, Row};
+use crate::model::lifetime_usage::LifetimeUsage;
+use crate::model::{Result, Run, TASKS_PER_RUN};
 
 /// Live tasks that are loaded with a run.
 const MAX_LIVE_TASKS: u32 = 10_000;
@@ -30,18 +32,8 @@ impl Store {
         if principals.is_empty() {
             return Ok(principals);
         }
-        self.read(move |db| {
-            let mut statement =
-                db.prepare_cached("SELECT framework_id FROM frameworks WHERE principal = ?")?;
-            let mut ids = Vec::new();
-            for principal in principals {
-                for id in statement.query_map([principal], |row| row.get(0))? {
-                    ids.push(id?);
-                }
-            }
-            Ok(ids)
-        })
-        .await
+        let sql = "SELECT framework_id FROM frameworks WHERE principal IN (SELECT value FROM json_each(?))";
+        self.read(move |db| db.query_all(sql, [List(principals)], |row| row.get(0))).await
     }
 
     /// Those of the values that are not the id of a stored framework.
@@ -50,10 +42,9 @@ impl Store {
             return Ok(values);
         }
         self.read(move |db| {
-            let mut known = db.prepare_cached("SELECT 1 FROM frameworks WHERE framework_id = ?")?;
             let mut unknown = Vec::new();
             for value in values {
-                if !known.exists([&value])? {
+                if !db.exists("SELECT 1 FROM frameworks WHERE framework_id = ?", [&value])? {
                     unknown.push(value);
                 }
             }
@@ -69,7 +60,7 @@ pub(super) fn load(db: &Connection, key: u64) -> Result<Option<Run>> {
 
 /// Runs a query that begins with [`SELECT_RUNS`], and gives each run's row id with it.
 pub(super) fn load_all(db: &Connection, sql: &str, values: impl Params) -> Result<Vec<(i64, Run)>> {
-    with_tasks(db, db.prepare_cached(sql)?.query_map(values, from_row)?.collect::<Result<_>>()?)
+    with_tasks(db, db.query_all(sql, values, from_row)?)
 }
 
 /// The runs that are stored under these keys.
@@ -87,12 +78,7 @@ pub(super) fn from_row(row: &Row) -> Result<(i64, Run)> {
     if let Some(name) = row.get(4)? {
         (record.framework_name, record.principal) = (name, row.get(5)?);
     }
-    Ok((row.get(0)?, Run { record, tally: message(row, 2)?, hostname: row.get(3)? }))
-}
-
-/// Decodes a column that holds a message.
-pub(super) fn message<M: Message + Default>(row: &Row, column: usize) -> Result<M> {
-    Ok(M::decode(row.blob(column)?)?)
+    Ok((row.get(0)?, Run { record, lifetime: message(row, 2)?, hostname: row.get(3)? }))
 }
 
 fn with_tasks(db: &Connection, mut runs: Vec<(i64, Run)>) -> Result<Vec<(i64, Run)>> {
@@ -110,10 +96,10 @@ fn with_tasks(db: &Connection, mut runs: Vec<(i64, Run)>) -> Result<Vec<(i64, Ru
 }
 
 /// Saves the figures so far of those runs that are live.
-pub(super) fn save_tallies(db: &Connection, runs: &[Run]) -> Result<()> {
+pub(super) fn save_lifetimes(db: &Connection, runs: &[Run]) -> Result<()> {
     let values = |run: &Run| {
-        let tally = run.tally;
-        (tally.encode_to_vec(), signed(tally.cpu_nanos), signed(tally.peak_rss_bytes), run.key() as i64)
+        let LifetimeUsage { cpu_nanos, peak_rss_bytes, .. } = run.lifetime;
+        (run.lifetime.encode_to_vec(), signed(cpu_nanos), signed(peak_rss_bytes), run.key() as i64)
     };
     db.execute_each(
         "UPDATE runs SET tally = ?, cpu_nanos = ?, peak_rss_bytes = ? WHERE key = ? AND ended_at IS NULL",
@@ -124,36 +110,34 @@ pub(super) fn save_tallies(db: &Connection, runs: &[Run]) -> Result<()> {
 
 pub(super) fn write_row(db: &Connection, agent: i64, run: &Run) -> Result<i64> {
     let record = &run.record;
-    let mut statement = db.prepare_cached(
-        "INSERT INTO runs (key, agent, container_id, agent_id, failed, parent_key, framework_id, role, executor_id,
+    let sql = "INSERT INTO runs (key, agent, container_id, agent_id, failed, parent_key, framework_id, role, executor_id,
              started_at, ended_at, cpu_nanos, cpu_exact, peak_rss_bytes, peak_total_bytes, oom_killed, record, tally, class)
          VALUES (?1, ?2, ?3, ?4, 0, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18)
          ON CONFLICT (key) DO UPDATE SET parent_key = ?5, framework_id = ?6, role = ?7, executor_id = ?8,
              started_at = ?9, ended_at = ?10, cpu_nanos = ?11, cpu_exact = ?12, peak_rss_bytes = ?13,
              peak_total_bytes = ?14, oom_killed = ?15, record = ?16, tally = ?17, class = ?18
-         RETURNING id",
-    )?;
-    let values = params![
+         RETURNING id";
+    let values = (
         run.key() as i64,
         agent,
-        record.container_id,
-        record.agent_id,
+        &record.container_id,
+        &record.agent_id,
         run.parent_key().map(|key| key as i64),
-        record.framework_id,
-        record.role,
-        record.executor_id,
+        &record.framework_id,
+        &record.role,
+        &record.executor_id,
         record.started_at_ms,
         run.ended_at_ms(),
         signed(run.cpu_nanos()),
         record.end.is_some_and(|end| end.cpu_exact),
-        signed(run.tally.peak_rss_bytes),
+        signed(run.lifetime.peak_rss_bytes),
         signed(record.peak_total_bytes),
         record.oom_killed,
         record.encode_to_vec(),
-        run.tally.encode_to_vec(),
+        run.lifetime.encode_to_vec(),
         class::likely(run),
-    ];
-    statement.query_row(values, |row| row.get(0))
+    );
+    db.query_row(sql, values, |row| row.get(0))
 }
 
 /// What a task's `labels` hold if `KEY` or `KEY=VALUE` selects it. A newline begins nothing else there.

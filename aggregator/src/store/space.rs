@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use super::background::blocking;
+use super::mark::Mark;
 use super::open::CHECKPOINT_PAGES;
-use super::snapshot::Snapshot;
-use super::{Database, Result, Store, blocking};
-use crate::model::error::StoreError;
+use super::{Database, Snapshot, Store};
+use crate::model::{Result, StoreError};
 
 /// One write gives back at most this many pages.
 const PAGES_AT_ONCE: i64 = 2000;
@@ -25,6 +26,13 @@ pub(crate) struct Space {
 }
 
 impl Store {
+    /// Notes how far the database has come. A shared store has no mark.
+    pub(crate) async fn leave_mark(&self) {
+        let Database::Sqlite(path) = &self.0.database else { return };
+        let (path, id) = (path.clone(), self.0.id.clone());
+        let _ = self.read(move |db| Mark::update(db, &path, &id)).await;
+    }
+
     /// A shared store has none.
     pub(crate) async fn space(&self) -> Result<Option<Space>> {
         let Database::Sqlite(path) = &self.0.database else { return Ok(None) };
@@ -47,7 +55,7 @@ impl Store {
 
     pub(crate) async fn history_block_bytes(&self) -> Result<u64> {
         let sql = "SELECT coalesce(sum(bytes), 0) FROM history_blocks";
-        self.read(|db| db.prepare_cached(sql)?.query_row([], |row| Ok(row.get::<i64>(0)? as u64))).await
+        self.read(|db| db.query_row(sql, [], |row| Ok(row.get::<i64>(0)? as u64))).await
     }
 
     /// Has SQLite start its log again before it reaches this size, and cut it back if it does.
@@ -72,7 +80,7 @@ impl Store {
             db.busy_timeout(EMPTY_LOG_TIMEOUT)?;
             db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))
         };
-        // A reader's turn keeps the store from closing meanwhile.
+        // A reader's permit keeps the store from closing meanwhile.
         self.read(move |_| Ok(checkpoint()?)).await
     }
 
@@ -88,7 +96,7 @@ impl Store {
     }
 
     /// Shortens the database file by some of its free pages. True if more remain.
-    pub(crate) async fn give_space_back(&self, needed_soon_bytes: i64) -> Result<bool> {
+    pub(crate) async fn reclaim_space(&self, needed_soon_bytes: i64) -> Result<bool> {
         self.write(move |db| {
             let Some(db) = db.as_sqlite() else { return Ok(false) };
             let free = pragma(db, "freelist_count")?;

@@ -15,7 +15,7 @@ impl Store {
     /// `rows` is what follows `FROM`.
     pub(crate) async fn count_rows(&self, rows: &str) -> i64 {
         let sql = format!("SELECT count(*) FROM {rows}");
-        self.read(move |db| db.prepare_cached(&sql)?.query_row([], |row| row.get(0))).await.unwrap()
+        self.read(move |db| db.query_row(&sql, [], |row| row.get(0))).await.unwrap()
     }
 
     pub(crate) async fn delete_all_runs(&self) {

@@ -1,26 +1,26 @@
 use std::fs;
 
 use rusqlite::Connection;
+use sidelight_test_support::servers;
 use tempfile::TempDir;
 
+use super::Store;
 use super::sql::List;
-use super::{Result, Store};
-use crate::model::config::shared_store::SharedStore;
-use crate::model::error::StoreError;
-use crate::servers;
+use crate::model::{SharedStore, StoreError};
 
-/// Runs a test on the embedded store, and on the shared one if its servers are there.
-async fn on_each_back_end(test: impl AsyncFn(Store)) {
+/// Runs a test on the embedded store, or on the shared one when the suite is run for that.
+async fn with_store(test: impl AsyncFn(Store)) {
     let dir = TempDir::new().unwrap();
-    test(Store::open(dir.path().into()).await.unwrap()).await;
-    if let Some((store, blocks)) = servers::fresh_store() {
-        test(Store::open_shared(&SharedStore::new(store, blocks)).await.unwrap()).await;
-    }
+    let store = match servers::store_for_every_test() {
+        Some((store, blocks)) => Store::open_shared(&SharedStore::new(store, blocks)).await,
+        None => Store::open(dir.path().into()).await,
+    };
+    test(store.unwrap()).await;
 }
 
 #[tokio::test]
 async fn a_failed_write_undoes_only_itself() {
-    on_each_back_end(async |store| {
+    with_store(async |store| {
         let add = |names: &'static [&'static str], outcome| {
             store.write(move |db| {
                 db.execute_each(
@@ -47,14 +47,14 @@ async fn a_failed_write_undoes_only_itself() {
 async fn any_text_is_kept_and_sorts_by_its_bytes() {
     const SORTED: [&str; 10] =
         ["", "\0", "\0\x02", "\x01", "\x01\0", "\x01\x01\x02", "'?", "B", "a", "\u{e9}"];
-    on_each_back_end(async |store| {
+    with_store(async |store| {
         let add = "INSERT INTO frameworks VALUES (?, '', '')";
         store.write(|db| db.execute_each(add, SORTED.iter().rev().map(|text| [text]))).await.unwrap();
         let found = store.read(|db| {
             let sql = "SELECT framework_id FROM frameworks
                  WHERE framework_id IN (SELECT value FROM json_each(?)) ORDER BY framework_id";
             let list = List(SORTED.map(String::from).into());
-            db.prepare_cached(sql)?.query_map([list], |row| row.get(0))?.collect::<Result<Vec<String>>>()
+            db.query_all(sql, [list], |row| row.get::<String>(0))
         });
         assert_eq!(found.await.unwrap(), SORTED);
     })
@@ -63,15 +63,17 @@ async fn any_text_is_kept_and_sorts_by_its_bytes() {
 
 #[tokio::test]
 async fn sums_counts_and_nulls_read_alike() {
-    on_each_back_end(async |store| {
+    with_store(async |store| {
         let check = store.write(|db| {
             let raise = "UPDATE history_floors SET floor_ms = coalesce(?, floor_ms) WHERE tier <= ?";
             assert_eq!(db.execute(raise, (None::<i64>, 0))?, 1);
             for value in [0, 7, -10_000, 100_000_000, i64::MAX / 3] {
                 assert_eq!(db.execute_each(raise, [(Some(value), 2), (None, 1), (Some(1), -1)])?, [3, 2, 0]);
-                let mut sum =
-                    db.prepare_cached("SELECT sum(floor_ms), max(max(floor_ms), 1) > 1 FROM history_floors")?;
-                assert_eq!(sum.query_row([], |row| <(i64, bool)>::try_from(row))?, (3 * value, value > 1));
+                let sql = "SELECT sum(floor_ms), max(max(floor_ms), 1) > 1 FROM history_floors";
+                assert_eq!(
+                    db.query_row(sql, [], |row| <(i64, bool)>::try_from(row))?,
+                    (3 * value, value > 1)
+                );
             }
             Ok(())
         });
@@ -82,23 +84,24 @@ async fn sums_counts_and_nulls_read_alike() {
 
 #[tokio::test]
 async fn a_snapshot_stays_as_it_was_and_its_streams_may_nest() {
-    on_each_back_end(async |store| {
+    with_store(async |store| {
         let fill = "WITH RECURSIVE n(i) AS (SELECT 3 UNION ALL SELECT i + 1 FROM n WHERE i < 499)
             INSERT INTO history_floors SELECT i, 0 FROM n";
         store.run_sql(fill).await;
         let (writer, runtime) = (store.clone(), tokio::runtime::Handle::current());
         let read = store.read(move |db| {
             let sql = "SELECT tier FROM history_floors WHERE tier >= ? ORDER BY tier";
-            let (mut outer, mut tiers) = (db.prepare_cached(sql)?, Vec::new());
-            let mut rows = outer.stream([0])?;
-            while let Some(row) = rows.next()? {
-                let tier: i64 = row.get(0)?;
+            let mut tiers = Vec::new();
+            db.stream(sql, [0], |row| {
+                let (tier, mut first): (i64, _) = (row.get(0)?, Vec::<i64>::new());
                 if tier % 100 == 0 {
                     runtime.block_on(writer.run_sql("DELETE FROM history_floors"));
-                    assert_eq!(db.prepare_cached(sql)?.stream([tier])?.next()?.unwrap().get::<i64>(0)?, tier);
+                    db.stream(sql, [tier], |row| row.get(0).map(|tier| first.push(tier)).map(|()| false))?;
+                    assert_eq!(first, [tier]);
                 }
                 tiers.push(tier);
-            }
+                Ok(true)
+            })?;
             Ok(tiers)
         });
         assert_eq!(read.await.unwrap(), Vec::from_iter(0..500));
@@ -109,7 +112,7 @@ async fn a_snapshot_stays_as_it_was_and_its_streams_may_nest() {
 
 #[tokio::test]
 async fn a_block_is_read_in_parts_and_is_damaged_if_short_or_gone() {
-    on_each_back_end(async |store| {
+    with_store(async |store| {
         let blocks = store.blocks();
         let name = blocks.put("output", b"0123456789".to_vec()).await.unwrap();
         assert_eq!(blocks.read(&name, 3, 7).await.unwrap(), b"3456789");
@@ -195,13 +198,13 @@ async fn a_database_that_has_lost_its_log_says_so_and_takes_a_new_id() {
     store.leave_mark().await;
     store.close().await;
     let whole = Store::open(dir.path().into()).await.unwrap();
-    assert_eq!((whole.has_gone_back(), whole.id()), (false, store.id()));
+    assert_eq!((whole.is_rolled_back(), whole.id()), (false, store.id()));
     whole.close().await;
 
     fs::write(&database, without_log).unwrap();
     let behind = Store::open(dir.path().into()).await.unwrap();
-    assert!(behind.has_gone_back() && behind.id() != store.id());
+    assert!(behind.is_rolled_back() && behind.id() != store.id());
     behind.close().await;
     let later = Store::open(dir.path().into()).await.unwrap();
-    assert_eq!((later.has_gone_back(), later.id()), (false, behind.id()));
+    assert_eq!((later.is_rolled_back(), later.id()), (false, behind.id()));
 }

@@ -18,10 +18,10 @@ pub(super) struct Url {
 impl Url {
     /// Splits what follows `SCHEME://`, and refuses parameters that are not `known`.
     pub(super) fn split(rest: &str, known: &[&str]) -> Result<Self, String> {
-        let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
-        let (login, place) = place.rsplit_once('@').unwrap_or(("", place));
+        let (location, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (login, location) = location.rsplit_once('@').unwrap_or(("", location));
         let (user, password) = login.split_once(':').unwrap_or((login, ""));
-        let (hosts, path) = place.split_once('/').unwrap_or((place, ""));
+        let (hosts, path) = location.split_once('/').unwrap_or((location, ""));
         let mut parameters = HashMap::new();
         for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
             let Some((name, value)) = parameter.split_once('=').filter(|(name, _)| known.contains(name))

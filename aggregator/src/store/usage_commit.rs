@@ -1,59 +1,57 @@
-//! Commits agents' usage. A group of commits without news of runs takes a few statements in all.
+//! Commits agents' usage. A group of commits without run updates takes a few statements in all.
 
 use prost::Message;
 use sidelight_proto::ingest::v1::{AgentStatus, RunRecord};
 
-use super::agents::Lease;
-use super::history::Knowledge;
+use super::agents::FencingToken;
+use super::history::SpanKind;
 use super::sql::Connection;
-use super::{Result, Store, changes, run_merge, tallies};
-use crate::codec::framework_sums::{CommitSums, FrameworkSums};
-use crate::codec::progress::Progress;
+use super::{Store, changes, lifetimes, run_merge};
+use crate::codec::framework_sums::CommitSums;
 use crate::codec::usage_change::{Change, Changes};
-use crate::model::error::StoreError;
-use crate::model::tally::LifetimeUsage;
-use crate::model::time::{Span, hull};
+use crate::codec::{FrameworkSums, Progress};
+use crate::model::{LifetimeUsage, Result, Span, StoreError, hull};
 
 /// What a usage stream commits in one piece.
 pub(crate) struct UsageCommit {
-    pub(crate) lease: Lease,
+    pub(crate) fence: FencingToken,
     pub(crate) sequence: u64,
     pub(crate) state_id: String,
     pub(crate) progress: Progress,
     pub(crate) status: Option<AgentStatus>,
-    /// News of runs, with the final tally of those that end.
+    /// Run updates, with the final totals of those that end.
     pub(crate) runs: Vec<(RunRecord, Option<LifetimeUsage>)>,
-    /// An interval log, with the time that it spans.
-    pub(crate) batch: Option<(Span, Vec<u8>)>,
-    pub(crate) reports: Reports,
+    /// The packed intervals, with the time that they span.
+    pub(crate) interval_log: Option<(Span, Vec<u8>)>,
+    pub(crate) reports: CoverageSpans,
     pub(crate) sums: CommitSums,
-    /// Now and then, the tally of every live run, up to and including `batch`.
-    pub(crate) tallies: Option<Vec<(u64, LifetimeUsage)>>,
+    /// Now and then, the lifetime totals of every live run, up to and including `interval_log`.
+    pub(crate) lifetimes: Option<Vec<(u64, LifetimeUsage)>>,
     /// For the other aggregators, if there can be any.
     pub(crate) change: Option<Change>,
 }
 
 /// What a commit tells of an agent, on the agent's clock.
-pub(crate) struct Reports {
+pub(crate) struct CoverageSpans {
     /// When its sidecar had a view of it.
     pub(crate) reported: Vec<Span>,
     /// Reports that are no further apart than this leave no hole.
-    pub(crate) patience_ms: i64,
-    /// The time that intervals with readings cover, and that others do.
+    pub(crate) stale_after_ms: i64,
+    /// The spans of the intervals that have a reading of CPU or RSS. Those of the others are next.
     pub(crate) measured: Vec<Span>,
-    pub(crate) listed: Vec<Span>,
+    pub(crate) unmeasured: Vec<Span>,
     /// The stored span that the stream's last commit extended.
     pub(crate) stored: Option<Span>,
 }
 
-impl Reports {
+impl CoverageSpans {
     /// The stored span as it will be, if making it longer is all that is needed.
     fn continuation(&self) -> Option<Span> {
         let (stored, [new]) = (self.stored.as_ref()?, self.reported.as_slice()) else { return None };
         let whole = hull(stored, new);
-        let follows = (stored.start..=stored.end + self.patience_ms).contains(&new.start);
+        let follows = (stored.start..=stored.end + self.stale_after_ms).contains(&new.start);
         let is_inside = |span: &Span| !is_outside(span, &whole);
-        (follows && self.measured.iter().chain(&self.listed).all(is_inside)).then_some(whole)
+        (follows && self.measured.iter().chain(&self.unmeasured).all(is_inside)).then_some(whole)
     }
 }
 
@@ -61,11 +59,11 @@ impl Store {
     /// For each commit, gives the span of reports that it has extended, or says that it is fenced.
     pub(crate) async fn commit_usage(&self, commits: Vec<UsageCommit>) -> Result<Vec<Result<Option<Span>>>> {
         let origin = self.origin();
-        let has_news = commits.iter().any(|commit| !commit.runs.is_empty());
+        let has_updates = commits.iter().any(|commit| !commit.runs.is_empty());
         let job = move |db: &Connection| {
             let progress = commits.iter().map(|commit| {
                 let status = commit.status.as_ref().map(Message::encode_to_vec);
-                (commit.progress.encode_to_vec(), status, commit.lease.agent, commit.lease.epoch)
+                (commit.progress.encode_to_vec(), status, commit.fence.agent, commit.fence.epoch)
             });
             let changed = db.execute_each(
                 "UPDATE agents SET progress = ?, status = coalesce(?, status) WHERE id = ? AND usage_epoch = ?",
@@ -78,8 +76,8 @@ impl Store {
             Ok(changed.iter().map(outcome).collect())
         };
         // New runs are slow to store. Behind a storm of them, the whole cluster's samples would pile up.
-        if !has_news && self.0.writer.is_behind() {
-            self.0.writer.run_first(job).await
+        if !has_updates && self.0.writer.is_behind() {
+            self.write_first(job).await
         } else {
             self.write(job).await
         }
@@ -89,41 +87,42 @@ impl Store {
 fn store(db: &Connection, origin: i64, commits: Vec<UsageCommit>) -> Result<Vec<Option<Span>>> {
     db.execute_each(
         "INSERT INTO positions VALUES (?, ?, ?) ON CONFLICT (agent, state_id) DO UPDATE SET sequence = excluded.sequence",
-        commits.iter().map(|commit| (commit.lease.agent, &commit.state_id, commit.sequence as i64)),
+        commits.iter().map(|commit| (commit.fence.agent, &commit.state_id, commit.sequence as i64)),
     )?;
     for commit in &commits {
-        for (record, tally) in &commit.runs {
-            run_merge::merge(db, commit.lease.agent, record, *tally)?;
+        for (record, lifetime) in &commit.runs {
+            run_merge::merge(db, commit.fence.agent, record, *lifetime)?;
         }
     }
-    let batches = || commits.iter().filter_map(|commit| Some((commit.lease.agent, commit.batch.as_ref()?)));
+    let batches =
+        || commits.iter().filter_map(|commit| Some((commit.fence.agent, commit.interval_log.as_ref()?)));
     db.execute_each(
         "INSERT INTO usage_batches (agent, start_ms, end_ms, intervals) VALUES (?, ?, ?, ?)",
         batches().map(|(agent, (span, log))| (agent, span.start, span.end, log)),
     )?;
     let span = batches().map(|(_, (span, _))| span.clone()).reduce(|a, b| hull(&a, &b));
     let of_agents =
-        commits.iter().filter_map(|commit| Some((commit.lease.agent, commit.tallies.as_deref()?)));
-    tallies::save(db, &of_agents.collect::<Vec<_>>())?;
+        commits.iter().filter_map(|commit| Some((commit.fence.agent, commit.lifetimes.as_deref()?)));
+    lifetimes::save(db, &of_agents.collect::<Vec<_>>())?;
     let reported = note_reports(db, &commits)?;
 
-    let (mut sums, mut told) = (FrameworkSums::default(), Changes::default());
+    let (mut sums, mut published) = (FrameworkSums::default(), Changes::default());
     for commit in commits {
         sums.add_commit(&commit.sums);
-        told.commits.extend(commit.change);
+        published.commits.extend(commit.change);
     }
     if let Some(span) = span {
         let sql = "INSERT INTO recent_sums (start_ms, end_ms, sums) VALUES (?, ?, ?)";
         db.execute(sql, (span.start, span.end, sums.pack()?))?;
     }
-    changes::tell(db, origin, &told)?;
+    changes::publish(db, origin, &published)?;
     Ok(reported)
 }
 
 fn note_reports(db: &Connection, commits: &[UsageCommit]) -> Result<Vec<Option<Span>>> {
     let mut spans: Vec<_> = commits.iter().map(|commit| commit.reports.continuation()).collect();
     let continued =
-        commits.iter().zip(&spans).filter_map(|(commit, span)| Some((commit.lease.agent, span.as_ref()?)));
+        commits.iter().zip(&spans).filter_map(|(commit, span)| Some((commit.fence.agent, span.as_ref()?)));
     let changed = db.execute_each(
         "UPDATE reporting_spans SET end_ms = max(end_ms, ?) WHERE agent = ? AND kind = 0 AND start_ms = ?",
         continued.map(|(agent, span)| [span.end, agent, span.start]),
@@ -131,21 +130,22 @@ fn note_reports(db: &Connection, commits: &[UsageCommit]) -> Result<Vec<Option<S
     let mut changed = changed.into_iter();
     for (commit, span) in commits.iter().zip(&mut spans) {
         if span.is_none() || changed.next() == Some(0) {
-            *span = note_any_reports(db, commit.lease.agent, &commit.reports)?;
+            *span = note_any_reports(db, commit.fence.agent, &commit.reports)?;
         }
     }
     Ok(spans)
 }
 
-fn note_any_reports(db: &Connection, agent: i64, reports: &Reports) -> Result<Option<Span>> {
+fn note_any_reports(db: &Connection, agent: i64, reports: &CoverageSpans) -> Result<Option<Span>> {
     let mut reported = None;
     for span in &reports.reported {
-        reported = Some(extend_span(db, agent, Knowledge::Reported, span, reports.patience_ms)?);
+        reported = Some(extend_span(db, agent, SpanKind::Reported, span, reports.stale_after_ms)?);
     }
-    for (knowledge, spans) in [(Knowledge::Measured, &reports.measured), (Knowledge::Listed, &reports.listed)]
+    for (span_kind, spans) in
+        [(SpanKind::Measured, &reports.measured), (SpanKind::Listed, &reports.unmeasured)]
     {
         for span in spans.iter().filter(|span| reported.as_ref().is_none_or(|it| is_outside(span, it))) {
-            extend_span(db, agent, knowledge, span, 0)?;
+            extend_span(db, agent, span_kind, span, 0)?;
         }
     }
     Ok(reported)
@@ -156,14 +156,11 @@ fn is_outside(span: &Span, reported: &Span) -> bool {
 }
 
 /// Stores a span, as part of one that ends up to `gap_ms` before it if there is one. Gives the whole.
-fn extend_span(db: &Connection, agent: i64, knowledge: Knowledge, span: &Span, gap_ms: i64) -> Result<Span> {
-    let (kind, start, end) = (knowledge as i64, span.start, span.end);
-    let before: Option<(i64, i64)> = db
-        .prepare_cached(
-            "SELECT start_ms, end_ms FROM reporting_spans WHERE agent = ? AND kind = ? AND start_ms <= ?
-             ORDER BY start_ms DESC LIMIT 1",
-        )?
-        .query_optional([agent, kind, start], |row| row.try_into())?;
+fn extend_span(db: &Connection, agent: i64, span_kind: SpanKind, span: &Span, gap_ms: i64) -> Result<Span> {
+    let (kind, start, end) = (span_kind as i64, span.start, span.end);
+    let sql = "SELECT start_ms, end_ms FROM reporting_spans WHERE agent = ? AND kind = ? AND start_ms <= ?
+             ORDER BY start_ms DESC LIMIT 1";
+    let before: Option<(i64, i64)> = db.query_optional(sql, [agent, kind, start], |row| row.try_into())?;
     if let Some((start, end_before)) = before.filter(|(_, end_before)| end_before + gap_ms >= start) {
         let end = end.max(end_before);
         let sql = "UPDATE reporting_spans SET end_ms = ? WHERE agent = ? AND kind = ? AND start_ms = ?";

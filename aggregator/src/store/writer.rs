@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use super::Result;
+use super::background::Erased;
 use super::sql::Connection;
-use crate::model::error::StoreError;
+use crate::model::{Result, StoreError};
 
-/// Writes that may wait. Further callers wait for a place.
+/// Writes that may wait. Further callers wait for room.
 const QUEUE: usize = 4096;
 /// A transaction takes no further write once it has been open this long.
 const GROUP_TIME: Duration = Duration::from_millis(20);
@@ -25,17 +25,16 @@ const BEHIND: usize = 16;
 const BACKLOG: usize = 100;
 const BACKLOG_GROUP_TIME: Duration = Duration::from_millis(400);
 
-/// Does its work, and returns what tells the caller once the transaction's fate is known. It is
-/// told whether it is the transaction's first.
-type Job = Box<dyn FnOnce(&Connection, bool) -> Done + Send>;
+pub(super) type Job = Box<dyn FnOnce(&Connection) -> Result<Erased> + Send>;
 
-struct Done {
-    error: Option<StoreError>,
-    reply: Box<dyn FnOnce(Result<()>) + Send>,
+/// A job, and the channel that tells its caller the outcome once the transaction has ended.
+struct Write {
+    job: Job,
+    reply: oneshot::Sender<Result<Erased>>,
 }
 
 enum Command {
-    Write(Job),
+    Write(Write),
     Stop(oneshot::Sender<()>),
 }
 
@@ -46,7 +45,7 @@ pub(super) struct Writer {
 
 #[derive(Default)]
 struct WriterState {
-    urgent: Mutex<VecDeque<Job>>,
+    urgent: Mutex<VecDeque<Write>>,
     failure: Mutex<Option<StoreError>>,
     /// A commit went unanswered, and none has been answered since.
     is_unsettled: AtomicBool,
@@ -56,32 +55,28 @@ impl Writer {
     pub(super) fn start(connection: Connection) -> Result<Self> {
         let (queue, commands) = mpsc::channel(QUEUE);
         let state = Arc::<WriterState>::default();
-        let shared_standing = state.clone();
+        let thread_state = state.clone();
         thread::Builder::new()
             .name("store-writer".into())
-            .spawn(move || work(connection, commands, &shared_standing))
+            .spawn(move || work(connection, commands, &thread_state))
             .map_err(|error| StoreError::Failed(format!("cannot start the store's thread: {error}")))?;
         Ok(Self { queue, state })
     }
 
-    pub(super) async fn run<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let (job, outcome) = wrap(job);
-        self.queue.send(Command::Write(job)).await.map_err(|_| StoreError::Closed)?;
+    pub(super) async fn run(&self, job: Job) -> Result<Erased> {
+        let (reply, outcome) = oneshot::channel();
+        self.queue.send(Command::Write(Write { job, reply })).await.map_err(|_| StoreError::Closed)?;
         outcome.await.unwrap_or(Err(StoreError::Closed))
     }
 
     /// Like [`Self::run`], but ahead of the writes that are waiting.
-    pub(super) async fn run_first<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let (job, outcome) = wrap(job);
-        self.state.urgent.lock().push_back(job);
+    pub(super) async fn run_first(&self, job: Job) -> Result<Erased> {
+        let (reply, outcome) = oneshot::channel();
+        self.state.urgent.lock().push_back(Write { job, reply });
         // If there is no room for this, the thread needs no waking.
-        let _ = self.queue.try_send(Command::Write(wrap(|_| Ok(())).0));
+        let _ = self
+            .queue
+            .try_send(Command::Write(Write { job: erase(|_| Ok(())), reply: oneshot::channel().0 }));
         tokio::select! {
             biased;
             outcome = outcome => outcome.unwrap_or(Err(StoreError::Closed)),
@@ -98,8 +93,12 @@ impl Writer {
     }
 
     /// Waits until a commit that went unanswered, if there was one, has either happened or never will.
-    pub(super) async fn settle(&self) -> Result<()> {
-        if self.state.is_unsettled.load(Ordering::Acquire) { self.run(|_| Ok(())).await } else { Ok(()) }
+    pub(super) async fn await_unanswered_commit(&self) -> Result<()> {
+        if self.state.is_unsettled.load(Ordering::Acquire) {
+            self.run(erase(|_| Ok(()))).await.map(drop)
+        } else {
+            Ok(())
+        }
     }
 
     /// Commits what is waiting and closes the database.
@@ -111,16 +110,8 @@ impl Writer {
     }
 }
 
-fn wrap<T: Send + 'static>(
-    job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
-) -> (Job, oneshot::Receiver<Result<T>>) {
-    let (reply, outcome) = oneshot::channel();
-    let job: Job = Box::new(move |connection, is_first| {
-        let result = in_savepoint(connection, is_first, job);
-        let error = result.as_ref().err().cloned();
-        Done { error, reply: Box::new(move |commit| drop(reply.send(commit.and(result)))) }
-    });
-    (job, outcome)
+pub(super) fn erase<T: Send + 'static>(job: impl FnOnce(&Connection) -> Result<T> + Send + 'static) -> Job {
+    Box::new(|db| job(db).map(|value| Box::new(value) as Erased))
 }
 
 fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, state: &WriterState) {
@@ -142,13 +133,13 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, state: &W
         while let Some(command) = next.take() {
             match command {
                 Command::Stop(done) => stop = Some(done),
-                Command::Write(job) => {
-                    let done = job(&connection, group.is_empty());
+                Command::Write(Write { job, reply }) => {
+                    let result = connection.in_savepoint(group.is_empty(), |db| catch_panic(db, job));
                     // Some errors, such as a full disk, make SQLite undo the whole transaction.
-                    if let Some(error) = done.error.as_ref().filter(|_| !connection.is_in_transaction()) {
+                    if let Some(error) = result.as_ref().err().filter(|_| !connection.is_in_transaction()) {
                         outcome = outcome.and(Err(error.clone()));
                     }
-                    group.push(done);
+                    group.push((reply, result));
                     let most = if commands.len() >= BACKLOG { BACKLOG_GROUP_TIME } else { GROUP_TIME };
                     if outcome.is_ok() && began.elapsed() < most {
                         next = commands.try_recv().ok();
@@ -162,12 +153,13 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, state: &W
             commit
         });
         connection.roll_back();
-        let full = group
-            .iter()
-            .find_map(|done| done.error.clone().filter(|error| matches!(error, StoreError::Full)));
-        note_failure(&mut state.failure.lock(), outcome.clone().err().or(full));
-        for done in group {
-            (done.reply)(outcome.clone());
+        let is_full = group.iter().any(|(_, result)| matches!(result, Err(StoreError::Full)));
+        note_failure(
+            &mut state.failure.lock(),
+            outcome.clone().err().or(is_full.then_some(StoreError::Full)),
+        );
+        for (reply, result) in group {
+            let _ = reply.send(outcome.clone().and(result));
         }
     }
     drop(connection);
@@ -176,16 +168,9 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, state: &W
     }
 }
 
-fn in_savepoint<T>(
-    connection: &Connection,
-    is_first: bool,
-    job: impl FnOnce(&Connection) -> Result<T>,
-) -> Result<T> {
-    connection.in_savepoint(is_first, |connection| {
-        catch_unwind(AssertUnwindSafe(|| job(connection))).unwrap_or_else(|_| {
-            Err(StoreError::Failed("a write failed on a bug in Sidelight; see its log".into()))
-        })
-    })
+fn catch_panic(db: &Connection, job: Job) -> Result<Erased> {
+    let bug = |_| StoreError::Failed("a write failed on a bug in Sidelight; see its log".into());
+    catch_unwind(AssertUnwindSafe(|| job(db))).map_err(bug)?
 }
 
 fn note_failure(last: &mut Option<StoreError>, now: Option<StoreError>) {

@@ -1,29 +1,26 @@
-//! The connection to an aggregator, and its failures in words.
+//! The connection to an aggregator, and the messages for its failures.
 
-mod route;
+mod balancer;
 
-use std::{error::Error as _, io, time::Duration};
+use std::error::Error as _;
+use std::io;
+use std::time::Duration;
 
-use sidelight_proto::{
-    dial::Credentials,
-    servers::Servers,
-    v1::{
-        output_service_client::OutputServiceClient, planning_service_client::PlanningServiceClient,
-        usage_service_client::UsageServiceClient,
-    },
-};
+use sidelight_proto::dial::Credentials;
+use sidelight_proto::servers::Servers;
+use sidelight_proto::v1::output_service_client::OutputServiceClient;
+use sidelight_proto::v1::planning_service_client::PlanningServiceClient;
+use sidelight_proto::v1::usage_service_client::UsageServiceClient;
 use tonic::{Code, Response, Status};
 
-use self::route::Route;
-use crate::{
-    credentials::CredentialArgs,
-    error::{Error, Exit, Result},
-};
+use self::balancer::{BalancedChannel, Balancer};
+use crate::credentials::CredentialArgs;
+use crate::error::{Error, Exit, Result};
 
 pub(crate) const DEFAULT_SERVER: &str = "http://127.0.0.1:7450";
 /// The longest wait for one answer, or for a stream to open.
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
-/// Far above the largest page or history that an aggregator sends.
+/// This is far above the largest page or history that an aggregator sends.
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
 #[derive(clap::Args)]
@@ -45,36 +42,39 @@ impl ServerArgs {
 #[derive(Clone)]
 pub(crate) struct Client {
     url: String,
-    channel: Route,
+    channel: BalancedChannel,
 }
 
 impl Client {
     pub(crate) fn new(server: &str, credentials: &Credentials) -> Result<Self> {
         let servers = Servers::parse(server).map_err(Error::bad_request)?;
         let url = servers.to_string();
-        Ok(Self { url, channel: Route::new(servers, credentials).map_err(Error::bad_request)? })
+        Ok(Self { url, channel: Balancer::channel(servers, credentials).map_err(Error::bad_request)? })
     }
 
     pub(crate) fn url(&self) -> &str {
         &self.url
     }
 
-    pub(crate) fn usage(&self) -> UsageServiceClient<Route> {
+    pub(crate) fn usage(&self) -> UsageServiceClient<BalancedChannel> {
         UsageServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
     }
 
-    pub(crate) fn output(&self) -> OutputServiceClient<Route> {
+    pub(crate) fn output(&self) -> OutputServiceClient<BalancedChannel> {
         OutputServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
     }
 
-    pub(crate) fn planning(&self) -> PlanningServiceClient<Route> {
+    pub(crate) fn planning(&self) -> PlanningServiceClient<BalancedChannel> {
         PlanningServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
     }
 
     /// Waits for the answer to a call.
-    pub(crate) async fn ask<T>(&self, call: impl Future<Output = tonic::Result<Response<T>>>) -> Result<T> {
-        match tokio::time::timeout(CALL_TIMEOUT, call).await {
-            Ok(answer) => answer.map(Response::into_inner).map_err(|status| self.explain(&status)),
+    pub(crate) async fn call<T>(
+        &self,
+        request: impl Future<Output = tonic::Result<Response<T>>>,
+    ) -> Result<T> {
+        match tokio::time::timeout(CALL_TIMEOUT, request).await {
+            Ok(answer) => answer.map(Response::into_inner).map_err(|status| self.error_for(&status)),
             Err(_) => Err(Error::new(
                 Exit::Unavailable,
                 format!(
@@ -86,9 +86,9 @@ impl Client {
         }
     }
 
-    pub(crate) fn explain(&self, status: &Status) -> Error {
+    pub(crate) fn error_for(&self, status: &Status) -> Error {
         if let Some(cause) = transport_failure(status) {
-            return self.unreachable(cause);
+            return self.connection_error(cause);
         }
         let exit = match status.code() {
             Code::InvalidArgument | Code::OutOfRange => Exit::BadRequest,
@@ -108,7 +108,7 @@ impl Client {
         }
     }
 
-    fn unreachable(&self, cause: &(dyn std::error::Error + 'static)) -> Error {
+    fn connection_error(&self, cause: &(dyn std::error::Error + 'static)) -> Error {
         let url = &self.url;
         let message = match cause.downcast_ref::<io::Error>().map(io::Error::kind) {
             Some(io::ErrorKind::ConnectionRefused) => format!(

@@ -4,18 +4,11 @@ use std::time::Duration;
 
 use sidelight_proto::v1::{AdviseRequest, AdviseResponse, Resize};
 
-use super::words;
-use crate::{
-    args::{period, seconds},
-    client::ServerArgs,
-    error::Result,
-    select::SelectorArgs,
-    terminal::{
-        self, BOLD, DIM, DOUBTFUL, GOOD, paint,
-        text::{self, harmless, name_or},
-        units,
-    },
-};
+use super::describe;
+use crate::error::Result;
+use crate::parsers::{parse_nonzero_duration, seconds};
+use crate::terminal::text::{self, escape, name_or};
+use crate::terminal::{self, BOLD, DIM, SUCCESS, WARNING, paint, paint_lines, units};
 
 /// Recommend sizes, instance counts and the number of agents
 #[derive(clap::Args)]
@@ -26,24 +19,19 @@ Examples:
   sidelight advise --lookback 2d --json     by the last two days, for a script")]
 pub(crate) struct Args {
     /// The percent of their allocation that instances and agents should use [default: 70]
-    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     target: Option<f64>,
     /// How much history to go by [default: 7d]
-    #[arg(long, value_name = "DURATION", value_parser = period)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration)]
     lookback: Option<Duration>,
     /// How far ahead to plan [default: 1h]
-    #[arg(long, value_name = "DURATION", value_parser = period)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration)]
     horizon: Option<Duration>,
-    /// Print the answer as JSON
-    #[arg(long)]
-    json: bool,
     #[command(flatten)]
-    server: ServerArgs,
-    #[command(flatten)]
-    selector: SelectorArgs,
+    query: super::query::QueryArgs,
 }
 
-fn percent(text: &str) -> std::result::Result<f64, &'static str> {
+fn parse_percent(text: &str) -> std::result::Result<f64, &'static str> {
     // 0.7 is a fraction that was meant as 70%.
     let percent = text.trim().trim_end_matches('%').parse().ok();
     percent
@@ -52,29 +40,23 @@ fn percent(text: &str) -> std::result::Result<f64, &'static str> {
 }
 
 pub(crate) async fn run(args: Args) -> Result {
-    let client = args.server.client()?;
+    let (client, selector) = args.query.connect().await?;
     let request = AdviseRequest {
-        selector: Some(args.selector.resolve(&client).await?),
+        selector: Some(selector),
         target_utilization_percent: args.target,
         lookback_seconds: seconds(args.lookback),
         horizon_seconds: seconds(args.horizon),
     };
-    let answer = client.ask(client.planning().advise(request)).await?;
-    if args.json {
-        terminal::print_json(&answer)
-    } else {
-        terminal::print(&render(&answer, terminal::width()))
-    }
+    let answer = client.call(client.planning().advise(request)).await?;
+    args.query.print(&answer, || render(&answer, terminal::width()))
 }
 
 fn render(answer: &AdviseResponse, width: Option<usize>) -> String {
     let width = width.map(|width| width.saturating_sub(2));
     let item = |headline: String, reason: &str| {
-        let reason: String =
-            text::paragraph(reason, width).lines().map(|line| paint(DIM, line) + "\n").collect();
-        format!("{headline}\n{reason}")
+        format!("{headline}\n{}", paint_lines(DIM, text::paragraph(reason, width).lines()))
     };
-    let app = |app: &str, framework: &str| format!("{} ({})", harmless(app), harmless(framework));
+    let app = |app: &str, framework: &str| format!("{} ({})", escape(app), escape(framework));
 
     let mut sizes = String::new();
     for size in &answer.sizes {
@@ -95,7 +77,7 @@ fn render(answer: &AdviseResponse, width: Option<usize>) -> String {
     let declined = answer
         .declined
         .iter()
-        .map(|declined| item(harmless(name_or(&declined.app, "The cluster")), &declined.reason));
+        .map(|declined| item(escape(name_or(&declined.app, "The cluster")), &declined.reason));
 
     let sections = [
         ("Size of each instance, if their number stays", sizes),
@@ -106,7 +88,7 @@ fn render(answer: &AdviseResponse, width: Option<usize>) -> String {
     let filled = sections.iter().filter(|(_, body)| !body.is_empty());
     let report: String =
         filled.map(|(title, body)| format!("{}\n{}\n", paint(BOLD, title), text::indent(body))).collect();
-    name_or(&report, "No running app matches.\n").to_owned() + &words::coverage_line(answer.coverage)
+    name_or(&report, "No running app matches.\n").to_owned() + &describe::coverage_line(answer.coverage)
 }
 
 fn cores(value: Option<f64>) -> String {
@@ -121,11 +103,11 @@ fn change<T: PartialEq + std::fmt::Display>(current: T, recommended: T) -> Strin
     }
 }
 
-fn resize(resize: &Resize, show: fn(Option<f64>) -> String) -> String {
+fn resize(resize: &Resize, format: fn(Option<f64>) -> String) -> String {
     let effect = match resize.freed {
-        Some(freed) if freed > 0.0 => paint(GOOD, format!(", frees {} in all", show(Some(freed)))),
-        Some(freed) if freed < 0.0 => paint(DOUBTFUL, format!(", needs {} more in all", show(Some(-freed)))),
+        Some(freed) if freed > 0.0 => paint(SUCCESS, format!(", frees {} in all", format(Some(freed)))),
+        Some(freed) if freed < 0.0 => paint(WARNING, format!(", needs {} more in all", format(Some(-freed)))),
         _ => String::new(),
     };
-    change(show(resize.current), show(resize.recommended)) + &effect
+    change(format(resize.current), format(resize.recommended)) + &effect
 }

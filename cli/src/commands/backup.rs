@@ -2,10 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::{
-    error::{Error, Result},
-    terminal::{self, units},
-};
+use crate::error::{Error, Result};
+use crate::terminal::{self, units};
 
 /// Copy an aggregator's data directory, even while it runs
 #[derive(clap::Args)]

@@ -2,17 +2,14 @@
 
 use sidelight_proto::v1::{Agent, Capacity, Framework, GetClusterRequest, GetClusterResponse, Master};
 
-use super::{usage::PAGE_SIZE, words};
-use crate::{
-    client::ServerArgs,
-    error::Result,
-    terminal::{
-        self, DIM, DOUBTFUL, paint,
-        table::{Cell, Table},
-        text::{harmless, name_or},
-        units::{self, bytes, decimal},
-    },
-};
+use super::describe;
+use super::usage::PAGE_SIZE;
+use crate::client::ServerArgs;
+use crate::error::Result;
+use crate::terminal::table::{Cell, Table};
+use crate::terminal::text::{escape, name_or};
+use crate::terminal::units::{self, bytes, decimal};
+use crate::terminal::{self, DIM, WARNING, paint};
 
 /// Show the cluster's capacity, allocation and real use, in total and for each agent
 #[derive(clap::Args)]
@@ -39,12 +36,12 @@ pub(crate) async fn run(args: Args) -> Result {
     let client = args.server.client()?;
     let page_size = if args.summary { 1 } else { PAGE_SIZE };
     let request = |page_token| GetClusterRequest { page_size, page_token };
-    let mut answer = client.ask(client.usage().get_cluster(request(String::new()))).await?;
+    let mut answer = client.call(client.usage().get_cluster(request(String::new()))).await?;
     if args.summary {
         (answer.agents, answer.frameworks, answer.next_page_token) = Default::default();
     }
     while !answer.next_page_token.is_empty() {
-        let page = client.ask(client.usage().get_cluster(request(answer.next_page_token))).await?;
+        let page = client.call(client.usage().get_cluster(request(answer.next_page_token))).await?;
         answer.agents.extend(page.agents);
         answer.next_page_token = page.next_page_token;
     }
@@ -68,25 +65,25 @@ pub(crate) async fn run(args: Args) -> Result {
             ));
         }
     }
-    sections.push(master(answer.master.as_ref()) + "\n" + &words::coverage_line(answer.coverage));
+    sections.push(master(answer.master.as_ref()) + "\n" + &describe::coverage_line(answer.coverage));
     terminal::print(&sections.join("\n"))
 }
 
 fn totals(answer: &GetClusterResponse) -> Table {
     let mut table = Table::new(["RESOURCE", "CAPACITY", "ALLOCATED", "%", "USED", "%", "UNALLOCATED"]);
-    let mut row = |name: &str, of: Option<Capacity>, show: fn(Option<f64>) -> String| {
+    let mut row = |name: &str, of: Option<Capacity>, format: fn(Option<f64>) -> String| {
         let of = of.unwrap_or_default();
         let share =
             |part: Option<f64>| units::percent(part.zip(of.capacity).map(|(part, all)| 100.0 * part / all));
         let figures = [
-            show(of.capacity),
-            show(of.allocated),
+            format(of.capacity),
+            format(of.allocated),
             share(of.allocated),
-            show(of.used),
+            format(of.used),
             of.percent_of_capacity.map_or_else(|| share(of.used), |share| units::percent(Some(share))),
-            show(of.unallocated),
+            format(of.unallocated),
         ];
-        table.row([name.into()].into_iter().chain(figures.map(Cell::figure)));
+        table.row([name.into()].into_iter().chain(figures.map(Cell::number)));
     };
     row("CPU cores", answer.cpu, decimal);
     row("Memory", answer.memory, bytes);
@@ -101,10 +98,10 @@ fn agents(agents: &[Agent], wide: bool) -> Table {
     let titles =
         ["AGENT", "RUNS", "CPU", "ALLOC", "CAPACITY", "MEMORY", "ALLOC", "CAPACITY", "STATE", "ATTRIBUTES"];
     let more = ["DISK", "ALLOC", "CAPACITY", "GPUS", "ALLOC", "MESOS", "ID"];
-    let mut table = Table::new(titles.iter().chain(more.iter().filter(|_| wide))).sparing([9, 1]);
-    let figures = |of: Option<Capacity>, show: fn(Option<f64>) -> String| {
+    let mut table = Table::new(titles.iter().chain(more.iter().filter(|_| wide))).optional([9, 1]);
+    let figures = |of: Option<Capacity>, format: fn(Option<f64>) -> String| {
         let of = of.unwrap_or_default();
-        [of.used, of.allocated, of.capacity].map(show).map(Cell::figure)
+        [of.used, of.allocated, of.capacity].map(format).map(Cell::number)
     };
     for agent in agents {
         let runs = if agent.reporting { agent.containers.to_string() } else { units::UNKNOWN.to_owned() };
@@ -118,12 +115,12 @@ fn agents(agents: &[Agent], wide: bool) -> Table {
         let attributes: Vec<_> =
             agent.attributes.iter().map(|(name, value)| format!("{name}={value}")).collect();
         let gpus = agent.gpus.unwrap_or_default();
-        let mut cells = vec![name_or(&agent.hostname, &agent.agent_id).into(), Cell::figure(runs)];
+        let mut cells = vec![name_or(&agent.hostname, &agent.agent_id).into(), Cell::number(runs)];
         cells.extend(figures(agent.cpu, decimal));
         cells.extend(figures(agent.memory, bytes));
-        cells.extend([Cell::from(state).styled(DOUBTFUL), attributes.join(" ").into()]);
+        cells.extend([Cell::from(state).styled(WARNING), attributes.join(" ").into()]);
         cells.extend(figures(agent.disk, bytes));
-        cells.extend([gpus.capacity, gpus.allocated].map(units::number).map(Cell::figure));
+        cells.extend([gpus.capacity, gpus.allocated].map(units::number).map(Cell::number));
         cells.extend([&agent.mesos_version, &agent.agent_id].map(Cell::from));
         table.row(cells);
     }
@@ -141,12 +138,12 @@ fn frameworks(frameworks: &[Framework]) -> Table {
             bytes(memory.used),
             bytes(memory.allocated),
         ];
-        let state = Cell::from(if framework.active { "" } else { "inactive" }).styled(DOUBTFUL);
+        let state = Cell::from(if framework.active { "" } else { "inactive" }).styled(WARNING);
         let name = name_or(&framework.name, &framework.framework_id).into();
         table.row(
             [name]
                 .into_iter()
-                .chain(figures.map(Cell::figure))
+                .chain(figures.map(Cell::number))
                 .chain([state, framework.roles.join(" ").into()]),
         );
     }
@@ -154,7 +151,7 @@ fn frameworks(frameworks: &[Framework]) -> Table {
 }
 
 fn master(master: Option<&Master>) -> String {
-    let (style, words) = match master {
+    let (style, text) = match master {
         None => (DIM, "The aggregator has no --master, so it knows only the agents that report.".to_owned()),
         Some(master) if master.connected && master.cluster_name.is_empty() => {
             (DIM, format!("Master: {}.", master.leader))
@@ -163,12 +160,12 @@ fn master(master: Option<&Master>) -> String {
             (DIM, format!("Master: {}, of cluster {}.", master.leader, master.cluster_name))
         }
         Some(Master { last_heard_at: None, .. }) => {
-            (DOUBTFUL, "No master has answered yet. `sidelight doctor` says why.".to_owned())
+            (WARNING, "No master has answered yet. `sidelight doctor` says why.".to_owned())
         }
         Some(master) => {
-            let heard = units::moment(master.last_heard_at);
-            (DOUBTFUL, format!("The master is away. Capacities and allocations are as of {heard}."))
+            let last_heard = units::timestamp(master.last_heard_at);
+            (WARNING, format!("The master is away. Capacities and allocations are as of {last_heard}."))
         }
     };
-    paint(style, harmless(&words))
+    paint(style, escape(&text))
 }

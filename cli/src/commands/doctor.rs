@@ -2,16 +2,13 @@
 
 use sidelight_proto::v1::{DiagnoseRequest, DiagnoseResponse, Finding, Severity};
 
-use super::words;
-use crate::{
-    client::{DEFAULT_SERVER, ServerArgs},
-    daemon::{mesos::AgentArgs, sidecar::HostArgs},
-    error::{Error, Exit, Result},
-    terminal::{
-        self, ACCENT, BAD, BOLD, DIM, DOUBTFUL, GOOD, paint,
-        text::{self, count, harmless, name_or},
-    },
-};
+use super::describe;
+use crate::client::{DEFAULT_SERVER, ServerArgs};
+use crate::daemon::mesos::AgentArgs;
+use crate::daemon::sidecar::HostArgs;
+use crate::error::{Error, Exit, Result};
+use crate::terminal::text::{self, count, escape, name_or};
+use crate::terminal::{self, ACCENT, BOLD, DIM, ERROR, SUCCESS, WARNING, paint};
 
 /// Hosts that are named above a finding that many share.
 const MAX_HOSTS_SHOWN: usize = 5;
@@ -55,7 +52,7 @@ pub(crate) async fn run(args: Args) -> Result {
         DiagnoseResponse { findings: sidelight_sidecar::diagnose(config).await, ..Default::default() }
     } else {
         let client = args.server.client()?;
-        client.ask(client.usage().diagnose(DiagnoseRequest { agent: args.host })).await?
+        client.call(client.usage().diagnose(DiagnoseRequest { agent: args.host })).await?
     };
     if args.json {
         terminal::print_json(&answer)?;
@@ -63,7 +60,7 @@ pub(crate) async fn run(args: Args) -> Result {
         terminal::print(&render(&answer, terminal::width()))?;
     }
     let unhealthy = answer.findings.iter().any(|finding| finding.severity() == Severity::Error);
-    if unhealthy { Err(Error::already_told(Exit::Unhealthy)) } else { Ok(()) }
+    if unhealthy { Err(Error::silent(Exit::Unhealthy)) } else { Ok(()) }
 }
 
 fn render(answer: &DiagnoseResponse, width: Option<usize>) -> String {
@@ -79,7 +76,7 @@ fn render(answer: &DiagnoseResponse, width: Option<usize>) -> String {
             None => groups.push(vec![finding]),
         }
     }
-    let mut report: String = groups.iter().map(|group| explain(group, width) + "\n").collect();
+    let mut report: String = groups.iter().map(|group| render_group(group, width) + "\n").collect();
     if answer.findings_left_out > 0 {
         report += &format!(
             "{} left out. Narrow them with --host.\n",
@@ -87,19 +84,19 @@ fn render(answer: &DiagnoseResponse, width: Option<usize>) -> String {
         );
     }
     if answer.findings.iter().all(|finding| finding.severity() == Severity::Info) {
-        report += &(paint(GOOD, "No problems found.") + "\n");
+        report += &(paint(SUCCESS, "No problems found.") + "\n");
     }
     if answer.coverage.is_some() {
-        report += &(paint(DIM, format!("Coverage: {}.", words::coverage(answer.coverage).0)) + "\n");
+        report += &(paint(DIM, format!("Coverage: {}.", describe::coverage(answer.coverage).0)) + "\n");
     }
     report
 }
 
-fn explain(group: &[&Finding], width: Option<usize>) -> String {
+fn render_group(group: &[&Finding], width: Option<usize>) -> String {
     let finding = group[0];
     let severity = match finding.severity() {
-        Severity::Error => paint(BAD.bold(), "ERROR"),
-        Severity::Warning => paint(DOUBTFUL.bold(), "WARNING"),
+        Severity::Error => paint(ERROR.bold(), "ERROR"),
+        Severity::Warning => paint(WARNING.bold(), "WARNING"),
         Severity::Info | Severity::Unspecified => paint(ACCENT.bold(), "INFO"),
     };
     let hosts: Vec<_> = group
@@ -107,15 +104,15 @@ fn explain(group: &[&Finding], width: Option<usize>) -> String {
         .map(|finding| name_or(&finding.hostname, &finding.agent_id))
         .filter(|host| !host.is_empty())
         .collect();
-    let place = match hosts.len() {
+    let location = match hosts.len() {
         0 => String::new(),
         1..=MAX_HOSTS_SHOWN => format!(" on {}", hosts.join(", ")),
         all => format!(" on {} and {} more", hosts[..MAX_HOSTS_SHOWN].join(", "), all - MAX_HOSTS_SHOWN),
     };
-    let mut words = format!("{severity} {}{}\n", paint(BOLD, harmless(&finding.code)), harmless(&place));
-    words += &text::paragraph(&finding.problem, width);
+    let mut report = format!("{severity} {}{}\n", paint(BOLD, escape(&finding.code)), escape(&location));
+    report += &text::paragraph(&finding.problem, width);
     if !finding.remedy.is_empty() {
-        words += &text::paragraph(&format!("Remedy: {}", finding.remedy), width);
+        report += &text::paragraph(&format!("Remedy: {}", finding.remedy), width);
     }
-    words
+    report
 }

@@ -1,24 +1,15 @@
 //! `--group-by`, and the columns that name a group.
 
-use std::{collections::BTreeSet, str::FromStr};
+use std::collections::BTreeSet;
 
+use clap::ValueEnum;
 use sidelight_proto::v1::Key;
 
-use super::words;
+use super::describe;
 use crate::terminal::{text::name_or, units};
 
-const WORDS: [(&str, Grouping); 8] = [
-    ("framework", Grouping::Framework),
-    ("framework_name", Grouping::FrameworkName),
-    ("role", Grouping::Role),
-    ("app", Grouping::App),
-    ("executor", Grouping::Executor),
-    ("task", Grouping::Task),
-    ("run", Grouping::Run),
-    ("agent", Grouping::Agent),
-];
-
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, ValueEnum)]
+#[value(rename_all = "snake_case")]
 pub(crate) enum Grouping {
     Framework,
     FrameworkName,
@@ -28,33 +19,30 @@ pub(crate) enum Grouping {
     Task,
     Run,
     Agent,
+    #[value(skip)]
     Label(String),
     /// One group of everything.
+    #[value(skip)]
     None,
 }
 
-impl FromStr for Grouping {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.trim();
-        if let Some(key) = text.strip_prefix("label:").filter(|key| !key.is_empty()) {
-            return Ok(Self::Label(key.to_owned()));
-        }
-        let text = text.to_lowercase().replace('-', "_");
-        let mut choices = WORDS.into_iter().chain([("none", Self::None)]);
-        choices.find_map(|(word, grouping)| (word == text).then_some(grouping)).ok_or_else(|| {
-            format!("choose from {}, label:KEY and none", WORDS.map(|(word, _)| word).join(", "))
-        })
+pub(crate) fn parse_grouping(text: &str) -> Result<Grouping, String> {
+    let text = text.trim();
+    match text.strip_prefix("label:") {
+        Some(key) if !key.is_empty() => Ok(Grouping::Label(key.to_owned())),
+        _ if text.eq_ignore_ascii_case("none") => Ok(Grouping::None),
+        _ => Grouping::from_str(&text.replace('-', "_"), true).map_err(|_| {
+            format!("choose from {}, label:KEY and none", api_names(Grouping::value_variants()).join(", "))
+        }),
     }
 }
 
 impl Grouping {
-    /// The API's word for it.
-    pub(crate) fn word(&self) -> Option<String> {
+    /// Its name in the API.
+    pub(crate) fn api_name(&self) -> Option<String> {
         match self {
             Self::Label(key) => Some(format!("label:{key}")),
-            _ => WORDS.iter().find(|(_, grouping)| grouping == self).map(|(word, _)| (*word).to_owned()),
+            _ => Some(self.to_possible_value()?.get_name().to_owned()),
         }
     }
 
@@ -62,7 +50,7 @@ impl Grouping {
         match self {
             Self::Label(key) => key.clone(),
             Self::FrameworkName => "FRAMEWORK".to_owned(),
-            _ => self.word().unwrap_or_default().to_uppercase(),
+            _ => self.api_name().unwrap_or_default().to_uppercase(),
         }
     }
 
@@ -83,7 +71,7 @@ impl Grouping {
     }
 
     /// What people call that part of the key.
-    pub(crate) fn show(&self, key: &Key, names: &Names) -> String {
+    pub(crate) fn format(&self, key: &Key, names: &Names) -> String {
         let id = self.id(key);
         match self {
             Self::None => "all".to_owned(),
@@ -93,7 +81,7 @@ impl Grouping {
             _ if id.is_empty() => units::UNKNOWN.to_owned(),
             Self::Framework => name_or(names.framework, id).to_owned(),
             Self::Agent => name_or(names.agent, id).to_owned(),
-            Self::Run => words::short_run(id).to_owned(),
+            Self::Run => describe::short_id(id).to_owned(),
             _ => id.to_owned(),
         }
     }
@@ -105,8 +93,8 @@ pub(crate) struct Names<'a> {
     pub(crate) agent: &'a str,
 }
 
-pub(crate) fn api_words(groupings: &[Grouping]) -> Vec<String> {
-    groupings.iter().filter_map(Grouping::word).collect()
+pub(crate) fn api_names(groupings: &[Grouping]) -> Vec<String> {
+    groupings.iter().filter_map(Grouping::api_name).collect()
 }
 
 /// The groupings, led by the framework where the ids are unique only within one.
@@ -118,7 +106,7 @@ pub(crate) fn columns(groupings: &[Grouping]) -> Vec<Grouping> {
 }
 
 /// The names that occur more than once.
-pub(crate) fn namesakes<T: Ord>(names: &[T]) -> BTreeSet<&T> {
+pub(crate) fn duplicates<T: Ord>(names: &[T]) -> BTreeSet<&T> {
     let mut seen = BTreeSet::new();
     names.iter().filter(|&name| !seen.insert(name)).collect()
 }

@@ -3,26 +3,16 @@
 use std::time::Duration;
 
 use clap::ValueEnum;
-use sidelight_proto::{
-    time::{self, Timestamp},
-    v1::{Coverage, GetHistoryRequest, GetHistoryResponse, Point, PointValue, Series},
-};
+use sidelight_proto::time::{self, Timestamp};
+use sidelight_proto::v1::{Coverage, GetHistoryRequest, GetHistoryResponse, Point, PointValue, Series};
 
-use super::grouping::{self, Grouping};
-use crate::{
-    args::{moment, period, seconds},
-    client::ServerArgs,
-    error::{Error, Result},
-    select::SelectorArgs,
-    terminal::{
-        self, ACCENT, BOLD, DIM,
-        chart::{self, Sample, Unit},
-        paint,
-        table::{Cell, Table},
-        text::{harmless, name_or},
-        units,
-    },
-};
+use super::grouping::{self, Grouping, parse_grouping};
+use crate::error::{Error, Result};
+use crate::parsers::{parse_nonzero_duration, parse_timestamp, seconds};
+use crate::terminal::chart::{self, Sample, Unit};
+use crate::terminal::table::{Cell, Table};
+use crate::terminal::text::{escape, name_or};
+use crate::terminal::{self, ACCENT, BOLD, DIM, paint, units};
 
 /// With more series than this, each gets one line instead of a chart.
 const MAX_CHARTS: usize = 2;
@@ -39,30 +29,25 @@ Examples:
   sidelight history -g framework --step 1h --since 7d --csv > week.csv")]
 pub(crate) struct Args {
     /// One series for each: framework, framework_name, role, app, executor, task, run, agent or label:KEY
-    #[arg(long, short, value_name = "WORDS", value_delimiter = ',')]
+    #[arg(long, short, value_name = "WORDS", value_parser = parse_grouping, value_delimiter = ',')]
     group_by: Vec<Grouping>,
     /// The start: 90m, 2d, 2026-03-01, RFC 3339 or epoch seconds [default: an hour before the end]
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    #[arg(long, value_name = "TIME", value_parser = parse_timestamp)]
     since: Option<Timestamp>,
     /// The end [default: now]
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    #[arg(long, value_name = "TIME", value_parser = parse_timestamp)]
     until: Option<Timestamp>,
     /// The time between points [default: one that gives a few hundred]
-    #[arg(long, value_name = "DURATION", value_parser = period)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration)]
     step: Option<Duration>,
     /// Chart only this resource
     #[arg(long)]
     resource: Option<Resource>,
-    /// Print the answer as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    query: super::query::QueryArgs,
     /// Print a line of CSV for each point, with empty fields in a hole
-    #[arg(long, conflicts_with = "json")]
+    #[arg(long, conflicts_with = "json", help_heading = None)]
     csv: bool,
-    #[command(flatten)]
-    server: ServerArgs,
-    #[command(flatten)]
-    selector: SelectorArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -87,14 +72,14 @@ impl Resource {
         }
     }
 
-    fn show(self, value: Option<f64>) -> String {
+    fn format(self, value: Option<f64>) -> String {
         match self {
             Self::Cpu => units::decimal(value),
             Self::Memory => units::bytes(value),
         }
     }
 
-    fn of(self, point: &Point) -> PointValue {
+    fn value_at(self, point: &Point) -> PointValue {
         match self {
             Self::Cpu => point.cpu,
             Self::Memory => point.memory,
@@ -107,8 +92,8 @@ impl Resource {
             of.agents_reporting < of.agents_expected || of.containers_measured < of.containers_running
         };
         let sample = |point: &Point| Sample {
-            value: self.of(point).used,
-            ceiling: self.of(point).allocated,
+            value: self.value_at(point).used,
+            ceiling: self.value_at(point).allocated,
             band: None,
             partial: point.coverage.is_some_and(partial),
         };
@@ -117,7 +102,7 @@ impl Resource {
 
     /// The mean use, the peak where the series has one, and the mean allocation.
     fn summary(self, series: &Series) -> [Option<f64>; 3] {
-        let values = || series.points.iter().map(|point| self.of(point));
+        let values = || series.points.iter().map(|point| self.value_at(point));
         [
             chart::mean(values().filter_map(|value| value.used)),
             values().filter_map(|value| value.peak).reduce(f64::max),
@@ -127,24 +112,21 @@ impl Resource {
 }
 
 pub(crate) async fn run(args: Args) -> Result {
-    let client = args.server.client()?;
+    let (client, selector) = args.query.connect().await?;
     let request = GetHistoryRequest {
-        selector: Some(args.selector.resolve(&client).await?),
-        group_by: grouping::api_words(&args.group_by),
+        selector: Some(selector),
+        group_by: grouping::api_names(&args.group_by),
         since: args.since,
         until: args.until,
         step_seconds: seconds(args.step),
     };
-    let answer = client.ask(client.usage().get_history(request)).await?;
+    let answer = client.call(client.usage().get_history(request)).await?;
     answer.warnings.iter().for_each(terminal::warn);
-    if args.json {
-        terminal::print_json(&answer)
-    } else if args.csv {
-        terminal::write_raw(&to_csv(&answer, &args.group_by).map_err(Error::failure)?)
-    } else {
-        let resources = args.resource.map_or(vec![Resource::Cpu, Resource::Memory], |only| vec![only]);
-        terminal::print(&render(&answer, &resources, chart_width()))
+    if args.csv {
+        return terminal::write_raw(&to_csv(&answer, &args.group_by).map_err(Error::failure)?);
     }
+    let resources = args.resource.map_or(vec![Resource::Cpu, Resource::Memory], |only| vec![only]);
+    args.query.print(&answer, || render(&answer, &resources, chart_width()))
 }
 
 pub(crate) fn chart_width() -> usize {
@@ -161,14 +143,14 @@ pub(crate) fn time_label(since: Timestamp, until: Timestamp) -> impl Fn(f64) -> 
         _ => "%F",
     };
     move |fraction| {
-        units::local(time::from_ms(time::to_ms(since) + (span * fraction * 1000.0) as i64), format)
+        units::strftime(time::from_ms(time::to_ms(since) + (span * fraction * 1000.0) as i64), format)
     }
 }
 
 fn render(answer: &GetHistoryResponse, resources: &[Resource], width: usize) -> String {
     let (since, until) = (answer.since.unwrap_or_default(), answer.until.unwrap_or_default());
-    let range = format!("{} to {}", units::local(since, "%F %T"), units::local(until, "%F %T %Z"));
-    let measured = |point: &Point| resources.iter().any(|resource| resource.of(point).used.is_some());
+    let range = units::time_range(since, until);
+    let measured = |point: &Point| resources.iter().any(|resource| resource.value_at(point).used.is_some());
     if !answer.series.iter().flat_map(|series| &series.points).any(measured) {
         return format!("Nothing that matches was measured from {range}.\n");
     }
@@ -182,7 +164,7 @@ fn render(answer: &GetHistoryResponse, resources: &[Resource], width: usize) -> 
         for series in &answer.series {
             for &resource in resources {
                 let mut samples = resource.samples(series);
-                let note = if drop_distant_ceiling(&mut samples) { " (off the chart)" } else { "" };
+                let note = if hide_distant_ceiling(&mut samples) { " (off the chart)" } else { "" };
                 sections.push(
                     heading(series, resource, note)
                         + &chart::draw(&samples, resource.unit(), width, time_label(since, until)),
@@ -196,7 +178,7 @@ fn render(answer: &GetHistoryResponse, resources: &[Resource], width: usize) -> 
 }
 
 /// Leaves out an allocation so far above the use that it would flatten it, and says whether it did.
-fn drop_distant_ceiling(samples: &mut [Sample]) -> bool {
+fn hide_distant_ceiling(samples: &mut [Sample]) -> bool {
     let highest = |pick: fn(&Sample) -> Option<f64>| samples.iter().filter_map(pick).fold(0.0, f64::max);
     let used = highest(|sample| sample.value);
     let distant = used > 0.0 && highest(|sample| sample.ceiling) > used * MAX_CEILING_RATIO;
@@ -215,8 +197,8 @@ fn heading(series: &Series, resource: Resource, note: &str) -> String {
         .into_iter()
         .zip(resource.summary(series))
         .filter(|(_, value)| value.is_some());
-    let figures: Vec<_> = known.map(|(what, value)| format!("{what} {}", resource.show(value))).collect();
-    let name = harmless(&name(series));
+    let figures: Vec<_> = known.map(|(what, value)| format!("{what} {}", resource.format(value))).collect();
+    let name = escape(&name(series));
     let title =
         if name.is_empty() { resource.title().to_owned() } else { format!("{name}: {}", resource.title()) };
     format!("{}  {}\n", paint(BOLD, title), paint(DIM, figures.join(", ") + note))
@@ -225,11 +207,11 @@ fn heading(series: &Series, resource: Resource, note: &str) -> String {
 fn sparklines(all: &[Series], resource: Resource, width: usize) -> String {
     let mut rows: Vec<_> = all.iter().map(|series| (series, resource.summary(series))).collect();
     rows.sort_by(|(_, a), (_, b)| b[0].unwrap_or(-1.0).total_cmp(&a[0].unwrap_or(-1.0)));
-    let mut table = Table::new([resource.title(), "", "MEAN", "PEAK", "ALLOC"]).sparing([4]);
+    let mut table = Table::new([resource.title(), "", "MEAN", "PEAK", "ALLOC"]).optional([4]);
     for (series, summary) in rows {
         let line =
-            Cell::figure(chart::sparkline(&resource.samples(series), (width / 3).max(10))).styled(ACCENT);
-        let figures = summary.map(|value| Cell::figure(resource.show(value)));
+            Cell::number(chart::sparkline(&resource.samples(series), (width / 3).max(10))).styled(ACCENT);
+        let figures = summary.map(|value| Cell::number(resource.format(value)));
         table.row([name_or(&name(series), units::UNKNOWN).into(), line].into_iter().chain(figures));
     }
     table.render(terminal::width())
@@ -240,7 +222,7 @@ fn to_csv(answer: &GetHistoryResponse, groupings: &[Grouping]) -> csv::Result<Ve
     let keys: Vec<_> =
         grouping::columns(groupings).into_iter().filter(|key| *key != Grouping::None).collect();
     let mut header = vec!["time".to_owned()];
-    header.extend(grouping::api_words(&keys));
+    header.extend(grouping::api_names(&keys));
     header.push("name".to_owned());
     header.extend(
         ["cpu", "memory"].iter().flat_map(|resource| FIGURES.map(|figure| format!("{resource}_{figure}"))),
@@ -250,8 +232,7 @@ fn to_csv(answer: &GetHistoryResponse, groupings: &[Grouping]) -> csv::Result<Ve
             .map(String::from),
     );
 
-    let mut bytes = Vec::new();
-    let mut writer = csv::Writer::from_writer(&mut bytes);
+    let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(header)?;
     for series in &answer.series {
         let key = series.key.clone().unwrap_or_default();
@@ -268,9 +249,7 @@ fn to_csv(answer: &GetHistoryResponse, groupings: &[Grouping]) -> csv::Result<Ve
             writer.write_record([time].into_iter().chain(names.iter().cloned()).chain(figures))?;
         }
     }
-    writer.flush()?;
-    drop(writer);
-    Ok(bytes)
+    Ok(writer.into_inner().map_err(csv::IntoInnerError::into_error)?)
 }
 
 fn csv_figures(point: &Point) -> impl Iterator<Item = Option<f64>> {
@@ -279,7 +258,7 @@ fn csv_figures(point: &Point) -> impl Iterator<Item = Option<f64>> {
         [of.agents_reporting, of.agents_expected, of.containers_measured, of.containers_running]
             .map(|count| Some(count.into()))
     });
-    [Resource::Cpu.of(point), Resource::Memory.of(point)]
+    [Resource::Cpu.value_at(point), Resource::Memory.value_at(point)]
         .into_iter()
         .flat_map(figures)
         .chain([point.cpu_seconds])
@@ -289,5 +268,5 @@ fn csv_figures(point: &Point) -> impl Iterator<Item = Option<f64>> {
 /// A task's name must not run as a formula when the file is opened in a spreadsheet.
 fn csv_text(text: &str) -> String {
     let guard = if text.starts_with(['=', '+', '-', '@']) { "'" } else { "" };
-    format!("{guard}{}", harmless(text))
+    format!("{guard}{}", escape(text))
 }

@@ -13,5 +13,6 @@ pub(crate) mod runs;
 pub(crate) mod token;
 pub(crate) mod usage;
 
+pub(crate) mod describe;
 pub(crate) mod grouping;
-pub(crate) mod words;
+mod query;

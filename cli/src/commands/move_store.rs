@@ -1,21 +1,17 @@
 //! `sidelight move`: takes a data directory into PostgreSQL and S3.
 
-use std::{
-    io::{self, Write},
-    path::PathBuf,
-    sync::Mutex,
-    time::{Duration, Instant},
-};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use sidelight_aggregator::MoveProgress;
 
-use crate::{
-    daemon::store::StoreArgs,
-    error::{Error, Result},
-    terminal,
-};
+use crate::daemon::store::StoreArgs;
+use crate::error::{Error, Result};
+use crate::terminal;
 
-const PROGRESS_EVERY: Duration = Duration::from_secs(2);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Move a stopped aggregator's data directory into PostgreSQL and S3
 #[derive(clap::Args)]
@@ -34,15 +30,17 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result {
     let to = args.to.config().ok_or_else(|| Error::failure("give both --store and --blocks"))?;
-    let last_told = Mutex::new(Instant::now());
-    let tell = move |MoveProgress { step, done, total, .. }| {
-        let Ok(mut last_told) = last_told.lock() else { return };
-        if (done == total && step.starts_with("copying")) || last_told.elapsed() >= PROGRESS_EVERY {
-            *last_told = Instant::now();
+    let last_report = Mutex::new(Instant::now());
+    let report_progress = move |MoveProgress { step, done, total, .. }| {
+        let mut last_report = last_report.lock();
+        if (done == total && step.starts_with("copying")) || last_report.elapsed() >= PROGRESS_INTERVAL {
+            *last_report = Instant::now();
             let _ = writeln!(io::stderr(), "{step}: {done} of {total}");
         }
     };
-    let moved = sidelight_aggregator::move_store(&args.data_dir, &to, tell).await.map_err(Error::failure)?;
+    let moved = sidelight_aggregator::move_store(&args.data_dir, &to, report_progress)
+        .await
+        .map_err(Error::failure)?;
     for block in &moved.missing_blocks {
         terminal::warn(format!("the data directory has lost the block {block}, so the bucket lacks it too"));
     }

@@ -1,35 +1,31 @@
 //! `sidelight runs`: each attempt, how it ended and what it used.
 
 use anstyle::Style;
-use sidelight_proto::{
-    time::Timestamp,
-    v1::{CpuAccuracy, CrashLoop, ListRunsRequest, ListRunsResponse, Run, RunTotals, UnmeasuredReason},
+use sidelight_proto::time::Timestamp;
+use sidelight_proto::v1::{
+    CpuAccuracy, CrashLoop, ListRunsRequest, ListRunsResponse, Run, RunTotals, UnmeasuredReason,
 };
 
-use super::words;
-use crate::{
-    args::moment,
-    client::{Client, ServerArgs},
-    error::Result,
-    select::SelectorArgs,
-    terminal::{
-        self, BAD, BOLD, DIM, DOUBTFUL, GOOD, PLAIN, paint,
-        table::{Cell, Table},
-        text::{self, count, name_or},
-        units,
-    },
-};
+use super::describe;
+use crate::client::Client;
+use crate::error::Result;
+use crate::parsers::parse_timestamp;
+use crate::terminal::table::{Cell, Table};
+use crate::terminal::text::{self, count, name_or};
+use crate::terminal::{self, BOLD, DIM, ERROR, PLAIN, SUCCESS, WARNING, paint, units};
 
 /// The largest page that the API gives.
 const PAGE_SIZE: usize = 1_000;
 /// The rows of a table unless more are asked for.
 const DEFAULT_ROWS: usize = 30;
+/// The columns that are shown without `--wide`.
+const NARROW_COLUMNS: usize = 8;
 
 /// What a process exits with after SIGKILL.
 const KILLED_EXIT_CODE: i32 = 137;
 
 /// `doctor` judges the host as it is now, so it knows nothing of the first two.
-const WHY_UNMEASURED: &str =
+const OTHER_UNMEASURED_REASONS: &str =
     "in a parent's cgroups, over while the sidecar was down, or as `sidelight doctor` says.";
 
 /// List each attempt of a task, how it ended and what it used
@@ -42,10 +38,10 @@ Examples:
   sidelight runs --ended --json           every ended run, for a script")]
 pub(crate) struct Args {
     /// Only runs that had not ended by then: 2h, 2026-03-01, RFC 3339 or epoch seconds
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    #[arg(long, value_name = "TIME", value_parser = parse_timestamp)]
     since: Option<Timestamp>,
     /// Only runs that had started by then
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    #[arg(long, value_name = "TIME", value_parser = parse_timestamp)]
     until: Option<Timestamp>,
     /// Only live runs
     #[arg(long, conflicts_with = "ended")]
@@ -59,41 +55,33 @@ pub(crate) struct Args {
     /// Add whole ids, frameworks, agents, more figures and Mesos's message
     #[arg(long)]
     wide: bool,
-    /// Print the answer as JSON
-    #[arg(long)]
-    json: bool,
     #[command(flatten)]
-    server: ServerArgs,
-    #[command(flatten)]
-    selector: SelectorArgs,
+    query: super::query::QueryArgs,
 }
 
 pub(crate) async fn run(args: Args) -> Result {
-    let client = args.server.client()?;
+    let (client, selector) = args.query.connect().await?;
     let request = ListRunsRequest {
-        selector: Some(args.selector.resolve(&client).await?),
+        selector: Some(selector),
         since: args.since,
         until: args.until,
         live: (args.live || args.ended).then_some(args.live),
         ..Default::default()
     };
     let limit = match args.limit {
-        None if !args.json => DEFAULT_ROWS,
+        None if !args.query.json => DEFAULT_ROWS,
         None | Some(0) => usize::MAX,
         Some(limit) => limit,
     };
     let answer = fetch(&client, request, limit).await?;
-    if args.json {
-        return terminal::print_json(&answer);
-    }
-    terminal::print(&render(&answer, args.wide, terminal::width().filter(|_| !args.wide)))
+    args.query.print(&answer, || render(&answer, args.wide, terminal::width().filter(|_| !args.wide)))
 }
 
 async fn fetch(client: &Client, mut request: ListRunsRequest, limit: usize) -> Result<ListRunsResponse> {
     let mut answer = ListRunsResponse::default();
     loop {
         request.page_size = PAGE_SIZE.min(limit - answer.runs.len()) as u32;
-        let page = client.ask(client.usage().list_runs(request.clone())).await?;
+        let page = client.call(client.usage().list_runs(request.clone())).await?;
         answer.runs.extend(page.runs);
         answer.totals = answer.totals.or(page.totals);
         for found in page.crash_loops {
@@ -114,29 +102,17 @@ fn render(answer: &ListRunsResponse, wide: bool, width: Option<usize>) -> String
     if answer.runs.is_empty() {
         return "No run matches.\n".to_owned();
     }
-    let titles = ["RUN", "TASK", "STARTED", "TOOK", "CPU-SECS", "%ALLOC", "PEAK-RSS", "STATE"];
-    let more = [
-        "MEAN-RSS",
-        "%ALLOC",
-        "PEAK-TOTAL",
-        "THROTTLED",
-        "SOURCE",
-        "FRAMEWORK",
-        "EXECUTOR",
-        "AGENT",
-        "MESSAGE",
-    ];
-    let mut table = Table::new(titles.iter().chain(more.iter().filter(|_| wide))).sparing([5, 3, 6]);
-    for run in &answer.runs {
-        table.row(cells(run, wide));
-    }
+    let rows: Vec<_> = answer.runs.iter().map(|run| cells(run, wide)).collect();
+    let titles = rows[0].iter().map(|(title, _)| title).take(if wide { usize::MAX } else { NARROW_COLUMNS });
+    let mut table = Table::new(titles).optional([5, 3, 6]);
+    rows.into_iter().for_each(|row| table.row(row.into_iter().map(|(_, cell)| cell)));
     let totals = answer.totals.unwrap_or_default();
     table.row(total_cells(&totals).map(|cell| cell.styled(BOLD)));
 
     let mut notes = Vec::new();
     if totals.partial {
-        let words = "The total leaves out older runs, as there were too many to go through. Narrow --since and --until.";
-        notes.push(paint(DOUBTFUL, words));
+        let text = "The total leaves out older runs, as there were too many to go through. Narrow --since and --until.";
+        notes.push(paint(WARNING, text));
     } else if answer.runs.len() < totals.runs as usize {
         let shown = answer.runs.len();
         notes.push(paint(
@@ -151,8 +127,7 @@ fn render(answer: &ListRunsResponse, wide: bool, width: Option<usize>) -> String
         ));
     }
     if totals.unmeasured_runs > 0 {
-        notes
-            .extend(unmeasured_notes(&answer.runs, totals.unmeasured_runs).map(|note| paint(DOUBTFUL, note)));
+        notes.extend(unmeasured_notes(&answer.runs, totals.unmeasured_runs).map(|note| paint(WARNING, note)));
     }
     notes.extend(answer.crash_loops.iter().map(crash_loop));
     let gap = if notes.is_empty() { "" } else { "\n" };
@@ -175,11 +150,12 @@ fn unmeasured_notes(runs: &[Run], total: u32) -> impl Iterator<Item = String> {
         (runs.iter().filter(|run| run.unmeasured_reason() == reason).count() as u32, why)
     });
     let rest = total.saturating_sub(counts.iter().map(|(runs, _)| runs).sum());
-    let lines = counts.into_iter().chain([(rest, WHY_UNMEASURED)]).filter(|(runs, _)| *runs > 0);
+    let lines = counts.into_iter().chain([(rest, OTHER_UNMEASURED_REASONS)]).filter(|(runs, _)| *runs > 0);
     lines.map(|(runs, why)| format!("No CPU reading for {}: {why}", count(runs, "run")))
 }
 
-fn cells(run: &Run, wide: bool) -> Vec<Cell> {
+/// Each column's title and cell.
+fn cells(run: &Run, wide: bool) -> Vec<(&'static str, Cell)> {
     let (state, style) = state(run);
     let end = run.ended_at.or_else(|| (!run.agent_silent).then(units::now));
     // A run that is known only by its last status has that one time for both.
@@ -190,27 +166,30 @@ fn cells(run: &Run, wide: bool) -> Vec<Cell> {
         .map(|(start, end)| units::duration(units::seconds_between(start, end)));
     let source = run.source().as_str_name();
     vec![
-        if wide { &run.container_id } else { words::short_run(&run.container_id) }.into(),
-        task(run).into(),
-        units::moment(run.started_at).into(),
-        Cell::figure(took.as_deref().unwrap_or(units::UNKNOWN)),
-        Cell::figure(cpu(run.cpu_seconds, run.cpu_accuracy())),
-        Cell::figure(units::percent(run.cpu_percent_of_allocated)),
-        Cell::figure(units::bytes(run.peak_rss_bytes)),
-        Cell::from(state).styled(style),
-        Cell::figure(units::bytes(run.mean_rss_bytes)),
-        Cell::figure(units::percent(run.memory_percent_of_allocated)),
-        Cell::figure(units::bytes(run.peak_total_bytes)),
-        Cell::figure(units::percent(run.cpu_throttled_percent)),
-        if run.source == 0 { units::UNKNOWN.into() } else { words::lower(source, "").into() },
-        name_or(&run.framework_name, &run.framework_id).into(),
-        (&run.executor_id).into(),
-        name_or(&run.hostname, &run.agent_id).into(),
-        run.tasks.last().map_or("", |task| &task.message).into(),
+        ("RUN", if wide { &run.container_id } else { describe::short_id(&run.container_id) }.into()),
+        ("TASK", task(run).into()),
+        ("STARTED", units::timestamp(run.started_at).into()),
+        ("TOOK", Cell::number(took.as_deref().unwrap_or(units::UNKNOWN))),
+        ("CPU-SECS", Cell::number(cpu(run.cpu_seconds, run.cpu_accuracy()))),
+        ("%ALLOC", Cell::number(units::percent(run.cpu_percent_of_allocated))),
+        ("PEAK-RSS", Cell::number(units::bytes(run.peak_rss_bytes))),
+        ("STATE", Cell::from(state).styled(style)),
+        ("MEAN-RSS", Cell::number(units::bytes(run.mean_rss_bytes))),
+        ("%ALLOC", Cell::number(units::percent(run.memory_percent_of_allocated))),
+        ("PEAK-TOTAL", Cell::number(units::bytes(run.peak_total_bytes))),
+        ("THROTTLED", Cell::number(units::percent(run.cpu_throttled_percent))),
+        (
+            "SOURCE",
+            if run.source == 0 { units::UNKNOWN.into() } else { describe::enum_label(source, "").into() },
+        ),
+        ("FRAMEWORK", name_or(&run.framework_name, &run.framework_id).into()),
+        ("EXECUTOR", (&run.executor_id).into()),
+        ("AGENT", name_or(&run.hostname, &run.agent_id).into()),
+        ("MESSAGE", run.tasks.last().map_or("", |task| &task.message).into()),
     ]
 }
 
-fn total_cells(totals: &RunTotals) -> [Cell; 8] {
+fn total_cells(totals: &RunTotals) -> [Cell; NARROW_COLUMNS] {
     let counts = [
         (totals.live_runs, "live"),
         (totals.failed_runs, "failed"),
@@ -223,9 +202,9 @@ fn total_cells(totals: &RunTotals) -> [Cell; 8] {
         count(totals.runs, "run").into(),
         "".into(),
         "".into(),
-        Cell::figure(cpu(totals.cpu_seconds, totals.cpu_accuracy())),
+        Cell::number(cpu(totals.cpu_seconds, totals.cpu_accuracy())),
         "".into(),
-        Cell::figure(units::bytes(totals.peak_rss_bytes)),
+        Cell::number(units::bytes(totals.peak_rss_bytes)),
         states.join(", ").into(),
     ]
 }
@@ -247,14 +226,14 @@ fn state(run: &Run) -> (String, Style) {
     const UNFINISHED: [&str; 5] = ["", "TASK_STAGING", "TASK_STARTING", "TASK_RUNNING", "TASK_KILLING"];
     if run.ended_at.is_none() {
         return if run.agent_silent {
-            ("agent silent".to_owned(), DOUBTFUL)
+            ("agent silent".to_owned(), WARNING)
         } else {
-            ("running".to_owned(), GOOD)
+            ("running".to_owned(), SUCCESS)
         };
     }
     // The last state that was heard can be older than the run's end.
     let task = run.tasks.last().filter(|task| !UNFINISHED.contains(&task.state.as_str()));
-    let mut state = task.map_or_else(|| "ended".to_owned(), words::task_state);
+    let mut state = task.map_or_else(|| "ended".to_owned(), describe::task_state);
     if run.oom_killed && !state.contains("out of memory") {
         state += ", out of memory";
     }
@@ -268,7 +247,7 @@ fn state(run: &Run) -> (String, Style) {
         state += &format!(", executor exit {code}");
     }
     let failed = run.oom_killed || crash.is_some() || task.is_some_and(|task| task.state == "TASK_FAILED");
-    (state, if failed { BAD } else { PLAIN })
+    (state, if failed { ERROR } else { PLAIN })
 }
 
 fn crash_loop(found: &CrashLoop) -> String {
@@ -277,9 +256,9 @@ fn crash_loop(found: &CrashLoop) -> String {
     } else {
         format!("executor {}", found.executor_id)
     };
-    let last = units::moment(found.last_failure_at);
-    let words = format!("Crash loop: {what} failed {} times in ten minutes, last at {last}.", found.failures);
-    paint(BAD, text::harmless(&words))
+    let last = units::timestamp(found.last_failure_at);
+    let text = format!("Crash loop: {what} failed {} times in ten minutes, last at {last}.", found.failures);
+    paint(ERROR, text::escape(&text))
 }
 
 #[cfg(test)]
@@ -295,7 +274,7 @@ mod tests {
 
     #[test]
     fn the_state_says_how_a_run_ended_as_far_as_is_known() {
-        for (run, words) in [
+        for (run, expected) in [
             (ended("TASK_FAILED", Some(3), Some(0)), "failed, exit 3"),
             (ended("TASK_FINISHED", Some(0), Some(0)), "finished"),
             (ended("TASK_RUNNING", None, Some(1)), "ended, executor exit 1"),
@@ -307,23 +286,23 @@ mod tests {
             (Run { oom_unknown: true, ..ended("TASK_FAILED", Some(1), None) }, "failed, exit 1"),
             (Run { agent_silent: true, ..Default::default() }, "agent silent"),
         ] {
-            assert_eq!(state(&run).0, words);
+            assert_eq!(state(&run).0, expected);
         }
     }
 
     #[test]
-    fn a_run_known_by_one_moment_has_no_duration_and_its_missing_figure_is_explained() {
+    fn a_run_known_by_one_timestamp_has_no_duration_and_its_missing_figure_is_explained() {
         let run = Run { started_at: Some(Timestamp::default()), ..ended("TASK_FAILED", None, None) };
         let totals = Some(RunTotals { runs: 1, unmeasured_runs: 1, ..Default::default() });
         let table = render(&ListRunsResponse { runs: vec![run], totals, ..Default::default() }, false, None);
-        assert!(!table.contains(" 0s ") && table.contains(WHY_UNMEASURED), "{table}");
+        assert!(!table.contains(" 0s ") && table.contains(OTHER_UNMEASURED_REASONS), "{table}");
     }
 
     #[test]
     fn each_known_reason_for_a_missing_figure_has_its_own_line() {
         let run = Run { unmeasured_reason: UnmeasuredReason::NeverStarted.into(), ..Run::default() };
         let notes: Vec<_> = unmeasured_notes(&[run.clone(), run], 3).collect();
-        let rest = format!("No CPU reading for 1 run: {WHY_UNMEASURED}");
+        let rest = format!("No CPU reading for 1 run: {OTHER_UNMEASURED_REASONS}");
         assert_eq!(notes, ["No CPU reading for 2 runs: the container never started.", &rest]);
     }
 

@@ -4,10 +4,8 @@ use std::path::PathBuf;
 
 use sidelight_aggregator::{NewToken, Right, add_token};
 
-use crate::{
-    error::{Error, Result},
-    terminal,
-};
+use crate::error::{Error, Result};
+use crate::terminal;
 
 /// Make a token, print it, and add its hash to the aggregator's token file
 #[derive(clap::Args)]

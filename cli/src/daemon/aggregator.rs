@@ -1,14 +1,14 @@
 //! `sidelight aggregator`: a flag for each of the aggregator's settings.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use sidelight_aggregator::{Aggregator, Config};
 
-use super::{LogArgs, listen_address};
-use crate::{
-    args::{period, size},
-    error::{Error, Result},
-};
+use super::{LogArgs, parse_listen_address};
+use crate::error::{Error, Result};
+use crate::parsers::{parse_nonzero_duration, parse_size};
 
 /// Store what the sidecars push, and answer queries
 #[derive(clap::Args)]
@@ -20,7 +20,7 @@ Examples:
   sidelight aggregator --store postgres://sidelight@db/sidelight --blocks s3://bucket/sidelight")]
 pub(crate) struct Args {
     /// The one address for gRPC and HTTP
-    #[arg(long, value_name = "ADDRESS", value_parser = listen_address, default_value = "127.0.0.1:7450")]
+    #[arg(long, value_name = "ADDRESS", value_parser = parse_listen_address, default_value = "127.0.0.1:7450")]
     listen: SocketAddr,
     /// Where to keep the database and the blocks; it is made if it is missing
     #[arg(long, value_name = "DIR", required_unless_present_any = ["store", "blocks"], conflicts_with_all = ["store", "blocks"])]
@@ -29,19 +29,19 @@ pub(crate) struct Args {
     #[arg(long, value_name = "MASTERS", hide_env_values = true)]
     master: Vec<String>,
     /// How long a silent agent goes on lowering the coverage
-    #[arg(long, value_name = "DURATION", value_parser = period, default_value = "1h")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "1h")]
     forget_agents_after: Duration,
     /// How long to keep every sample of usage
-    #[arg(long, value_name = "DURATION", value_parser = period, default_value = "6h")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "6h")]
     keep_samples: Duration,
     /// How long to keep usage by the minute
-    #[arg(long, value_name = "DURATION", value_parser = period, default_value = "14d")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "14d")]
     keep_minutes: Duration,
     /// How long to keep usage by the hour, and the records of ended runs
-    #[arg(long, value_name = "DURATION", value_parser = period, default_value = "400d")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "400d")]
     keep_hours: Duration,
     /// The size of the data directory, or of the blocks in S3, past which the finest and oldest history is deleted
-    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "50GiB")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "50GiB")]
     disk_budget: u64,
 
     #[command(flatten)]
@@ -80,7 +80,6 @@ impl Args {
 }
 
 pub(crate) fn run(args: Args) -> Result {
-    crate::allocator::use_mimalloc();
     super::run(&args.log, crate::allocator::releasing_runtime(), async {
         let stop = super::stop_signal()?;
         let Some(started) = stop.run_until_cancelled(Aggregator::start(args.config())).await else {
@@ -99,7 +98,7 @@ mod tests {
 
     #[test]
     fn the_flags_default_to_what_the_library_does() {
-        let args: Args = crate::args::parse_alone("--data-dir dir");
+        let args: Args = crate::testing::parse_alone("--data-dir dir");
         assert_eq!(format!("{:#?}", args.config()), format!("{:#?}", Config::new("dir")));
     }
 }

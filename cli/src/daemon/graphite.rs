@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sidelight_aggregator::GraphiteConfig;
 
-use crate::args::period;
+use crate::parsers::parse_nonzero_duration;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Graphite")]
@@ -16,7 +16,7 @@ pub(crate) struct GraphiteArgs {
     #[arg(long, value_name = "PATH", default_value = "sidelight")]
     graphite_prefix: String,
     /// How often to push
-    #[arg(long, value_name = "DURATION", value_parser = period, default_value = "1m")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "1m")]
     graphite_interval: Duration,
 }
 

@@ -6,38 +6,33 @@ pub(crate) mod demo;
 mod graphite;
 pub(crate) mod mesos;
 mod output;
-mod resident;
 pub(crate) mod sidecar;
 pub(crate) mod store;
 
-use std::{
-    io,
-    net::{SocketAddr, ToSocketAddrs},
-    time::Duration,
-};
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::time::Duration;
 
 use clap::ValueEnum;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sidelight_proto::address::DEFAULT_PORT;
-use tokio::{
-    runtime::Builder,
-    signal::unix::{SignalKind, signal},
-};
+use tokio::runtime::Builder;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
 use crate::error::{Error, Exit, Result};
 
 /// Linux's default ceiling, for when the hard limit is infinite.
-const MOST_DESCRIPTORS: u64 = 1 << 20;
+const MAX_DESCRIPTORS: u64 = 1 << 20;
 /// After the drain, a thread that is stuck in a read or a name lookup is waited for this long.
-const LONGEST_EXIT: Duration = Duration::from_secs(2);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Logging (to stderr)")]
 pub(crate) struct LogArgs {
     /// error, warn, info, debug or trace, or a list such as warn,sidelight_sidecar=debug
-    #[arg(long, value_name = "LEVEL", value_parser = log_level, default_value = "info")]
+    #[arg(long, value_name = "LEVEL", value_parser = parse_log_level, default_value = "info")]
     log_level: String,
     /// Lines for people, or a JSON object on each line
     #[arg(long, value_name = "FORMAT", default_value = "text")]
@@ -50,7 +45,7 @@ enum LogFormat {
     Json,
 }
 
-fn log_level(text: &str) -> std::result::Result<String, String> {
+fn parse_log_level(text: &str) -> std::result::Result<String, String> {
     // The filter would take a misspelt level for a module's name, and log nothing.
     for directive in text.split(',') {
         let level = directive.rsplit('=').next().unwrap_or(directive);
@@ -79,14 +74,14 @@ fn run(log: &LogArgs, mut runtime: Builder, daemon: impl Future<Output = Result>
     log.start();
     raise_descriptor_limit();
     let runtime = runtime.enable_all().build()?;
-    let outcome = runtime.block_on(daemon);
-    runtime.shutdown_timeout(LONGEST_EXIT);
-    if let (Err(error), LogFormat::Json) = (&outcome, log.log_format) {
+    let result = runtime.block_on(daemon);
+    runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
+    if let (Err(error), LogFormat::Json) = (&result, log.log_format) {
         // Whatever collects these logs must find the reason among them.
         tracing::error!("{}", error.message);
-        return Err(Error::already_told(error.exit));
+        return Err(Error::silent(error.exit));
     }
-    outcome
+    result
 }
 
 /// A token that SIGTERM or SIGINT cancels. A second signal ends the process at once.
@@ -110,7 +105,7 @@ fn stop_signal() -> io::Result<CancellationToken> {
 /// The usual soft limit of 1,024 is fewer than a large cluster's connections or a busy agent's files.
 fn raise_descriptor_limit() {
     let limit = getrlimit(Resource::Nofile);
-    let wanted = limit.maximum.unwrap_or(MOST_DESCRIPTORS).min(MOST_DESCRIPTORS);
+    let wanted = limit.maximum.unwrap_or(MAX_DESCRIPTORS).min(MAX_DESCRIPTORS);
     if limit.current.is_some_and(|current| current < wanted)
         && let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit })
     {
@@ -119,7 +114,7 @@ fn raise_descriptor_limit() {
 }
 
 /// Parses `HOST:PORT`, a host alone, or a port alone, which is then on loopback.
-fn listen_address(text: &str) -> std::result::Result<SocketAddr, &'static str> {
+fn parse_listen_address(text: &str) -> std::result::Result<SocketAddr, &'static str> {
     let text = text.trim().trim_start_matches("http://").trim_end_matches('/');
     let addresses = match text.parse::<u16>() {
         Ok(port) => ("127.0.0.1", port).to_socket_addrs(),
@@ -139,13 +134,13 @@ mod tests {
         for (text, address) in
             [("9000", "127.0.0.1:9000"), ("0.0.0.0", "0.0.0.0:7450"), ("http://[::1]:80/", "[::1]:80")]
         {
-            assert_eq!(listen_address(text).unwrap().to_string(), address);
+            assert_eq!(parse_listen_address(text).unwrap().to_string(), address);
         }
     }
 
     #[test]
     fn a_misspelt_log_level_is_refused() {
-        assert!(log_level("warn,sidelight_sidecar=debug").is_ok());
-        assert!(log_level("verbose").unwrap_err().contains("debug"));
+        assert!(parse_log_level("warn,sidelight_sidecar=debug").is_ok());
+        assert!(parse_log_level("verbose").unwrap_err().contains("debug"));
     }
 }

@@ -4,28 +4,28 @@ use std::time::Duration;
 
 use sidelight_aggregator::{OutputConfig, OutputPolicy};
 
-use crate::args::{period, size};
+use crate::parsers::{parse_nonzero_duration, parse_size};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
 pub(super) struct OutputArgs {
     /// How long to keep archived output
-    #[arg(long, value_name = "DURATION", value_parser = period, default_value = "7d")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "7d")]
     output_retention: Duration,
     /// The oldest output expires once all of it takes this much disk
-    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "10GiB")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "10GiB")]
     output_max_bytes: u64,
     /// What one run may archive before compression, or none for no cap
-    #[arg(long, value_name = "SIZE", value_parser = cap, default_value = "4GiB")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_cap, default_value = "4GiB")]
     output_run_cap: Cap,
     /// archive (the default), on-demand or off; FRAMEWORK=POLICY sets it for one, by id or name
-    #[arg(long, value_name = "POLICIES", value_parser = rule, value_delimiter = ',')]
+    #[arg(long, value_name = "POLICIES", value_parser = parse_rule, value_delimiter = ',')]
     output_policy: Vec<Rule>,
     /// Reads and subscriptions that may be open at once
     #[arg(long, value_name = "READERS", default_value = "20000")]
     output_max_readers: u32,
     /// How long a read waits for a silent agent before it fails
-    #[arg(long, value_name = "DURATION", value_parser = period, default_value = "15s")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "15s")]
     output_agent_patience: Duration,
 }
 
@@ -34,11 +34,11 @@ type Cap = Option<u64>;
 /// A policy, and the framework that it is for unless it is for all.
 type Rule = (Option<String>, OutputPolicy);
 
-fn cap(text: &str) -> Result<Cap, &'static str> {
-    if text.trim() == "none" { Ok(None) } else { size(text).map(Some) }
+fn parse_cap(text: &str) -> Result<Cap, &'static str> {
+    if text.trim() == "none" { Ok(None) } else { parse_size(text).map(Some) }
 }
 
-fn rule(text: &str) -> Result<Rule, String> {
+fn parse_rule(text: &str) -> Result<Rule, String> {
     match text.rsplit_once('=') {
         Some((framework, policy)) => Ok((Some(framework.trim().to_owned()), policy.trim().parse()?)),
         None => Ok((None, text.trim().parse()?)),
@@ -70,7 +70,7 @@ mod tests {
     #[test]
     fn a_policy_is_for_all_frameworks_or_for_one() {
         let args: OutputArgs =
-            crate::args::parse_alone("--output-policy on-demand,a=b=off --output-run-cap none");
+            crate::testing::parse_alone("--output-policy on-demand,a=b=off --output-run-cap none");
         let config = args.config();
         assert_eq!((config.default_policy, config.run_cap_bytes), (OutputPolicy::OnDemand, None));
         assert_eq!(config.framework_policies, [("a=b".to_owned(), OutputPolicy::Off)].into());

@@ -1,22 +1,21 @@
 //! `sidelight sidecar`: a flag for each of the sidecar's settings.
 
-use std::{path::PathBuf, time::Duration};
+use std::path::PathBuf;
+use std::time::Duration;
 
 use sidelight_proto::time::parse_duration;
 use sidelight_sidecar::{Config, FilePattern};
 use tokio::runtime::Builder;
 
 use super::LogArgs;
-use crate::{
-    args::{period, size},
-    client::DEFAULT_SERVER,
-    credentials::CredentialArgs,
-    error::{Error, Result},
-};
+use crate::client::DEFAULT_SERVER;
+use crate::credentials::CredentialArgs;
+use crate::error::{Error, Result};
+use crate::parsers::{parse_nonzero_duration, parse_size};
 
 /// The sidecar is a guest on a host that may have hundreds of cores, and mostly waits.
 const WORKER_THREADS: usize = 2;
-/// For file reads and name lookups. They start when needed and end when idle.
+/// These serve file reads and name lookups. They start when needed and end when idle.
 const MAX_BLOCKING_THREADS: usize = 16;
 
 /// Measure one Mesos agent's tasks, tail their output, and push both to the aggregator
@@ -39,10 +38,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "DIR")]
     state_dir: PathBuf,
     /// The time between samples, from 10ms to 10m
-    #[arg(long, value_name = "DURATION", value_parser = period, default_value = "1s")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "1s")]
     interval: Duration,
     /// The most that undelivered usage may take on disk
-    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "64MiB")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "64MiB")]
     spool_bytes: u64,
 
     #[command(flatten)]
@@ -95,7 +94,7 @@ struct OutputArgs {
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "1h")]
     backfill: Duration,
     /// How long an ended run's file must stay unchanged before its stream ends
-    #[arg(long, value_name = "DURATION", value_parser = period, default_value = "1s")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "1s")]
     quiet_period: Duration,
     /// The most followed files that are kept open
     #[arg(long, value_name = "FILES", default_value = "2048")]
@@ -123,7 +122,6 @@ pub(crate) fn run(args: Args) -> Result {
     let mut runtime = Builder::new_multi_thread();
     runtime.worker_threads(WORKER_THREADS).max_blocking_threads(MAX_BLOCKING_THREADS);
     super::run(&args.log, runtime, async {
-        super::resident::release_program_pages();
         sidelight_sidecar::run(args.config(), super::stop_signal()?).await.map_err(Error::failure)
     })
 }
@@ -134,7 +132,7 @@ mod tests {
 
     #[test]
     fn the_flags_default_to_what_the_library_does() {
-        let args: Args = crate::args::parse_alone("--agent a --aggregator b --state-dir dir");
+        let args: Args = crate::testing::parse_alone("--agent a --aggregator b --state-dir dir");
         assert_eq!(format!("{:#?}", args.config()), format!("{:#?}", Config::new("a", "b", "dir")));
     }
 }

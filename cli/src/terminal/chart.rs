@@ -3,7 +3,7 @@
 use anstyle::Style;
 use unicode_width::UnicodeWidthStr;
 
-use super::{ACCENT, DIM, DOUBTFUL, PLAIN, paint, units};
+use super::{ACCENT, DIM, PLAIN, WARNING, paint, units};
 
 const EIGHTHS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const ZERO: char = '_';
@@ -25,7 +25,7 @@ pub(crate) enum Unit {
 }
 
 impl Unit {
-    pub(crate) fn show(self, value: Option<f64>) -> String {
+    pub(crate) fn format(self, value: Option<f64>) -> String {
         match self {
             Self::Number => units::number(value),
             Self::Bytes => units::bytes(value),
@@ -46,11 +46,11 @@ impl Unit {
 /// One step of a series.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Sample {
-    /// Absent in a hole.
+    /// A hole has none.
     pub(crate) value: Option<f64>,
-    /// Drawn as a dashed line, such as the allocation.
+    /// It is drawn as a dashed line. The allocation is one.
     pub(crate) ceiling: Option<f64>,
-    /// Makes the value a line within a shaded band, not a bar.
+    /// With this, the value is a line within a shaded band, not a bar.
     pub(crate) band: Option<(f64, f64)>,
     /// Some of the step went unmeasured.
     pub(crate) partial: bool,
@@ -60,21 +60,22 @@ pub(crate) struct Sample {
 pub(crate) fn draw(samples: &[Sample], unit: Unit, width: usize, label: impl Fn(f64) -> String) -> String {
     let columns = resample(samples, width.saturating_sub(MARGIN + 2).max(10));
     let (bottom, row_height) = scale(&columns, unit);
-    let axis_label = |rows: usize| unit.show(Some(bottom + row_height * rows as f64)).replace(".0 ", " ");
+    let axis_label = |rows: usize| unit.format(Some(bottom + row_height * rows as f64)).replace(".0 ", " ");
     let mut chart = String::new();
     for row in (0..HEIGHT).rev() {
         let labelled = (row + 1) % LABEL_ROWS == 0;
         let (text, tick) = if labelled { (axis_label(row + 1), '┤') } else { (String::new(), '│') };
         let cells = columns.iter().map(|sample| cell(sample, row, |value| (value - bottom) / row_height));
-        chart += &format!("{}{}\n", paint(DIM, format!("{text:>MARGIN$} {tick}")), painted(cells).trim_end());
+        chart +=
+            &format!("{}{}\n", paint(DIM, format!("{text:>MARGIN$} {tick}")), paint_cells(cells).trim_end());
     }
     let (ticks, labels) = time_labels(columns.len(), label);
     let axis = columns.iter().enumerate().map(|(index, sample)| match sample {
-        Sample { partial: true, .. } => (PARTIAL_AXIS, DOUBTFUL),
+        Sample { partial: true, .. } => (PARTIAL_AXIS, WARNING),
         _ if ticks.contains(&index) => ('┬', DIM),
         _ => ('─', DIM),
     });
-    chart += &format!("{}{}\n", paint(DIM, format!("{:>MARGIN$} └", axis_label(0))), painted(axis));
+    chart += &format!("{}{}\n", paint(DIM, format!("{:>MARGIN$} └", axis_label(0))), paint_cells(axis));
     chart + &format!("{:MARGIN$}  {}\n", "", paint(DIM, labels))
 }
 
@@ -86,13 +87,8 @@ pub(crate) fn legend(samples: &[Sample]) -> String {
         (any(|sample| sample.ceiling.is_some()), CEILING, PLAIN, "allocated"),
         (any(|sample| sample.band.is_some()), CENTRE, ACCENT, "forecast"),
         (any(|sample| sample.band.is_some_and(|(lower, upper)| lower < upper)), BAND, DIM, "80% band"),
-        (any(|sample| sample.value.is_none()), HOLE, DOUBTFUL, "no data"),
-        (
-            any(|sample| sample.partial || sample.value.is_none()),
-            PARTIAL_AXIS,
-            DOUBTFUL,
-            "not fully measured",
-        ),
+        (any(|sample| sample.value.is_none()), HOLE, WARNING, "no data"),
+        (any(|sample| sample.partial || sample.value.is_none()), PARTIAL_AXIS, WARNING, "not fully measured"),
     ];
     let shown = marks.iter().filter(|(shown, ..)| *shown);
     let parts: Vec<_> =
@@ -153,7 +149,7 @@ fn cell(sample: &Sample, row: usize, rows: impl Fn(f64) -> f64) -> (char, Style)
         (Some(value), Some(_)) if row == row_of(value) => (CENTRE, ACCENT),
         (_, Some((lower, upper))) if (row_of(lower)..=row_of(upper)).contains(&row) => (BAND, DIM),
         (Some(value), None) if row <= row_of(value) => (bar(rows(value) - row as f64), ACCENT),
-        (None, _) if row == 0 => (HOLE, DOUBTFUL),
+        (None, _) if row == 0 => (HOLE, WARNING),
         _ if sample.ceiling.is_some_and(|ceiling| row == row_of(ceiling)) => (CEILING, PLAIN),
         _ => (' ', PLAIN),
     }
@@ -164,7 +160,7 @@ fn bar(share: f64) -> char {
     if share <= 0.0 { ZERO } else { EIGHTHS[((share * 8.0).round() as usize).clamp(1, 8) - 1] }
 }
 
-fn painted(cells: impl Iterator<Item = (char, Style)>) -> String {
+fn paint_cells(cells: impl Iterator<Item = (char, Style)>) -> String {
     let cells: Vec<_> = cells.collect();
     let run = |run: &[(char, Style)]| paint(run[0].1, run.iter().map(|(c, _)| c).collect::<String>());
     cells.chunk_by(|a, b| a.1 == b.1).map(run).collect()

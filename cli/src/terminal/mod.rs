@@ -7,10 +7,8 @@ pub(crate) mod table;
 pub(crate) mod text;
 pub(crate) mod units;
 
-use std::{
-    fmt::Display,
-    io::{self, IsTerminal, Write},
-};
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
 use prost::{Message, Name};
@@ -21,13 +19,18 @@ use crate::error::{Error, Result};
 pub(crate) const PLAIN: Style = Style::new();
 pub(crate) const BOLD: Style = Style::new().bold();
 pub(crate) const DIM: Style = Style::new().dimmed();
-pub(crate) const GOOD: Style = AnsiColor::Green.on_default();
-pub(crate) const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
-pub(crate) const BAD: Style = AnsiColor::Red.on_default();
+pub(crate) const SUCCESS: Style = AnsiColor::Green.on_default();
+pub(crate) const WARNING: Style = AnsiColor::Yellow.on_default();
+pub(crate) const ERROR: Style = AnsiColor::Red.on_default();
 pub(crate) const ACCENT: Style = AnsiColor::Cyan.on_default();
 
 pub(crate) fn paint(style: Style, text: impl Display) -> String {
     format!("{style}{text}{style:#}")
+}
+
+/// Each line is painted by itself, and ends in a newline.
+pub(crate) fn paint_lines(style: Style, lines: impl IntoIterator<Item = impl Display>) -> String {
+    lines.into_iter().map(|line| paint(style, line) + "\n").collect()
 }
 
 /// Columns and rows, if standard output is a terminal that knows them.
@@ -42,11 +45,11 @@ pub(crate) fn width() -> Option<usize> {
 
 /// Writes rendered text to standard output.
 pub(crate) fn print(rendered: &str) -> Result {
-    write_raw(for_stdout(rendered).as_bytes())
+    write_raw(strip_unwanted_color(rendered).as_bytes())
 }
 
 /// Rendered text, without its colours if standard output is to have none.
-pub(crate) fn for_stdout(rendered: &str) -> String {
+pub(crate) fn strip_unwanted_color(rendered: &str) -> String {
     match anstream::AutoStream::choice(&io::stdout()) {
         anstream::ColorChoice::Never => anstream::adapter::strip_str(rendered).to_string(),
         _ => rendered.to_owned(),
@@ -73,27 +76,27 @@ fn to_json<M: Message + Name>(message: &M) -> Result<serde_json::Value> {
 }
 
 pub(crate) fn note(message: impl Display) {
-    remark(DIM, "note", message);
+    print_labelled(DIM, "note", message);
 }
 
 pub(crate) fn warn(message: impl Display) {
-    remark(DOUBTFUL.bold(), "warning", message);
+    print_labelled(WARNING.bold(), "warning", message);
 }
 
 pub(crate) fn error(message: impl Display) {
-    remark(BAD.bold(), "error", message);
+    print_labelled(ERROR.bold(), "error", message);
 }
 
-fn remark(style: Style, label: &str, message: impl Display) {
-    let lines: Vec<_> = message.to_string().lines().map(text::harmless).collect();
-    let remark = format!("{} {}\n", paint(style, format!("{label}:")), lines.join("\n"));
+fn print_labelled(style: Style, label: &str, message: impl Display) {
+    let lines: Vec<_> = message.to_string().lines().map(text::escape).collect();
+    let labelled = format!("{} {}\n", paint(style, format!("{label}:")), lines.join("\n"));
     // With standard error closed there is no one left to tell.
-    let _ = anstream::stderr().write_all(remark.as_bytes());
+    let _ = anstream::stderr().write_all(labelled.as_bytes());
 }
 
 /// Ends the process when the reader of its output leaves, so that `logs -f | head` returns
 /// without waiting for a quiet task's next line.
-pub(crate) fn exit_with_reader() {
+pub(crate) fn exit_on_closed_pipe() {
     if io::stdout().is_terminal() {
         return;
     }

@@ -1,4 +1,4 @@
-//! Aligned tables. Every cell is made harmless on its way in.
+//! Aligned tables. Every cell is escaped on its way in.
 
 use anstyle::Style;
 use unicode_width::UnicodeWidthStr;
@@ -6,22 +6,22 @@ use unicode_width::UnicodeWidthStr;
 use super::{BOLD, DIM, PLAIN, paint, text, units};
 
 const GUTTER: &str = "  ";
-/// Spare columns go before text is cut narrower than this.
-const READABLE: usize = 24;
+/// Optional columns go before text is cut narrower than this.
+const READABLE_WIDTH: usize = 24;
 /// Text is not cut narrower than this, even if the line then wraps.
-const NARROWEST: usize = 12;
+const MIN_TEXT_WIDTH: usize = 12;
 
 #[derive(Clone, Default)]
 pub(crate) struct Cell {
     text: String,
     style: Style,
-    figure: bool,
+    is_number: bool,
 }
 
 impl Cell {
     /// A number, whose column is aligned to the right and never cut.
-    pub(crate) fn figure(text: impl ToString) -> Self {
-        Self { figure: true, ..text.to_string().into() }
+    pub(crate) fn number(text: impl ToString) -> Self {
+        Self { is_number: true, ..text.to_string().into() }
     }
 
     pub(crate) fn styled(self, style: Style) -> Self {
@@ -31,21 +31,21 @@ impl Cell {
 
 impl<T: AsRef<str>> From<T> for Cell {
     fn from(text: T) -> Self {
-        let text = text::harmless(text.as_ref());
-        Self { style: if text == units::UNKNOWN { DIM } else { PLAIN }, text, figure: false }
+        let text = text::escape(text.as_ref());
+        Self { style: if text == units::UNKNOWN { DIM } else { PLAIN }, text, is_number: false }
     }
 }
 
 pub(crate) struct Table {
     header: Vec<Cell>,
     rows: Vec<Vec<Cell>>,
-    spare: Vec<usize>,
+    optional: Vec<usize>,
 }
 
 struct Column {
     index: usize,
     width: usize,
-    figures: bool,
+    is_numeric: bool,
 }
 
 impl Table {
@@ -53,13 +53,13 @@ impl Table {
         Self {
             header: header.into_iter().map(|title| Cell::from(title).styled(BOLD)).collect(),
             rows: Vec::new(),
-            spare: Vec::new(),
+            optional: Vec::new(),
         }
     }
 
     /// Names the columns that a narrow terminal can do without, in the order in which they go.
-    pub(crate) fn sparing(self, columns: impl Into<Vec<usize>>) -> Self {
-        Self { spare: columns.into(), ..self }
+    pub(crate) fn optional(self, columns: impl Into<Vec<usize>>) -> Self {
+        Self { optional: columns.into(), ..self }
     }
 
     pub(crate) fn row(&mut self, cells: impl IntoIterator<Item = Cell>) {
@@ -72,9 +72,9 @@ impl Table {
     pub(crate) fn render(&self, width: Option<usize>) -> String {
         let mut columns = self.columns();
         if let Some(width) = width {
-            for &spare in &self.spare {
-                if needed(&columns, READABLE) > width {
-                    columns.retain(|column| column.index != spare);
+            for &optional in &self.optional {
+                if total_width(&columns, READABLE_WIDTH) > width {
+                    columns.retain(|column| column.index != optional);
                 }
             }
             shrink(&mut columns, width);
@@ -89,7 +89,7 @@ impl Table {
             Some(Column {
                 index,
                 width: widest.max(title.text.width()),
-                figures: cells().any(|cell| cell.figure),
+                is_numeric: cells().any(|cell| cell.is_number),
             })
         };
         self.header.iter().enumerate().filter_map(column).collect()
@@ -97,14 +97,16 @@ impl Table {
 }
 
 /// The width of the table if text were cut to `widest_text`.
-fn needed(columns: &[Column], widest_text: usize) -> usize {
-    let width = |column: &Column| if column.figures { column.width } else { column.width.min(widest_text) };
+fn total_width(columns: &[Column], widest_text: usize) -> usize {
+    let width =
+        |column: &Column| if column.is_numeric { column.width } else { column.width.min(widest_text) };
     columns.iter().map(|column| width(column) + GUTTER.len()).sum::<usize>().saturating_sub(GUTTER.len())
 }
 
 fn shrink(columns: &mut [Column], width: usize) {
-    for _ in width..needed(columns, usize::MAX) {
-        let cuttable = columns.iter_mut().filter(|column| !column.figures && column.width > NARROWEST);
+    for _ in width..total_width(columns, usize::MAX) {
+        let cuttable =
+            columns.iter_mut().filter(|column| !column.is_numeric && column.width > MIN_TEXT_WIDTH);
         let Some(widest) = cuttable.max_by_key(|column| column.width) else { return };
         widest.width -= 1;
     }
@@ -117,7 +119,7 @@ fn line(cells: &[Cell], columns: &[Column]) -> String {
         let text = text::truncate(&cell.text, column.width);
         let padding = " ".repeat(column.width.saturating_sub(text.width()));
         let text = if text.is_empty() { text } else { paint(cell.style, text) };
-        let parts = if column.figures { [&padding, &text] } else { [&text, &padding] };
+        let parts = if column.is_numeric { [&padding, &text] } else { [&text, &padding] };
         line.extend([parts[0], parts[1], GUTTER]);
     }
     format!("{}\n", line.trim_end())
@@ -134,15 +136,15 @@ mod tests {
     #[test]
     fn columns_line_up_by_display_width_and_empty_ones_go() {
         let mut table = Table::new(["NAME", "NOTE", "CPU"]);
-        table.row(["日本語".into(), "".into(), Cell::figure("1.5")]);
-        table.row(["a\nb".into(), "".into(), Cell::figure("10.25")]);
+        table.row(["日本語".into(), "".into(), Cell::number("1.5")]);
+        table.row(["a\nb".into(), "".into(), Cell::number("10.25")]);
         assert_eq!(plain(&table, None), "NAME      CPU\n日本語    1.5\na\\nb    10.25\n");
     }
 
     #[test]
-    fn a_spare_column_goes_only_when_there_is_no_room() {
-        let mut table = Table::new(["NAME", "ALLOC", "CPU"]).sparing([1]);
-        table.row(["web".into(), Cell::figure("2"), Cell::figure("1")]);
+    fn an_optional_column_goes_only_when_there_is_no_room() {
+        let mut table = Table::new(["NAME", "ALLOC", "CPU"]).optional([1]);
+        table.row(["web".into(), Cell::number("2"), Cell::number("1")]);
         assert_eq!(plain(&table, Some(16)), "NAME  ALLOC  CPU\nweb       2    1\n");
         assert_eq!(plain(&table, Some(15)), "NAME  CPU\nweb     1\n");
     }
@@ -150,7 +152,7 @@ mod tests {
     #[test]
     fn a_narrow_terminal_cuts_text_and_never_figures() {
         let mut table = Table::new(["NAME", "CPU"]);
-        table.row(["abcdefghijklmnopqrstuvwxyz".into(), Cell::figure("12345678901234")]);
+        table.row(["abcdefghijklmnopqrstuvwxyz".into(), Cell::number("12345678901234")]);
         assert_eq!(plain(&table, Some(30)).lines().last(), Some("abcdefghi…wxyz  12345678901234"));
     }
 }

@@ -1,10 +1,11 @@
 //! Users' text, made safe to show and measured in terminal columns.
 
+use textwrap::{Options, WordSplitter, core::Word};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// Spells out every character that could move the cursor, start an escape sequence or reorder
 /// the line.
-pub(crate) fn harmless(text: &str) -> String {
+pub(crate) fn escape(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
         match c {
@@ -19,9 +20,9 @@ pub(crate) fn harmless(text: &str) -> String {
     safe
 }
 
-/// One line of a task's output as harmless text, without its line ending.
+/// One line of a task's output as escaped text, without its line ending.
 pub(crate) fn output_line(bytes: &[u8]) -> String {
-    harmless(&String::from_utf8_lossy(bytes).trim_end_matches(['\r', '\n']).replace('\t', "    "))
+    escape(&String::from_utf8_lossy(bytes).trim_end_matches(['\r', '\n']).replace('\t', "    "))
 }
 
 /// Cuts the middle out of text that is too wide. The start still works as a prefix, and the end
@@ -39,36 +40,20 @@ pub(crate) fn truncate(text: &str, width: usize) -> String {
 }
 
 /// Breaks text into rows of at most `width` columns, wherever a row is full.
-pub(crate) fn fold(text: &str, width: usize) -> Vec<String> {
-    let (mut rows, mut row, mut used) = (Vec::new(), String::new(), 0);
-    for c in text.chars() {
-        let columns = c.width().unwrap_or(0);
-        if used + columns > width && used > 0 {
-            rows.push(std::mem::take(&mut row));
-            used = 0;
-        }
-        row.push(c);
-        used += columns;
-    }
-    rows.push(row);
-    rows
+pub(crate) fn fold(text: &str, width: usize) -> Vec<&str> {
+    let rows: Vec<_> = Word::from(text).break_apart(width).map(|row| row.word).collect();
+    if rows.is_empty() { vec![""] } else { rows }
 }
 
-/// Breaks harmless prose into lines of at most `width` columns. A longer word stays whole.
-pub(crate) fn wrap(text: &str, width: usize) -> Vec<String> {
-    let mut lines: Vec<String> = Vec::new();
-    for word in text.split_whitespace().map(harmless) {
-        match lines.last_mut() {
-            Some(line) if line.width() + word.width() < width => *line = format!("{line} {word}"),
-            _ => lines.push(word),
-        }
-    }
-    lines
+/// Escapes prose, and breaks it into lines of at most `width` columns. A longer word stays whole.
+pub(crate) fn wrap(text: &str, width: usize) -> String {
+    let options = Options::new(width).break_words(false).word_splitter(WordSplitter::NoHyphenation);
+    textwrap::fill(&text.split_whitespace().map(escape).collect::<Vec<_>>().join(" "), options)
 }
 
-/// Prose under a heading: harmless, indented and wrapped to the terminal.
+/// Prose under a heading: escaped, indented and wrapped to the terminal.
 pub(crate) fn paragraph(text: &str, width: Option<usize>) -> String {
-    indent(&wrap(text, width.map_or(usize::MAX, |width| width.clamp(30, 110) - 2)).join("\n"))
+    indent(&wrap(text, width.map_or(usize::MAX, |width| width.clamp(30, 110) - 2)))
 }
 
 pub(crate) fn indent(text: &str) -> String {
@@ -96,7 +81,7 @@ mod tests {
 
     #[test]
     fn escape_sequences_and_reordering_are_spelt_out() {
-        assert_eq!(harmless("a\x1b[2J\r\n\u{9b}b\u{202e}ä日"), "a\\x1b[2J\\r\\n\\x9bb\\u{202e}ä日");
+        assert_eq!(escape("a\x1b[2J\r\n\u{9b}b\u{202e}ä日"), "a\\x1b[2J\\r\\n\\x9bb\\u{202e}ä日");
         assert_eq!(output_line(b"a\tb\xff\x07\r\n"), "a    b\u{fffd}\\x07");
     }
 
@@ -107,7 +92,15 @@ mod tests {
     }
 
     #[test]
+    fn folding_counts_columns_and_keeps_an_empty_line() {
+        assert_eq!(fold(" a 日本語", 4), [" a ", "日本", "語"]);
+        assert_eq!(fold("", 4), [""]);
+    }
+
+    #[test]
     fn prose_wraps_between_words() {
-        assert_eq!(wrap("one two three unbreakable", 7), ["one two", "three", "unbreakable"]);
+        assert_eq!(wrap("one two three unbreakable", 7), "one two\nthree\nunbreakable");
+        assert_eq!(wrap(" a\n --max-open-files 日本 語", 6), "a\n--max-open-files\n日本\n語");
+        assert_eq!(wrap("a  b", usize::MAX), "a b");
     }
 }

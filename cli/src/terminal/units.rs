@@ -5,8 +5,8 @@ use sidelight_proto::time::{self, Timestamp};
 
 pub(crate) const UNKNOWN: &str = "-";
 
-fn known(value: Option<f64>, show: impl Fn(f64) -> String) -> String {
-    value.filter(|value| value.is_finite()).map_or_else(|| UNKNOWN.to_owned(), show)
+fn or_unknown(value: Option<f64>, format: impl Fn(f64) -> String) -> String {
+    value.filter(|value| value.is_finite()).map_or_else(|| UNKNOWN.to_owned(), format)
 }
 
 fn fixed(value: f64, decimals: usize) -> String {
@@ -20,19 +20,19 @@ fn fixed(value: f64, decimals: usize) -> String {
 
 /// Cores, core-hours and GiB-hours, with decimal points that line up in a column.
 pub(crate) fn decimal(value: Option<f64>) -> String {
-    known(value, |value| fixed(value, 3))
+    or_unknown(value, |value| fixed(value, 3))
 }
 
 pub(crate) fn percent(value: Option<f64>) -> String {
-    known(value, |value| fixed(value, 1) + "%")
+    or_unknown(value, |value| fixed(value, 1) + "%")
 }
 
 pub(crate) fn cpu_seconds(value: Option<f64>) -> String {
-    known(value, |value| format!("{value:.3}"))
+    or_unknown(value, |value| format!("{value:.3}"))
 }
 
 pub(crate) fn bytes(value: Option<f64>) -> String {
-    known(value, |mut value| {
+    or_unknown(value, |mut value| {
         let mut unit = "B";
         for larger in ["KiB", "MiB", "GiB", "TiB", "PiB"] {
             if value.abs() < 1023.95 {
@@ -45,12 +45,12 @@ pub(crate) fn bytes(value: Option<f64>) -> String {
 }
 
 pub(crate) fn byte_rate(value: Option<f64>) -> String {
-    known(value, |value| bytes(Some(value)) + "/s")
+    or_unknown(value, |value| bytes(Some(value)) + "/s")
 }
 
 /// A number of unknown scale, to four significant digits and without trailing zeros.
 pub(crate) fn number(value: Option<f64>) -> String {
-    known(value, |value| {
+    or_unknown(value, |value| {
         if value == 0.0 {
             return "0".to_owned();
         }
@@ -89,19 +89,23 @@ pub(crate) fn now() -> Timestamp {
 }
 
 /// A time in this machine's zone, in a `strftime` format.
-pub(crate) fn local(moment: Timestamp, format: &str) -> String {
-    jiff::Timestamp::from_millisecond(time::to_ms(moment)).map_or_else(
+pub(crate) fn strftime(instant: Timestamp, format: &str) -> String {
+    jiff::Timestamp::from_millisecond(time::to_ms(instant)).map_or_else(
         |_| UNKNOWN.to_owned(),
-        |moment| moment.to_zoned_datetime(TimeZone::system()).strftime(format).to_string(),
+        |instant| instant.to_zoned_datetime(TimeZone::system()).strftime(format).to_string(),
     )
 }
 
+pub(crate) fn time_range(since: Timestamp, until: Timestamp) -> String {
+    format!("{} to {}", strftime(since, "%F %T"), strftime(until, "%F %T %Z"))
+}
+
 /// A local time, with its date unless that is today.
-pub(crate) fn moment(moment: Option<Timestamp>) -> String {
-    match moment {
+pub(crate) fn timestamp(instant: Option<Timestamp>) -> String {
+    match instant {
         None => UNKNOWN.to_owned(),
-        Some(moment) if local(moment, "%F") == local(now(), "%F") => local(moment, "%T"),
-        Some(moment) => local(moment, "%F %T"),
+        Some(instant) if strftime(instant, "%F") == strftime(now(), "%F") => strftime(instant, "%T"),
+        Some(instant) => strftime(instant, "%F %T"),
     }
 }
 

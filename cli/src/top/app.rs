@@ -4,17 +4,14 @@ use clap::ValueEnum;
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use sidelight_proto::v1::Selector;
 
-use super::{
-    feed::{Query, Update},
-    list::List,
-    output::Output,
-};
-use crate::{
-    commands::{grouping::Grouping, usage::Sort},
-    terminal::text,
-};
+use super::feed::{Query, Update};
+use super::list::List;
+use super::output::Output;
+use crate::commands::grouping::Grouping;
+use crate::commands::usage::Sort;
+use crate::terminal::text;
 
-/// Bounds what a paste can put into the filter.
+/// This bounds what a paste can put into the filter.
 const MAX_FILTER_BYTES: usize = 200;
 
 /// What the event loop must do after a key.
@@ -22,21 +19,21 @@ const MAX_FILTER_BYTES: usize = 200;
 pub(super) enum Effect {
     Draw,
     /// The screen needs another query.
-    Ask,
+    Query,
     Quit,
 }
 
 /// The deepest of the three levels that is open is the one on the screen.
 pub(super) struct App {
     pub(super) frameworks: List,
-    /// With the name of their framework.
+    /// The text is the name of their framework.
     pub(super) tasks: Option<(String, List)>,
     pub(super) output: Option<Output>,
     pub(super) sort: Sort,
     /// Keys go into the filter.
     pub(super) typing: bool,
     /// Why the screen is not being updated.
-    pub(super) trouble: Option<String>,
+    pub(super) error: Option<String>,
     /// The rows that one screen holds.
     pub(super) page: usize,
 }
@@ -44,7 +41,7 @@ pub(super) struct App {
 impl App {
     pub(super) fn new(selector: Selector, sort: Sort) -> Self {
         let frameworks = List::new(selector, Grouping::Framework);
-        Self { frameworks, tasks: None, output: None, sort, typing: false, trouble: None, page: 1 }
+        Self { frameworks, tasks: None, output: None, sort, typing: false, error: None, page: 1 }
     }
 
     pub(super) fn list(&mut self) -> &mut List {
@@ -67,19 +64,17 @@ impl App {
     }
 
     pub(super) fn update(&mut self, update: Update) {
-        self.trouble = None;
+        self.error = None;
         let sort = self.sort;
         match (update, &mut self.output) {
-            (Update::Usage(answer), _) => self.list().show(*answer, sort),
-            (Update::Output(event), Some(output)) => output.take(*event),
+            (Update::Usage(answer), _) => self.list().set_answer(*answer, sort),
+            (Update::Output(event), Some(output)) => output.apply(*event),
             (Update::Output(_), None) => {}
-            (Update::Trouble(error), _) => {
-                self.trouble = Some(text::harmless(text::first_line(&error.message)))
-            }
+            (Update::Error(error), _) => self.error = Some(text::escape(text::first_line(&error.message))),
         }
     }
 
-    pub(super) fn press(&mut self, key: KeyEvent) -> Effect {
+    pub(super) fn on_key(&mut self, key: KeyEvent) -> Effect {
         if key.modifiers.contains(KeyModifiers::CONTROL) {
             return if key.code == KeyCode::Char('c') { Effect::Quit } else { Effect::Draw };
         }
@@ -95,7 +90,7 @@ impl App {
             KeyCode::Esc if !self.filter().is_empty() => self.filter().clear(),
             KeyCode::Esc | KeyCode::Left | KeyCode::Backspace | KeyCode::Char('h') => return self.close(),
             KeyCode::Char('s') if self.output.is_none() => return self.next_sort(),
-            KeyCode::Char('e') => return self.other_file(),
+            KeyCode::Char('e') => return self.toggle_file(),
             KeyCode::Char('/') => self.typing = true,
             KeyCode::Up | KeyCode::Char('k') => self.move_by(-1),
             KeyCode::Down | KeyCode::Char('j') => self.move_by(1),
@@ -123,7 +118,7 @@ impl App {
 
     fn move_by(&mut self, rows: isize) {
         match &mut self.output {
-            Some(output) => output.back = output.back.saturating_add_signed(-rows),
+            Some(output) => output.scrollback = output.scrollback.saturating_add_signed(-rows),
             None => self.list().move_by(rows),
         }
     }
@@ -147,11 +142,11 @@ impl App {
             }
             self.output = Some(Output::new(name, selector, "stdout"));
         }
-        Some(Effect::Ask)
+        Some(Effect::Query)
     }
 
     fn close(&mut self) -> Effect {
-        if self.output.take().is_some() || self.tasks.take().is_some() { Effect::Ask } else { Effect::Draw }
+        if self.output.take().is_some() || self.tasks.take().is_some() { Effect::Query } else { Effect::Draw }
     }
 
     fn next_sort(&mut self) -> Effect {
@@ -159,14 +154,14 @@ impl App {
         let sort = sorts[(self.sort as usize + 1) % sorts.len()];
         self.sort = sort;
         if let Some(answer) = self.list().answer.clone() {
-            self.list().show(answer, sort);
+            self.list().set_answer(answer, sort);
         }
-        Effect::Ask
+        Effect::Query
     }
 
-    fn other_file(&mut self) -> Effect {
+    fn toggle_file(&mut self) -> Effect {
         let Some(Output { name, selector, file, .. }) = self.output.take() else { return Effect::Draw };
         self.output = Some(Output::new(name, selector, if file == "stdout" { "stderr" } else { "stdout" }));
-        Effect::Ask
+        Effect::Query
     }
 }

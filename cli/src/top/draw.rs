@@ -1,38 +1,32 @@
 //! Lays out the screen: where you are, the list or the output, how fresh it is, and the keys.
 
-use ratatui::{
-    Frame,
-    layout::{Constraint, Layout, Rect},
-    style::{Color, Style, Stylize},
-    text::{Line, Span},
-    widgets::{Cell, Paragraph, Row, Table, TableState},
-};
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Cell, Paragraph, Row, Table, TableState};
 use sidelight_proto::v1::UsageRow;
 use unicode_width::UnicodeWidthStr;
 
-use super::{app::App, list::List, output::Output};
-use crate::{
-    commands::{
-        usage::{
-            Sort,
-            view::{NOW, is_partly_unmeasured},
-        },
-        words,
-    },
-    terminal::{text, units},
-};
+use super::app::App;
+use super::list::List;
+use super::output::Output;
+use crate::commands::describe;
+use crate::commands::usage::Sort;
+use crate::commands::usage::view::{LIVE_COLUMNS, is_partly_unmeasured};
+use crate::terminal::{text, units};
 
-/// The width of each of the figures in [`NOW`], and the screen that it needs.
-const COLUMNS: [(u16, u16); 7] = [(5, 100), (8, 0), (8, 90), (7, 60), (10, 0), (10, 90), (7, 60)];
+/// The width of each of the figures in [`LIVE_COLUMNS`], and the screen that it needs.
+const COLUMN_WIDTHS: [(u16, u16); 7] = [(5, 100), (8, 0), (8, 90), (7, 60), (10, 0), (10, 90), (7, 60)];
 const GAUGE_WIDTH: usize = 10;
 /// From this width on, a gauge follows each percent.
-const GAUGE_SCREEN: u16 = 120;
+const MIN_WIDTH_FOR_GAUGES: u16 = 120;
 
 pub(super) fn draw(frame: &mut Frame, app: &mut App, server: &str, colored: bool) {
     let one = Constraint::Length(1);
     let [top, _, body, status, keys] =
         Layout::vertical([one, one, Constraint::Fill(1), one, one]).areas(frame.area());
-    let path = path(app);
+    let path = breadcrumbs(app);
     if path.width() + server.width() < top.width.into() {
         frame.render_widget(Line::from(server).dim().right_aligned(), top);
     }
@@ -50,7 +44,7 @@ pub(super) fn draw(frame: &mut Frame, app: &mut App, server: &str, colored: bool
     }
 }
 
-fn path(app: &App) -> Line<'static> {
+fn breadcrumbs(app: &App) -> Line<'static> {
     let mut parts = vec!["Frameworks".to_owned()];
     parts.extend(app.tasks.iter().map(|(framework, _)| framework.clone()));
     parts.extend(app.output.iter().map(|output| output.name.clone()));
@@ -61,20 +55,23 @@ fn path(app: &App) -> Line<'static> {
 fn draw_list(frame: &mut Frame, area: Rect, list: &mut List, sort: Sort) {
     let rows = list.rows();
     let Some(answer) = list.answer.as_ref().filter(|_| !rows.is_empty()) else {
-        let words = match &list.answer {
+        let message = match &list.answer {
             None => "Loading…",
             Some(answer) if answer.rows.is_empty() => "Nothing is running here.",
             Some(_) => "Nothing matches the filter.",
         };
-        return frame.render_widget(Line::from(words).dim(), area);
+        return frame.render_widget(Line::from(message).dim(), area);
     };
-    let shown: Vec<_> = (0..NOW.len()).filter(|&index| area.width >= COLUMNS[index].1).collect();
-    let has_gauge = |index: usize| area.width >= GAUGE_SCREEN && NOW[index].0.starts_with('%');
-    let width = |index: usize| COLUMNS[index].0 + if has_gauge(index) { GAUGE_WIDTH as u16 + 1 } else { 0 };
+    let shown: Vec<_> =
+        (0..LIVE_COLUMNS.len()).filter(|&index| area.width >= COLUMN_WIDTHS[index].1).collect();
+    let has_gauge =
+        |index: usize| area.width >= MIN_WIDTH_FOR_GAUGES && LIVE_COLUMNS[index].0.starts_with('%');
+    let width =
+        |index: usize| COLUMN_WIDTHS[index].0 + if has_gauge(index) { GAUGE_WIDTH as u16 + 1 } else { 0 };
     let name_width = area.width.saturating_sub(shown.iter().map(|&index| width(index) + 1).sum());
     let line = |name: String, row: &UsageRow| {
         let figures = shown.iter().map(|&index| {
-            let mut spans = vec![Span::from(NOW[index].1(row))];
+            let mut spans = vec![Span::from(LIVE_COLUMNS[index].1(row))];
             if has_gauge(index) {
                 spans.extend(gauge(
                     if index < 4 { row.cpu } else { row.memory }.and_then(|of| of.percent_of_allocated),
@@ -86,7 +83,7 @@ fn draw_list(frame: &mut Frame, area: Rect, list: &mut List, sort: Sort) {
     };
     let titles = shown.iter().map(|&index| {
         let padding = if has_gauge(index) { GAUGE_WIDTH + 1 } else { 0 };
-        Line::from(format!("{}{:padding$}", NOW[index].0, "")).right_aligned()
+        Line::from(format!("{}{:padding$}", LIVE_COLUMNS[index].0, "")).right_aligned()
     });
     let first =
         format!("{} by {}", list.grouping.title(), sort.order_by().replace('_', " ").replace("key", "name"));
@@ -113,7 +110,7 @@ fn draw_list(frame: &mut Frame, area: Rect, list: &mut List, sort: Sort) {
 }
 
 fn name_cell(name: &str, row: &UsageRow, width: usize) -> Line<'static> {
-    let remark = match row.containers {
+    let suffix = match row.containers {
         _ if row.shared => " shared",
         _ if is_partly_unmeasured(row) && row.cpu.is_some_and(|cpu| cpu.used.is_some()) => {
             " partly unmeasured"
@@ -122,7 +119,7 @@ fn name_cell(name: &str, row: &UsageRow, width: usize) -> Line<'static> {
         0 => " ended",
         _ => "",
     };
-    Line::from(vec![text::truncate(name, width.saturating_sub(remark.len())).into(), remark.dim()])
+    Line::from(vec![text::truncate(name, width.saturating_sub(suffix.len())).into(), suffix.dim()])
 }
 
 fn gauge(percent: Option<f64>) -> [Span<'static>; 2] {
@@ -135,40 +132,40 @@ fn gauge(percent: Option<f64>) -> [Span<'static>; 2] {
 fn draw_output(frame: &mut Frame, area: Rect, output: &mut Output) {
     let rows = output.screen(area.width.into(), area.height.into());
     if rows.is_empty() {
-        let words = match (output.started, output.filter.is_empty()) {
+        let message = match (output.started, output.filter.is_empty()) {
             (false, _) => "Loading…",
             (true, true) => "Nothing has been printed yet.",
             (true, false) => "No line matches the filter.",
         };
-        return frame.render_widget(Line::from(words).dim(), area);
+        return frame.render_widget(Line::from(message).dim(), area);
     }
     let lines = rows
         .into_iter()
-        .map(|row| if row.remark { Line::from(row.text).yellow() } else { Line::from(row.text) });
+        .map(|row| if row.is_note { Line::from(row.text).yellow() } else { Line::from(row.text) });
     frame.render_widget(Paragraph::new(lines.collect::<Vec<_>>()), area);
 }
 
 fn status_line(app: &mut App) -> Line<'static> {
-    let trouble = app.trouble.clone();
+    let error = app.error.clone();
     if let Some(output) = &app.output {
-        let motion = match (output.back, output.ended) {
+        let motion = match (output.scrollback, output.ended) {
             (0, true) => "ended".to_owned(),
             (0, false) => "following".to_owned(),
-            (back, _) => format!("{} below", text::count(back as u64, "line")),
+            (scrollback, _) => format!("{} below", text::count(scrollback as u64, "line")),
         };
         let shared = if output.shared { ", shared by the executor's tasks" } else { "" };
-        return match trouble {
-            Some(trouble) => Line::from(format!("Stalled, and trying again: {trouble}")).red().bold(),
+        return match error {
+            Some(error) => Line::from(format!("Stalled, and trying again: {error}")).red().bold(),
             None => Line::from(format!("{}{shared} · {motion}", output.file)).dim(),
         };
     }
     let answer = app.list().answer.as_ref();
-    let time = units::moment(answer.and_then(|answer| answer.time));
-    match (trouble, answer.map(|answer| words::coverage(answer.coverage))) {
-        (Some(trouble), Some(_)) => {
-            Line::from(format!("Stale since {time}, and trying again: {trouble}")).red().bold()
+    let time = units::timestamp(answer.and_then(|answer| answer.time));
+    match (error, answer.map(|answer| describe::coverage(answer.coverage))) {
+        (Some(error), Some(_)) => {
+            Line::from(format!("Stale since {time}, and trying again: {error}")).red().bold()
         }
-        (Some(trouble), None) => Line::from(format!("Trying again: {trouble}")).red().bold(),
+        (Some(error), None) => Line::from(format!("Trying again: {error}")).red().bold(),
         (None, Some((coverage, true))) => Line::from(format!("{time} · {coverage} · CPU in cores")).dim(),
         (None, Some((coverage, false))) => Line::from(format!("{time} · Incomplete: {coverage}")).yellow(),
         (None, None) => Line::default(),
@@ -176,31 +173,18 @@ fn status_line(app: &mut App) -> Line<'static> {
 }
 
 fn key_line(app: &mut App) -> Line<'static> {
-    let filter = text::harmless(app.filter());
-    let keys: &[_] = match (&app.output, &app.tasks) {
-        _ if app.typing => &[("Enter", "keep"), ("Esc", "clear")],
-        (None, None) => &[("q", "quit"), ("Enter", "tasks"), ("/", "filter"), ("s", "sort"), ("↑↓", "move")],
-        (None, Some(_)) => &[
-            ("q", "quit"),
-            ("Esc", "back"),
-            ("Enter", "output"),
-            ("/", "filter"),
-            ("s", "sort"),
-            ("↑↓", "move"),
-        ],
-        (Some(_), _) => &[
-            ("q", "quit"),
-            ("Esc", "back"),
-            ("e", "stdout/stderr"),
-            ("/", "filter"),
-            ("↑↓", "scroll"),
-            ("End", "follow"),
-        ],
+    let filter = text::escape(app.filter());
+    let keys = match (&app.output, &app.tasks) {
+        _ if app.typing => "Enter keep, Esc clear",
+        (None, None) => "q quit, Enter tasks, / filter, s sort, ↑↓ move",
+        (None, Some(_)) => "q quit, Esc back, Enter output, / filter, s sort, ↑↓ move",
+        (Some(_), _) => "q quit, Esc back, e stdout/stderr, / filter, ↑↓ scroll, End follow",
     };
+    let keys = keys.split(", ").filter_map(|hint| hint.split_once(' '));
     let filter = (app.typing || !filter.is_empty())
         .then(|| format!("/{filter}{}  ", if app.typing { "▏" } else { "" }).yellow());
     filter
         .into_iter()
-        .chain(keys.iter().flat_map(|(key, does)| [key.bold(), format!(" {does}  ").dim()]))
+        .chain(keys.flat_map(|(key, action)| [key.bold(), format!(" {action}  ").dim()]))
         .collect()
 }

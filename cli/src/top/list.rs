@@ -2,42 +2,46 @@
 
 use sidelight_proto::v1::{GetUsageRequest, GetUsageResponse, Key, Selector, UsageRow};
 
-use crate::{
-    commands::{
-        grouping::{Grouping, Names},
-        usage::Sort,
-    },
-    terminal::text,
-};
+use crate::commands::grouping::{Grouping, Names};
+use crate::commands::usage::Sort;
+use crate::terminal::text;
 
 pub(super) struct List {
     pub(super) selector: Selector,
     pub(super) grouping: Grouping,
-    /// Absent until the first answer.
+    /// There is none until the first call returns.
     pub(super) answer: Option<GetUsageResponse>,
     pub(super) filter: String,
     /// The first row on the screen.
     pub(super) scroll: usize,
     /// The row that the user moved to. Until then the cursor is on the first.
-    chosen: Option<Key>,
+    selected: Option<Key>,
     /// Where the cursor stays if that row goes.
     position: usize,
 }
 
 impl List {
     pub(super) fn new(selector: Selector, grouping: Grouping) -> Self {
-        Self { selector, grouping, answer: None, filter: String::new(), scroll: 0, chosen: None, position: 0 }
+        Self {
+            selector,
+            grouping,
+            answer: None,
+            filter: String::new(),
+            scroll: 0,
+            selected: None,
+            position: 0,
+        }
     }
 
     pub(super) fn request(&self) -> GetUsageRequest {
         GetUsageRequest {
             selector: Some(self.selector.clone()),
-            group_by: self.grouping.word().into_iter().collect(),
+            group_by: self.grouping.api_name().into_iter().collect(),
             ..Default::default()
         }
     }
 
-    pub(super) fn show(&mut self, mut answer: GetUsageResponse, sort: Sort) {
+    pub(super) fn set_answer(&mut self, mut answer: GetUsageResponse, sort: Sort) {
         self.position = self.cursor();
         sort.apply(&mut answer.rows);
         self.answer = Some(answer);
@@ -45,7 +49,7 @@ impl List {
 
     pub(super) fn name(&self, row: &UsageRow) -> String {
         let names = Names { framework: &row.framework_name, agent: "" };
-        text::harmless(&row.key.as_ref().map(|key| self.grouping.show(key, &names)).unwrap_or_default())
+        text::escape(&row.key.as_ref().map(|key| self.grouping.format(key, &names)).unwrap_or_default())
     }
 
     /// The rows that pass the filter.
@@ -57,8 +61,8 @@ impl List {
 
     pub(super) fn cursor(&self) -> usize {
         let rows = self.rows();
-        let chosen = rows.iter().position(|row| self.chosen.is_some() && row.key == self.chosen);
-        chosen.unwrap_or(self.position).min(rows.len().saturating_sub(1))
+        let selected = rows.iter().position(|row| self.selected.is_some() && row.key == self.selected);
+        selected.unwrap_or(self.position).min(rows.len().saturating_sub(1))
     }
 
     pub(super) fn current(&self) -> Option<&UsageRow> {
@@ -67,7 +71,7 @@ impl List {
 
     pub(super) fn move_by(&mut self, rows: isize) {
         self.position = self.cursor().saturating_add_signed(rows);
-        self.chosen = None;
-        self.chosen = self.current().and_then(|row| row.key.clone());
+        self.selected = None;
+        self.selected = self.current().and_then(|row| row.key.clone());
     }
 }

@@ -8,37 +8,27 @@ mod output;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    io::{self, IsTerminal},
-    time::Duration,
-};
+use std::io::{self, IsTerminal};
+use std::time::Duration;
 
-use ratatui::{
-    DefaultTerminal,
-    crossterm::event::{self, Event},
-};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::mpsc,
-    time::MissedTickBehavior,
-};
+use futures_util::StreamExt;
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event::{self, Event};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::time::MissedTickBehavior;
 
-use self::{
-    app::{App, Effect},
-    feed::Feed,
-};
-use crate::{
-    args::period,
-    client::{Client, ServerArgs},
-    commands::usage::{self, Sort},
-    error::{Error, Result},
-    select::SelectorArgs,
-};
+use self::app::{App, Effect};
+use crate::client::{Client, ServerArgs};
+use crate::commands::usage::{self, Sort};
+use crate::error::{Error, Result};
+use crate::parsers::parse_nonzero_duration;
+use crate::select::SelectorArgs;
 
 /// However fast a task prints, the screen is drawn no more often than this.
-const FRAME: Duration = Duration::from_millis(50);
-/// Keys that may wait to be handled.
-const KEY_QUEUE: usize = 64;
+const FRAME_INTERVAL: Duration = Duration::from_millis(50);
+/// This many keys may wait to be handled.
+const MAX_QUEUED_KEYS: usize = 64;
 
 /// Browse frameworks, their tasks and their output, live
 #[derive(clap::Args)]
@@ -54,7 +44,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "BY", default_value = "cpu")]
     sort: Sort,
     /// The time between updates
-    #[arg(long, value_name = "DURATION", value_parser = period, default_value = "1s")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "1s")]
     refresh: Duration,
     #[command(flatten)]
     server: ServerArgs,
@@ -71,24 +61,29 @@ pub(crate) async fn run(args: Args) -> Result {
     let client = args.server.client()?;
     let mut app = App::new(args.selector.resolve(&client).await?, args.sort);
     // A wrong address is reported before the screen is taken over.
-    app.frameworks.show(
+    app.frameworks.set_answer(
         usage::fetch(&client, app.frameworks.request(), args.sort, Some(usage::PAGE_SIZE)).await?,
         args.sort,
     );
 
-    let outcome = match ratatui::try_init() {
-        Ok(mut screen) => browse(&mut screen, &client, app, args.refresh).await,
+    let result = match ratatui::try_init() {
+        Ok(mut screen) => event_loop(&mut screen, &client, app, args.refresh).await,
         Err(error) => Err(error.into()),
     };
-    outcome.and(ratatui::try_restore().map_err(Error::from))
+    result.and(ratatui::try_restore().map_err(Error::from))
 }
 
-async fn browse(screen: &mut DefaultTerminal, client: &Client, mut app: App, refresh: Duration) -> Result {
+async fn event_loop(
+    screen: &mut DefaultTerminal,
+    client: &Client,
+    mut app: App,
+    refresh: Duration,
+) -> Result {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let colored = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
     let mut events = terminal_events();
-    let mut feed = Feed::start(client, app.query(), refresh);
-    let mut frames = tokio::time::interval(FRAME);
+    let mut updates = feed::updates(client, app.query(), refresh);
+    let mut frames = tokio::time::interval(FRAME_INTERVAL);
     frames.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut changed = true;
     loop {
@@ -97,9 +92,9 @@ async fn browse(screen: &mut DefaultTerminal, client: &Client, mut app: App, ref
             _ = terminate.recv() => return Ok(()),
             _ = interrupt.recv() => return Ok(()),
             event = events.recv() => match event.transpose()? {
-                Some(Event::Key(key)) => match app.press(key) {
+                Some(Event::Key(key)) => match app.on_key(key) {
                     Effect::Quit => return Ok(()),
-                    Effect::Ask => feed = Feed::start(client, app.query(), refresh),
+                    Effect::Query => updates = feed::updates(client, app.query(), refresh),
                     Effect::Draw => {}
                 },
                 Some(_) => {}
@@ -110,7 +105,7 @@ async fn browse(screen: &mut DefaultTerminal, client: &Client, mut app: App, ref
                 changed = false;
                 continue;
             }
-            Some(update) = feed.updates.recv() => app.update(update),
+            Some(update) = updates.next() => app.update(update),
         }
         changed = true;
     }
@@ -118,7 +113,7 @@ async fn browse(screen: &mut DefaultTerminal, client: &Client, mut app: App, ref
 
 /// Keys and resizes, read on a thread of their own because reading blocks.
 fn terminal_events() -> mpsc::Receiver<io::Result<Event>> {
-    let (sender, receiver) = mpsc::channel(KEY_QUEUE);
+    let (sender, receiver) = mpsc::channel(MAX_QUEUED_KEYS);
     std::thread::spawn(move || while sender.blocking_send(event::read()).is_ok() {});
     receiver
 }

@@ -2,14 +2,12 @@
 
 use std::collections::VecDeque;
 
-use sidelight_proto::v1::{
-    End, EndReason, ReadOutputRequest, Selector, read_output_request::From, read_output_response::Event,
-};
+use sidelight_proto::v1::read_output_request::From;
+use sidelight_proto::v1::read_output_response::Event;
+use sidelight_proto::v1::{End, EndReason, ReadOutputRequest, Selector};
 
-use crate::{
-    commands::{logs, words},
-    terminal::text,
-};
+use crate::commands::{describe, logs};
+use crate::terminal::text;
 
 /// How much of what was printed earlier is fetched.
 const TAIL_BYTES: u64 = 256 << 10;
@@ -19,8 +17,8 @@ const MAX_LINE_BYTES: usize = 4 << 10;
 
 pub(super) struct Line {
     pub(super) text: String,
-    /// Our own words, such as those for a gap, which no filter hides.
-    pub(super) remark: bool,
+    /// It is a note of ours, such as for a gap, which no filter hides.
+    pub(super) is_note: bool,
 }
 
 #[derive(Default)]
@@ -31,8 +29,8 @@ pub(super) struct Output {
     pub(super) filter: String,
     /// The file is an executor's, which its tasks share.
     pub(super) shared: bool,
-    /// Lines below the screen. At zero the view follows.
-    pub(super) back: usize,
+    /// This many lines are below the screen. At zero the view follows.
+    pub(super) scrollback: usize,
     pub(super) started: bool,
     pub(super) ended: bool,
     lines: VecDeque<Line>,
@@ -54,13 +52,13 @@ impl Output {
         }
     }
 
-    pub(super) fn take(&mut self, event: Event) {
+    pub(super) fn apply(&mut self, event: Event) {
         match event {
             Event::Start(_) if self.started => {}
             Event::Start(start) => {
                 (self.started, self.shared) = (true, start.source.is_some_and(|source| source.shared));
                 if start.offset > 0 {
-                    self.remark("`sidelight logs` has the earlier output");
+                    self.push_note("`sidelight logs` has the earlier output");
                 }
             }
             Event::Data(data) => {
@@ -71,30 +69,30 @@ impl Output {
                     }
                 }
             }
-            Event::Gap(gap) => self.remark(&logs::gap_words(&gap)),
+            Event::Gap(gap) => self.push_note(&logs::describe_gap(&gap)),
             Event::End(end) => {
                 self.ended = true;
-                self.remark(&end_words(&end));
+                self.push_note(&describe_end(&end));
             }
         }
     }
 
-    fn remark(&mut self, words: &str) {
+    fn push_note(&mut self, message: &str) {
         if !self.unfinished.is_empty() {
             self.finish_line();
         }
-        self.push(Line { text: format!("── {} ──", text::harmless(words)), remark: true });
+        self.push(Line { text: format!("── {} ──", text::escape(message)), is_note: true });
     }
 
     fn finish_line(&mut self) {
-        self.push(Line { text: text::output_line(&self.unfinished), remark: false });
+        self.push(Line { text: text::output_line(&self.unfinished), is_note: false });
         self.unfinished.clear();
     }
 
     fn push(&mut self, line: Line) {
         // A view that was scrolled back stays on the lines that it shows.
-        if self.back > 0 && self.passes(&line) {
-            self.back += 1;
+        if self.scrollback > 0 && self.matches_filter(&line) {
+            self.scrollback += 1;
         }
         if self.lines.len() == MAX_LINES {
             self.lines.pop_front();
@@ -102,21 +100,23 @@ impl Output {
         self.lines.push_back(line);
     }
 
-    fn passes(&self, line: &Line) -> bool {
-        line.remark
+    fn matches_filter(&self, line: &Line) -> bool {
+        line.is_note
             || self.filter.is_empty()
             || line.text.to_lowercase().contains(&self.filter.to_lowercase())
     }
 
     /// The rows that fill a screen, with long lines folded.
     pub(super) fn screen(&mut self, width: usize, height: usize) -> Vec<Line> {
-        let unfinished = Line { text: text::output_line(&self.unfinished), remark: false };
-        let all =
-            self.lines.iter().chain((self.back == 0 && !self.unfinished.is_empty()).then_some(&unfinished));
-        let lines: Vec<_> = all.filter(|line| self.passes(line)).collect();
+        let unfinished = Line { text: text::output_line(&self.unfinished), is_note: false };
+        let all = self
+            .lines
+            .iter()
+            .chain((self.scrollback == 0 && !self.unfinished.is_empty()).then_some(&unfinished));
+        let lines: Vec<_> = all.filter(|line| self.matches_filter(line)).collect();
         let folded = |line: &Line| {
-            let remark = line.remark;
-            text::fold(&line.text, width).into_iter().map(move |text| Line { text, remark })
+            let rows = text::fold(&line.text, width).into_iter();
+            rows.map(|row| Line { text: row.to_owned(), ..*line }).collect::<Vec<_>>()
         };
         // Scrolling stops when the first line is on the screen.
         let mut used = 0;
@@ -124,16 +124,21 @@ impl Output {
             used += folded(line).len();
             used <= height
         });
-        self.back = self.back.min(lines.len().saturating_sub(at_top.count().max(1)));
-        let mut rows: Vec<_> =
-            lines.iter().rev().skip(self.back).flat_map(|line| folded(line).rev()).take(height).collect();
+        self.scrollback = self.scrollback.min(lines.len().saturating_sub(at_top.count().max(1)));
+        let mut rows: Vec<_> = lines
+            .iter()
+            .rev()
+            .skip(self.scrollback)
+            .flat_map(|line| folded(line).into_iter().rev())
+            .take(height)
+            .collect();
         rows.reverse();
         rows
     }
 }
 
-fn end_words(end: &End) -> String {
-    match (end.reason(), end.task.as_ref().map(words::task_state).filter(|state| !state.is_empty())) {
+fn describe_end(end: &End) -> String {
+    match (end.reason(), describe::end_state(end)) {
         (EndReason::NeverSeen | EndReason::NeverLaunched, _) => "no output of this task was found".to_owned(),
         (_, Some(state)) => format!("the task has ended: {state}"),
         (_, None) => "the run has ended".to_owned(),

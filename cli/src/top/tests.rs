@@ -1,12 +1,14 @@
-use ratatui::{Terminal, backend::TestBackend, crossterm::event::KeyCode};
-use sidelight_proto::v1::{read_output_response::Event, *};
+use ratatui::Terminal;
+use ratatui::backend::TestBackend;
+use ratatui::crossterm::event::KeyCode;
+use sidelight_proto::v1::read_output_response::Event;
+use sidelight_proto::v1::*;
 
-use super::{
-    app::{App, Effect},
-    draw::draw,
-    feed::{Query, Update},
-};
-use crate::{commands::usage::Sort, error::Error};
+use super::app::{App, Effect};
+use super::draw::draw;
+use super::feed::{Query, Update};
+use crate::commands::usage::Sort;
+use crate::error::Error;
 
 fn usage(rows: &[(&str, f64)]) -> Update {
     let row = |&(name, cores): &(&str, f64)| UsageRow {
@@ -42,7 +44,7 @@ fn showing_output() -> App {
 
 fn press(app: &mut App, keys: &str) {
     for key in keys.chars() {
-        app.press(if key == '\n' { KeyCode::Enter } else { KeyCode::Char(key) }.into());
+        app.on_key(if key == '\n' { KeyCode::Enter } else { KeyCode::Char(key) }.into());
     }
 }
 
@@ -70,7 +72,7 @@ fn the_cursor_stays_on_its_row_when_the_order_changes() {
 fn a_filter_takes_letters_that_are_otherwise_keys() {
     let mut app = showing(&[("web", 3.0), ("Queue", 2.0)]);
     press(&mut app, "/");
-    assert_eq!(app.press(KeyCode::Char('q').into()), Effect::Draw);
+    assert_eq!(app.on_key(KeyCode::Char('q').into()), Effect::Draw);
     let shown = screen(&mut app, 80, 10).join("\n");
     assert!(shown.contains("Queue") && !shown.contains("web"), "{shown}");
 }
@@ -78,7 +80,7 @@ fn a_filter_takes_letters_that_are_otherwise_keys() {
 #[test]
 fn a_lost_server_leaves_the_figures_up_and_says_that_they_are_stale() {
     let mut app = showing(&[("web", 3.0)]);
-    app.update(Update::Trouble(Error::failure("nothing is listening")));
+    app.update(Update::Error(Error::failure("nothing is listening")));
     let shown = screen(&mut app, 80, 10).join("\n");
     assert!(shown.contains("3.000") && shown.contains("Stale"), "{shown}");
     app.update(usage(&[("web", 3.0)]));
@@ -86,7 +88,7 @@ fn a_lost_server_leaves_the_figures_up_and_says_that_they_are_stale() {
 }
 
 #[test]
-fn output_is_harmless_and_no_filter_hides_a_gap() {
+fn output_is_escaped_and_no_filter_hides_a_gap() {
     let mut app = showing_output();
     app.update(printed("one\x1b[2J\ntwo"));
     app.update(Update::Output(Box::new(Event::Gap(Gap { length: Some(5), ..Default::default() }))));

@@ -13,7 +13,7 @@ pub(super) struct Cgroup([PathBuf; 4]);
 
 impl Cgroup {
     /// Makes those of a top-level container, unless they are there. Its nested containers share them.
-    pub(super) fn of(hierarchy: &Path, container_id: &str) -> io::Result<Self> {
+    pub(super) fn create(hierarchy: &Path, container_id: &str) -> io::Result<Self> {
         let paths = CONTROLLERS.map(|controller| hierarchy.join(controller).join("mesos").join(container_id));
         paths.iter().try_for_each(fs::create_dir_all)?;
         Ok(Self(paths))
@@ -25,12 +25,12 @@ impl Cgroup {
 
     /// Waits for its killed processes to leave, removes it, and gives its CPU seconds.
     pub(super) fn destroy(&self) -> Option<f64> {
-        let (figure, deadline) =
+        let (read, deadline) =
             (|name| fs::read_to_string(self.0[0].join(name)).ok(), Instant::now() + DESTROY_TIMEOUT);
-        while !figure("cgroup.procs")?.is_empty() && Instant::now() < deadline {
+        while !read("cgroup.procs")?.is_empty() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(10));
         }
-        let nanos: f64 = figure("cpuacct.usage")?.trim().parse().ok()?;
+        let nanos: f64 = read("cpuacct.usage")?.trim().parse().ok()?;
         // Controllers that are mounted together have one directory.
         self.0.iter().for_each(|path| drop(fs::remove_dir(path)));
         Some(nanos / 1e9)
@@ -39,5 +39,5 @@ impl Cgroup {
 
 /// An agent makes its root when it starts.
 pub(super) fn create_root(hierarchy: &Path) -> io::Result<()> {
-    Cgroup::of(hierarchy, "").map(drop)
+    Cgroup::create(hierarchy, "").map(drop)
 }

@@ -12,12 +12,11 @@ use std::sync::Arc;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 use super::cgroup::Cgroup;
-use super::layout::{RunPaths, write_whole};
+use super::layout::write_atomic;
 use super::processes::{self, Process, ProcessTable};
 use super::{logger, records};
-use crate::cluster::EndedRun;
-use crate::model::RunInfo;
-use crate::state::Shared;
+use crate::model::{EndedRun, RunInfo, RunPaths};
+use crate::state::Context;
 
 /// Waits to be released, runs `$2` and writes its wait status to the file `$1`. Its own stderr is closed
 /// off because shells announce a child's death there.
@@ -43,36 +42,39 @@ pub(super) struct Container {
     pub(super) stderr: File,
     runtime: PathBuf,
     helper: Child,
-    /// Absent for a nested container, and under posix isolation.
+    /// A nested container has none, and neither has any under posix isolation.
     cgroup: Option<Cgroup>,
     executor_id: String,
-    shared: Arc<Shared>,
+    context: Arc<Context>,
 }
 
 impl Container {
     /// Takes the Mesos containerizer's steps in its order. The sandbox must exist.
     pub(super) fn launch(
-        shared: &Arc<Shared>,
+        context: &Arc<Context>,
         run: &RunInfo,
         id: &str,
         paths: &RunPaths,
         config: &[u8],
         script: &str,
     ) -> io::Result<Self> {
-        let agent = shared.state.lock().agents[run.agent].config.clone();
+        let agent = &context.config.agents[run.agent];
         let environment = environment(run, paths);
         let runtime_file = |name, content: &[u8]| match agent.old {
             true => Ok(()),
-            false => write_whole(&paths.runtime.join(name), content),
+            false => write_atomic(&paths.runtime.join(name), content),
         };
         runtime_file("config", config)?;
-        let cgroup =
-            agent.cgroups_hierarchy.as_deref().map(|root| Cgroup::of(root, &run.container_id)).transpose()?;
+        let cgroup = agent
+            .cgroups_hierarchy
+            .as_deref()
+            .map(|root| Cgroup::create(root, &run.container_id))
+            .transpose()?;
         runtime_file("launch_info", &records::launch_info(&environment, script, &paths.sandbox))?;
         let logs = ["stdout", "stderr"].map(|name| paths.sandbox.join(name));
         let (stdout, stderr) =
             (logger::open(&logs[0], agent.rotation)?, logger::open(&logs[1], agent.rotation)?);
-        let (channel, far_end) = UnixStream::pair()?;
+        let (channel, child_end) = UnixStream::pair()?;
         let helper = Command::new("/bin/sh")
             .args(["-c", LAUNCH_HELPER, "mesos-containerizer"])
             .arg(if agent.old { "/dev/null".into() } else { paths.runtime.join("status") })
@@ -80,7 +82,7 @@ impl Container {
             .env_clear()
             .envs(environment)
             .current_dir(&paths.sandbox)
-            .stdin(OwnedFd::from(far_end))
+            .stdin(OwnedFd::from(child_end))
             .stdout(stdout)
             .stderr(stderr.try_clone()?)
             .process_group(0)
@@ -93,9 +95,9 @@ impl Container {
             helper,
             cgroup: None,
             executor_id: run.executor.id.clone(),
-            shared: shared.clone(),
+            context: context.clone(),
         };
-        shared.janitor.watch(container.pid())?;
+        context.janitor.watch(container.pid())?;
         cgroup.iter().try_for_each(|cgroup| cgroup.assign(container.pid()))?;
         container.cgroup = cgroup.filter(|_| id == run.container_id);
         paths.checkpoint_pid(run.executor.kind, container.pid())?;
@@ -124,7 +126,7 @@ impl Container {
         drop(self);
         let written = fs::read_to_string(runtime.join("status")).ok().and_then(|text| text.parse().ok());
         let status = written.unwrap_or(Signal::KILL.as_raw() as u32);
-        write_whole(&runtime.join("termination"), records::termination(status))?;
+        write_atomic(&runtime.join("termination"), records::termination(status))?;
         Ok(status)
     }
 }
@@ -133,18 +135,18 @@ impl Drop for Container {
     fn drop(&mut self) {
         let seconds =
             |process: &Process| process.user_seconds + process.system_seconds + process.reaped_seconds;
-        let mut account = Process::read(self.pid()).as_ref().map(seconds);
+        let mut cpu_seconds = Process::read(self.pid()).as_ref().map(seconds);
         if !self.has_exited() {
             // Stopped, the helper cannot write a status, and Mesos's writes none when it is killed.
             let _ = rustix::process::kill_process(Pid::from_child(&self.helper), Signal::STOP);
-            account = Some(ProcessTable::read().tree(self.pid()).into_iter().map(seconds).sum());
+            cpu_seconds = Some(ProcessTable::read().tree(self.pid()).into_iter().map(seconds).sum());
             processes::signal_below(self.pid(), Signal::KILL);
         }
         let _ = rustix::process::kill_process_group(Pid::from_child(&self.helper), Signal::KILL);
-        self.shared.janitor.forget(self.pid());
+        self.context.janitor.forget(self.pid());
         let _ = self.helper.wait();
-        if let Some(cpu_seconds) = self.cgroup.as_ref().map_or(account, Cgroup::destroy) {
-            self.shared.state.lock().record_cpu(EndedRun {
+        if let Some(cpu_seconds) = self.cgroup.as_ref().map_or(cpu_seconds, Cgroup::destroy) {
+            self.context.state.lock().record_cpu(EndedRun {
                 container_id: self.id.clone(),
                 executor_id: self.executor_id.clone(),
                 cpu_seconds,

@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::container::{Container, wait_status};
 use super::{layout, processes, records};
 use crate::model::{ExecutorInfo, Identity, Kind, NestedContainer, RunInfo, Stage, TaskState};
-use crate::state::Shared;
+use crate::state::Context;
 use crate::task::{Status, Task, now};
 
 /// Mesos looks for exited processes this often.
@@ -28,29 +28,29 @@ const AFTER_STARTUP: &str =
 
 /// Hands tasks to their executor, and starts it if need be.
 pub(crate) fn launch(
-    shared: &Arc<Shared>,
+    context: &Arc<Context>,
     framework: &Arc<Identity>,
     agent: usize,
     executor: ExecutorInfo,
     tasks: Vec<Task>,
 ) {
-    let mut threads = shared.threads.lock();
-    if shared.stopping.is_cancelled() {
+    let mut threads = context.threads.lock();
+    if context.stopping.is_cancelled() {
         return;
     }
-    let Some(run) = shared.state.lock().admit(framework, agent, executor, tasks) else { return };
-    let shared = shared.clone();
+    let Some(run) = context.state.lock().admit(framework, agent, executor, tasks) else { return };
+    let context = context.clone();
     threads.retain(|thread| !thread.is_finished());
-    threads.push(std::thread::spawn(move || live(&shared, &run)));
+    threads.push(std::thread::spawn(move || supervise(&context, &run)));
 }
 
-fn live(shared: &Arc<Shared>, run: &Arc<RunInfo>) {
-    let outcome = Supervisor::start(shared, run).and_then(Supervisor::watch);
+fn supervise(context: &Arc<Context>, run: &Arc<RunInfo>) {
+    let result = Supervisor::start(context, run).and_then(Supervisor::run_until_exit);
     let _ = std::fs::remove_dir_all(&run.paths.runtime);
-    let mut state = shared.state.lock();
+    let mut state = context.state.lock();
     let keys: Vec<_> = state.run_mut(run).iter().flat_map(|run| &run.tasks).map(|task| task.key).collect();
     for key in keys {
-        let status = match &outcome {
+        let status = match &result {
             Ok(()) => Status::from_agent("TASK_FAILED", "REASON_EXECUTOR_TERMINATED", "Executor terminated"),
             Err(error) => {
                 let message = format!("Failed to launch container: {error}");
@@ -68,7 +68,7 @@ fn live(shared: &Arc<Shared>, run: &Arc<RunInfo>) {
 }
 
 /// A task that the executor has been given and that has not ended.
-struct Started {
+struct ActiveTask {
     key: u64,
     /// Its first process, unless it has a container of its own.
     pid: Option<u32>,
@@ -77,10 +77,10 @@ struct Started {
 }
 
 struct Supervisor<'a> {
-    shared: &'a Arc<Shared>,
+    context: &'a Arc<Context>,
     run: &'a RunInfo,
-    /// Declared before the container, so that nested containers go first.
-    started: Vec<Started>,
+    /// They are declared before the container, so that nested containers go first.
+    active: Vec<ActiveTask>,
     container: Container,
     /// What the executor has reported and this thread has yet to handle.
     reports: String,
@@ -90,25 +90,23 @@ struct Supervisor<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    fn start(shared: &'a Arc<Shared>, run: &'a RunInfo) -> io::Result<Self> {
-        let disk = shared.disk.lock();
+    fn start(context: &'a Arc<Context>, run: &'a RunInfo) -> io::Result<Self> {
+        let disk = context.disk.lock();
         layout::create_run(run)?;
         drop(disk);
-        let tasks = shared.state.lock().run_mut(run).map_or_else(Vec::new, |run| {
+        let tasks = context.with_run(run, |run| {
             run.stage = Stage::Live;
             run.tasks.clone()
         });
         tasks.iter().try_for_each(|task| run.paths.checkpoint_task(task))?;
         let script = format!("{BEFORE_STARTUP}\n{}\n{AFTER_STARTUP}", run.executor.startup);
         let config = records::config(run, &tasks);
-        let container = Container::launch(shared, run, &run.container_id, &run.paths, &config, &script)?;
-        if let Some(run) = shared.state.lock().run_mut(run) {
-            run.helper_pid = Some(container.pid());
-        }
+        let container = Container::launch(context, run, &run.container_id, &run.paths, &config, &script)?;
+        context.with_run(run, |run| run.helper_pid = Some(container.pid()));
         Ok(Self {
-            shared,
+            context,
             run,
-            started: Vec::new(),
+            active: Vec::new(),
             container,
             reports: String::new(),
             registered: false,
@@ -117,24 +115,25 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Returns when the container is to be destroyed.
-    fn watch(mut self) -> io::Result<()> {
+    fn run_until_exit(mut self) -> io::Result<()> {
         loop {
             let next_poll = Instant::now()
                 + Duration::from_secs_f64(REAP_INTERVAL_SECONDS - now() % REAP_INTERVAL_SECONDS);
             while let Some(left) = next_poll.checked_duration_since(Instant::now()) {
-                self.listen(left)?;
+                self.poll_reports(left)?;
             }
-            let has_started = self.started.iter().any(|task| task.pid.is_some());
-            while has_started && self.shared.leaves_runs_alone && !self.shared.stopping.is_cancelled() {
+            let has_forked = self.active.iter().any(|task| task.pid.is_some());
+            while has_forked && self.context.config.leaves_runs_alone && !self.context.stopping.is_cancelled()
+            {
                 std::thread::park();
             }
-            let doomed = self.shared.state.lock().run_mut(self.run).is_none_or(|run| run.doomed);
-            if doomed || self.shared.stopping.is_cancelled() {
+            let must_destroy = self.context.state.lock().run_mut(self.run).is_none_or(|run| run.must_destroy);
+            if must_destroy || self.context.stopping.is_cancelled() {
                 return Ok(());
             }
             if self.agent_is_up() {
                 if self.container.has_exited() {
-                    return self.listen(Duration::ZERO);
+                    return self.poll_reports(Duration::ZERO);
                 }
                 self.reap_nested()?;
                 self.kill_tasks()?;
@@ -144,11 +143,11 @@ impl<'a> Supervisor<'a> {
     }
 
     fn agent_is_up(&self) -> bool {
-        self.shared.state.lock().agents[self.run.agent].is_up()
+        self.context.state.lock().agents[self.run.agent].is_up()
     }
 
     /// Waits up to `timeout` for reports, handles them, and passes on the tasks that are queued.
-    fn listen(&mut self, timeout: Duration) -> io::Result<()> {
+    fn poll_reports(&mut self, timeout: Duration) -> io::Result<()> {
         let mut buffer = [0; 4096];
         self.container.channel.set_read_timeout(Some(timeout.max(Duration::from_micros(1))))?;
         match self.container.channel.read(&mut buffer) {
@@ -177,16 +176,16 @@ impl<'a> Supervisor<'a> {
             }
             (Some("forked"), &[key, pid]) => {
                 self.log(&format!("Forked command at {pid}"));
-                self.started
+                self.active
                     .iter_mut()
                     .filter(|task| task.key == key)
                     .for_each(|task| task.pid = Some(pid as u32));
                 self.report(key, self.status("TASK_RUNNING", None))?;
             }
             (Some("exited"), &[key, code]) => {
-                if let Some(position) = self.started.iter().position(|task| task.key == key) {
-                    let killed = self.started.remove(position).terminated_at.is_some();
-                    let (state, message) = ending(wait_status(code as u32), killed);
+                if let Some(position) = self.active.iter().position(|task| task.key == key) {
+                    let killed = self.active.remove(position).terminated_at.is_some();
+                    let (state, message) = terminal_state(wait_status(code as u32), killed);
                     self.log(&message);
                     self.report(key, self.status(state, Some(message)))?;
                     self.exit_at = (self.run.executor.kind == Kind::Command).then(|| Instant::now() + LINGER);
@@ -199,7 +198,7 @@ impl<'a> Supervisor<'a> {
 
     fn start_queued_tasks(&mut self) -> io::Result<()> {
         let mut queued = Vec::new();
-        for task in self.shared.state.lock().run_mut(self.run).into_iter().flat_map(|run| &mut run.tasks) {
+        for task in self.context.state.lock().run_mut(self.run).into_iter().flat_map(|run| &mut run.tasks) {
             if std::mem::take(&mut task.queued) && task.is_live() {
                 queued.push(task.clone());
             }
@@ -208,10 +207,17 @@ impl<'a> Supervisor<'a> {
             self.run.paths.checkpoint_task(&task)?;
             self.log(&format!("Starting task {}", task.task.id));
             let nested = match self.run.executor.kind {
-                Kind::Default => Some(self.start_nested(&task)?),
+                Kind::Default => {
+                    let id = Uuid::new_v4().to_string();
+                    // The agent launches a nested container, so none starts once it has lost the task.
+                    if !self.report(task.key, self.nested_status(&id, "TASK_STARTING", None))? {
+                        continue;
+                    }
+                    Some(self.start_nested(&task, id)?)
+                }
                 _ => self.start_child(&task).map(|()| None)?,
             };
-            self.started.push(Started { key: task.key, pid: None, nested, terminated_at: None });
+            self.active.push(ActiveTask { key: task.key, pid: None, nested, terminated_at: None });
         }
         Ok(())
     }
@@ -219,33 +225,27 @@ impl<'a> Supervisor<'a> {
     fn start_child(&mut self, task: &TaskState) -> io::Result<()> {
         let command = task.task.command.replace('\'', r"'\''").replace('\n', "'\"$newline\"'");
         let key = task.key;
-        let order = format!(
+        let line = format!(
             "/bin/sh -c '{command}' 4>&- & echo forked {key} $! >&4; wait $! 2>/dev/null; echo exited {key} $? >&4"
         );
         if self.run.executor.kind == Kind::Custom {
-            self.order(&format!("({order}) &"));
+            self.send_command(&format!("({line}) &"));
         } else {
             self.report(key, self.status("TASK_STARTING", None))?;
-            self.order(&order);
+            self.send_command(&line);
         }
         Ok(())
     }
 
-    fn start_nested(&mut self, task: &TaskState) -> io::Result<Container> {
-        let id = Uuid::new_v4().to_string();
+    fn start_nested(&mut self, task: &TaskState, id: String) -> io::Result<Container> {
         let paths = self.run.paths.nested(&id);
-        self.report(task.key, self.nested_status(&id, "TASK_STARTING", None))?;
         paths.create_sandbox()?;
         let config = records::nested_config(self.run, &paths.sandbox, &task.task);
         let script = format!("exec </dev/null\n{}", task.task.command);
-        let container = Container::launch(self.shared, self.run, &id, &paths, &config, &script)?;
-        if let Some(run) = self.shared.state.lock().run_mut(self.run) {
-            run.nested.push(NestedContainer {
-                id: id.clone(),
-                helper_pid: container.pid(),
-                resources: task.task.resources,
-            });
-        }
+        let container = Container::launch(self.context, self.run, &id, &paths, &config, &script)?;
+        let nested =
+            NestedContainer { id: id.clone(), helper_pid: container.pid(), resources: task.task.resources };
+        self.context.with_run(self.run, |run| run.nested.push(nested));
         layout::replace_link(&paths.sandbox, &self.run.paths.sandbox.join("tasks").join(&task.task.id))?;
         let running = self.nested_status(&id, "TASK_RUNNING", None);
         self.report(task.key, Status { executor_pid: Some(container.pid()), ..running })?;
@@ -253,16 +253,16 @@ impl<'a> Supervisor<'a> {
     }
 
     fn reap_nested(&mut self) -> io::Result<()> {
-        let exited = |task: &mut Started| task.nested.as_ref().is_some_and(Container::has_exited);
-        for task in self.started.extract_if(.., exited).collect::<Vec<_>>() {
+        let exited = |task: &mut ActiveTask| task.nested.as_ref().is_some_and(Container::has_exited);
+        for task in self.active.extract_if(.., exited).collect::<Vec<_>>() {
             let Some(container) = task.nested else { continue };
             let id = container.id.clone();
-            let (state, message) = ending(container.terminate()?, task.terminated_at.is_some());
-            if let Some(run) = self.shared.state.lock().run_mut(self.run) {
+            let (state, message) = terminal_state(container.terminate()?, task.terminated_at.is_some());
+            if let Some(run) = self.context.state.lock().run_mut(self.run) {
                 run.nested.retain(|nested| nested.id != id);
                 // A task group stands or falls together.
                 if state != "TASK_FINISHED" {
-                    run.kills.extend(self.started.iter().map(|other| other.key));
+                    run.kills.extend(self.active.iter().map(|other| other.key));
                 }
             }
             self.report(task.key, self.nested_status(&id, state, Some(message)))?;
@@ -271,26 +271,18 @@ impl<'a> Supervisor<'a> {
     }
 
     fn kill_tasks(&mut self) -> io::Result<()> {
-        let kills = self
-            .shared
-            .state
-            .lock()
-            .run_mut(self.run)
-            .map_or_else(Vec::new, |run| std::mem::take(&mut run.kills));
-        for key in kills {
-            if let Some(task) = self.started.iter_mut().find(|task| task.key == key) {
+        for key in self.context.with_run(self.run, |run| std::mem::take(&mut run.kills)) {
+            if let Some(task) = self.active.iter_mut().find(|task| task.key == key) {
                 task.terminated_at.get_or_insert_with(Instant::now);
                 signal(&self.container, task, Signal::TERM);
             } else {
                 let message = "Killed before delivery to the executor";
-                self.report(
-                    key,
-                    Status::from_agent("TASK_KILLED", "REASON_TASK_KILLED_DURING_LAUNCH", message),
-                )?;
+                let killed = Status::from_agent("TASK_KILLED", "REASON_TASK_KILLED_DURING_LAUNCH", message);
+                self.report(key, killed)?;
             }
         }
         for task in
-            self.started.iter().filter(|task| task.terminated_at.is_some_and(|at| at.elapsed() > KILL_GRACE))
+            self.active.iter().filter(|task| task.terminated_at.is_some_and(|at| at.elapsed() > KILL_GRACE))
         {
             signal(&self.container, task, Signal::KILL);
         }
@@ -298,15 +290,15 @@ impl<'a> Supervisor<'a> {
     }
 
     fn exit_if_done(&mut self) {
-        let idle = self.registered && self.started.is_empty() && self.run.executor.kind != Kind::Custom;
+        let idle = self.registered && self.active.is_empty() && self.run.executor.kind != Kind::Custom;
         if idle && self.exit_at.is_none_or(|at| at <= Instant::now()) {
             self.registered = false;
             self.log("Stopped the socket accept loop");
-            self.order("exit 0");
+            self.send_command("exit 0");
         }
     }
 
-    fn order(&mut self, line: &str) {
+    fn send_command(&mut self, line: &str) {
         // An executor that has died is noticed at the next poll.
         let _ = self.container.channel.write_all(format!("{line}\n").as_bytes());
     }
@@ -330,13 +322,14 @@ impl<'a> Supervisor<'a> {
         Status { container_id: Some(id.to_owned()), parent_container_id, ..Status::new(state, message) }
     }
 
-    fn report(&self, key: u64, status: Status) -> io::Result<()> {
-        let taken = self.shared.state.lock().update(self.run, key, status);
-        taken.map_or(Ok(()), |status| self.run.paths.checkpoint_update(&self.run.framework.id, &status))
+    /// Says whether the agent took the status.
+    fn report(&self, key: u64, status: Status) -> io::Result<bool> {
+        let Some(status) = self.context.state.lock().update(self.run, key, status) else { return Ok(false) };
+        self.run.paths.checkpoint_update(&self.run.framework.id, &status).map(|()| true)
     }
 }
 
-fn signal(executor: &Container, task: &Started, signal: Signal) {
+fn signal(executor: &Container, task: &ActiveTask, signal: Signal) {
     match (&task.nested, task.pid) {
         (Some(nested), _) => processes::signal_below(nested.pid(), signal),
         (None, Some(pid)) => processes::signal_tree(executor.pid(), pid, signal),
@@ -345,7 +338,7 @@ fn signal(executor: &Container, task: &Started, signal: Signal) {
 }
 
 /// The terminal state and its message, in Mesos's words.
-fn ending(wait_status: u32, killed: bool) -> (&'static str, String) {
+fn terminal_state(wait_status: u32, killed: bool) -> (&'static str, String) {
     let state = match wait_status {
         _ if killed => "TASK_KILLED",
         0 => "TASK_FINISHED",

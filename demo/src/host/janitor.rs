@@ -36,7 +36,7 @@ impl Janitor {
         self.change(|groups| groups.push(group))
     }
 
-    /// Must come before the group's leader is reaped, while its id cannot be another's.
+    /// This must come before the group's leader is reaped, while its id cannot be another's.
     pub(crate) fn forget(&self, group: u32) {
         // A janitor that is gone has nothing to forget.
         let _ = self.change(|groups| groups.retain(|watched| *watched != group));

@@ -51,7 +51,7 @@ fn copy(mut pipe: PipeReader, path: &Path, rotation: Rotation) -> io::Result<()>
     }
 }
 
-/// As logrotate does it: shifts every file up, then removes the one too many. Missing files are normal.
+/// Shifts every file up as logrotate does, then removes the one too many. Missing files are normal.
 fn rotate(path: &Path, old_files: u32) {
     let numbered = |number: u32| path.with_extension(number.to_string());
     for number in (1..=old_files).rev() {

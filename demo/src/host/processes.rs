@@ -19,7 +19,7 @@ impl Process {
         let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
         let stat = String::from_utf8_lossy(&stat);
         let after_name: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
-        // Numbered as in proc(5), where the name is field 2.
+        // Fields are numbered as in proc(5), where the name is field 2.
         let field = |number: usize| after_name.get(number - 3)?.parse::<u64>().ok();
         let seconds = |ticks: u64| ticks as f64 / rustix::param::clock_ticks_per_second() as f64;
         Some(Self {

@@ -55,7 +55,7 @@ impl Message {
         self.maybe((!labels.is_empty()).then(|| pairs(labels)), |this, labels| this.child(field, labels))
     }
 
-    /// As stored: the length in four bytes of host order, then the message.
+    /// The stored form is the length in four bytes of host order, then the message.
     fn framed(self) -> Vec<u8> {
         [&(self.0.len() as u32).to_ne_bytes()[..], &self.0].concat()
     }

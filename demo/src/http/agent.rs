@@ -6,47 +6,43 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::extract::State;
-use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use tokio::time::{Interval, MissedTickBehavior};
 
-use super::{Refusal, Reply, agent_replies as replies, endpoint, ok, read_call, v1};
+use super::{Reply, agent_replies as replies, endpoint, not_found, ok, read_call, unknown_call};
 use crate::config::Clusterd;
 use crate::host::processes::ProcessTable;
+use crate::messages::v1;
 use crate::model::{AgentState, Phase, Stage};
-use crate::state::Shared;
+use crate::state::Context;
 
 /// Mesos spaces all clients' requests for `/monitor/statistics` this far apart.
 const STATISTICS_SPACING: Duration = Duration::from_millis(500);
 
 struct Server {
-    shared: Arc<Shared>,
+    context: Arc<Context>,
     index: usize,
     limiter: tokio::sync::Mutex<Interval>,
 }
 
-pub(crate) fn router(shared: Arc<Shared>, index: usize) -> Router {
+pub(crate) fn router(context: Arc<Context>, index: usize) -> Router {
     let mut limiter = tokio::time::interval(STATISTICS_SPACING);
     limiter.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    Router::new().fallback(answer).with_state(Arc::new(Server { shared, index, limiter: limiter.into() }))
+    Router::new().fallback(handle).with_state(Arc::new(Server { context, index, limiter: limiter.into() }))
 }
 
-async fn answer(
-    State(server): State<Arc<Server>>,
-    method: Method,
-    uri: Uri,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Reply {
-    let (phase, config) = server.read(|agent| (agent.phase, agent.config.clone()));
-    let endpoint = endpoint(uri.path(), "/slave(1)");
+async fn handle(State(server): State<Arc<Server>>, request: Parts, body: Bytes) -> Reply {
+    let (phase, config) = (server.read(|agent| agent.phase), &server.context.config.agents[server.index]);
+    let endpoint = endpoint(request.uri.path(), "/slave(1)");
     if phase == Phase::Starting || (config.old && !matches!(endpoint, "/state" | "/monitor/statistics")) {
-        return Err(Refusal::not_found());
+        return Err(not_found());
     }
     if let Some(challenge) =
-        config.credentials.and_then(|credentials| challenge(endpoint, &headers, &credentials))
+        config.credentials.as_ref().and_then(|login| challenge(endpoint, &request.headers, login))
     {
         return Ok(challenge);
     }
@@ -56,7 +52,7 @@ async fn answer(
     }
     match endpoint {
         "/state" | "/api/v1" if phase == Phase::Recovering => {
-            Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "Agent has not finished recovery"))
+            Err((StatusCode::SERVICE_UNAVAILABLE, "Agent has not finished recovery".to_owned()))
         }
         "/health" => Ok(StatusCode::OK.into_response()),
         "/version" => ok(server.read(replies::version_info)),
@@ -68,8 +64,8 @@ async fn answer(
             server.limiter.lock().await.tick().await;
             ok(server.sample(replies::monitor_statistics).await)
         }
-        "/api/v1" => server.call(&read_call(&method, &headers, &body)?).await,
-        _ => Err(Refusal::not_found()),
+        "/api/v1" => server.call(&read_call(&request, &body)?).await,
+        _ => Err(not_found()),
     }
 }
 
@@ -101,12 +97,12 @@ fn challenge(endpoint: &str, headers: &HeaderMap, credentials: &str) -> Option<R
 
 impl Server {
     fn read<T>(&self, view: impl FnOnce(&AgentState) -> T) -> T {
-        view(&self.shared.state.lock().agents[self.index])
+        view(&self.context.state.lock().agents[self.index])
     }
 
     /// Restarts the agent, and gives a reply that breaks its connection.
     fn abort(&self) -> Response {
-        let mut state = self.shared.state.lock();
+        let mut state = self.context.state.lock();
         state.restart_agent(self.index);
         let agent = &mut state.agents[self.index];
         (agent.phase, agent.aborts) = (Phase::Up, agent.aborts + 1);
@@ -124,12 +120,10 @@ impl Server {
             Some(kind @ "GET_STATE") => ok(v1::tagged(kind, self.read(replies::get_state))),
             Some(kind @ "GET_CONTAINERS") => {
                 let nested = call["get_containers"]["show_nested"] == true;
-                ok(v1::tagged(
-                    kind,
-                    self.sample(|agent, table| replies::get_containers(agent, table, nested)).await,
-                ))
+                let containers = self.sample(|agent, table| replies::get_containers(agent, table, nested));
+                ok(v1::tagged(kind, containers.await))
             }
-            _ => Err(Refusal::not_implemented(call)),
+            _ => Err(unknown_call(call)),
         }
     }
 }

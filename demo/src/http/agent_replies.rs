@@ -4,17 +4,20 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{build_info, list, merged, present, v0, v1};
+use super::build_info;
 use crate::config::Clusterd;
 use crate::host::processes::ProcessTable;
-use crate::model::{AgentState, Kind, LAUNCHER_DIR, NestedContainer, Phase, Run, Stage, TaskState, USER};
+use crate::messages::{list, merged, non_null, v0, v1};
+use crate::model::{
+    AGENT_CAPABILITIES, AgentState, Kind, LAUNCHER_DIR, NestedContainer, Phase, Run, Stage, TaskState, USER,
+};
 use crate::task::{Resources, now};
 
 pub(super) fn flags(agent: &AgentState) -> Value {
     let config = &agent.config;
     let (authenticate, cgroups) =
         (config.credentials.is_some().to_string(), config.cgroups_hierarchy.as_ref());
-    present(json!({
+    non_null(json!({
         "authenticate_http_readonly": authenticate,
         "authenticate_http_readwrite": authenticate,
         "cgroups_enable_cfs": "false",
@@ -74,7 +77,7 @@ pub(super) fn state(agent: &AgentState) -> Value {
         "id": agent.id,
         "pid": agent.pid(),
         "hostname": agent.config.hostname,
-        "capabilities": (!old).then_some(v0::AGENT_CAPABILITIES),
+        "capabilities": (!old).then_some(AGENT_CAPABILITIES),
         "resources": v0::capacity(agent),
         "reserved_resources": {},
         "unreserved_resources": v0::capacity(agent),
@@ -111,7 +114,7 @@ fn framework(runs: &[&Run], old: bool) -> Value {
 fn executor(run: &Run, old: bool) -> Value {
     let executor = &run.info.executor;
     let tasks = |wanted: fn(&&TaskState) -> bool| run.tasks.iter().filter(wanted);
-    present(json!({
+    non_null(json!({
         "id": executor.id,
         "name": executor.name,
         "source": executor.source(),
@@ -141,7 +144,7 @@ fn is_completed(task: &&TaskState) -> bool {
 
 fn queued_task(task: &TaskState) -> Value {
     let command = json!({ "value": task.task.command, "argv": [], "uris": [] });
-    present(json!({
+    non_null(json!({
         "id": task.task.id,
         "name": task.task.name,
         "slave_id": task.agent_id,
@@ -194,7 +197,7 @@ fn limits(resources: Resources, old: bool) -> Value {
 /// The posix isolators add up the processes that exist now, so a child's time goes when it does.
 fn statistics(agent: &AgentState, run: &Run, table: &ProcessTable) -> Value {
     let has_timestamp = agent.config.clusterd != Some(Clusterd::WithoutTimestamps);
-    let mut statistics = present(json!({ "timestamp": has_timestamp.then(now) }));
+    let mut statistics = non_null(json!({ "timestamp": has_timestamp.then(now) }));
     let tree = run.helper_pid.filter(|_| agent.is_up()).map_or_else(Vec::new, |pid| table.tree(pid));
     if !tree.is_empty() {
         statistics["cpus_user_time_secs"] =
@@ -217,7 +220,7 @@ fn statistics_entry(agent: &AgentState, run: &Run, table: &ProcessTable) -> Valu
 }
 
 fn container_status(run: &Run) -> Value {
-    present(json!({ "container_id": v1::id(&run.info.container_id), "executor_pid": run.helper_pid }))
+    non_null(json!({ "container_id": v1::id(&run.info.container_id), "executor_pid": run.helper_pid }))
 }
 
 pub(super) fn monitor_statistics(agent: &AgentState, table: &ProcessTable) -> Value {

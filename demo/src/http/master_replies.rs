@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{build_info, list, merged, present, v0, v1};
-use crate::model::{FrameworkState, Kind, Run, Stage, TaskState, USER};
-use crate::offers::Offer;
+use super::build_info;
+use crate::messages::{list, merged, non_null, v0, v1};
+use crate::model::{AGENT_CAPABILITIES, FrameworkState, Kind, Offer, Run, Stage, TaskState, USER, version};
 use crate::state::State;
 use crate::task::Resources;
 
@@ -42,8 +42,8 @@ fn is_known_executor(run: &&Run) -> bool {
     run.stage != Stage::Ended && run.info.executor.kind != Kind::Command
 }
 
-fn offered(state: &State, chosen: impl Fn(&&Offer) -> bool) -> Resources {
-    state.offers.iter().filter(chosen).map(|offer| offer.resources).sum()
+fn offered<'a>(offers: impl Iterator<Item = &'a Offer>) -> Resources {
+    offers.map(|offer| offer.resources).sum()
 }
 
 fn agent(state: &State, index: usize) -> Value {
@@ -57,13 +57,13 @@ fn agent(state: &State, index: usize) -> Value {
         "registered_time": agent.started_at,
         "resources": v0::capacity(agent),
         "used_resources": v0::resources(agent.charged()),
-        "offered_resources": v0::resources(offered(state, |offer| offer.agent == index)),
+        "offered_resources": v0::resources(offered(state.offers_on(index))),
         "reserved_resources": {},
         "unreserved_resources": v0::capacity(agent),
         "active": agent.is_up(),
         "deactivated": false,
-        "version": agent.version(),
-        "capabilities": v0::AGENT_CAPABILITIES,
+        "version": version(agent.config.old),
+        "capabilities": AGENT_CAPABILITIES,
     })
 }
 
@@ -73,7 +73,7 @@ fn framework_summary(state: &State, framework: &FrameworkState) -> Value {
         "id": id,
         "name": framework.identity.info.name,
         "used_resources": v0::resources(runs(state, framework).map(Run::charged).sum()),
-        "offered_resources": v0::resources(offered(state, |offer| offer.framework_id == *id)),
+        "offered_resources": v0::resources(offered(state.offers_to(id))),
         "capabilities": ["MULTI_ROLE"],
         "hostname": "",
         "webui_url": "",
@@ -87,9 +87,8 @@ fn framework(state: &State, framework: &FrameworkState, old: bool) -> Value {
     let id = &framework.identity.id;
     let tasks =
         |live| list(framework.tasks.iter().filter(|task| task.is_live() == live), |task| v0::task(task, old));
-    let held =
-        runs(state, framework).map(Run::charged).chain([offered(state, |offer| offer.framework_id == *id)]);
-    let offers = list(state.offers.iter().filter(|offer| offer.framework_id == *id), |offer| {
+    let held = runs(state, framework).map(Run::charged).chain([offered(state.offers_to(id))]);
+    let offers = list(state.offers_to(id), |offer| {
         let (agent_id, resources) = (&state.agents[offer.agent].id, v0::resources(offer.resources));
         json!({ "id": offer.id, "framework_id": id, "slave_id": agent_id, "resources": resources })
     });
@@ -113,11 +112,11 @@ fn framework(state: &State, framework: &FrameworkState, old: bool) -> Value {
 fn executor(run: &Run) -> Value {
     let (info, executor) = (&run.info, &run.info.executor);
     let command = (executor.kind == Kind::Custom).then_some(&executor.startup);
-    present(json!({
+    non_null(json!({
         "executor_id": executor.id,
         "name": executor.name,
         "framework_id": info.framework.id,
-        "command": present(json!({ "value": command, "argv": [], "uris": [] })),
+        "command": non_null(json!({ "value": command, "argv": [], "uris": [] })),
         "resources": v0::resources(executor.resources),
         "role": info.framework.info.role,
         "type": (executor.kind == Kind::Default).then_some("DEFAULT"),
@@ -138,8 +137,8 @@ pub(super) fn slaves(state: &State) -> Value {
         let full = json!({
             "reserved_resources_full": {},
             "unreserved_resources_full": v1::capacity(each, &json!({ "role": "*" })),
-            "used_resources_full": v1::charged_on(each),
-            "offered_resources_full": v1::offered(state, |offer| offer.agent == index),
+            "used_resources_full": v1::allocated_on(each),
+            "offered_resources_full": v1::offered(state.offers_on(index)),
         });
         merged(agent(state, index), full)
     });
@@ -195,18 +194,13 @@ pub(super) fn state_summary(state: &State) -> Value {
 
 fn v1_framework(state: &State, framework: &FrameworkState) -> Value {
     let identity = &framework.identity;
-    let is_own = |offer: &Offer| offer.framework_id == identity.id;
-    let offers = state
-        .offers
-        .iter()
-        .filter(|offer| is_own(offer))
-        .map(|offer| v1::offer(offer, &state.agents[offer.agent]));
+    let offers = state.offers_to(&identity.id).map(|offer| v1::offer(offer, &state.agents[offer.agent]));
     let allocated =
         v1::totals(runs(state, framework).map(|run| (identity.info.role.as_str(), run.charged())));
     let resources = json!({
         "offers": v1::unless_empty(offers.collect()),
         "allocated_resources": v1::unless_empty(allocated),
-        "offered_resources": v1::unless_empty(v1::offered(state, is_own)),
+        "offered_resources": v1::unless_empty(v1::offered(state.offers_to(&identity.id))),
         "offer_constraints": {},
     });
     merged(v1::framework(framework), resources)
@@ -219,6 +213,7 @@ pub(super) fn get_state(state: &State) -> Value {
         state.runs().filter(is_known_executor),
         |run| json!({ "executor_info": v1::executor_info(&run.info), "agent_id": v1::id(&run.info.agent_id) }),
     );
+    let agents = list(state.agents.iter().zip(0..), |(each, index)| v1::agent(each, state.offers_on(index)));
     json!({
         "get_tasks": { "tasks": tasks(true), "unreachable_tasks": [], "completed_tasks": tasks(false) },
         "get_executors": { "executors": executors },
@@ -226,6 +221,6 @@ pub(super) fn get_state(state: &State) -> Value {
             "frameworks": list(registered(state), |each| v1_framework(state, each)),
             "completed_frameworks": list(removed(state), |each| v1_framework(state, each)),
         },
-        "get_agents": { "agents": list(0..state.agents.len(), |index| v1::agent(state, index)), "recovered_agents": [] },
+        "get_agents": { "agents": agents, "recovered_agents": [] },
     })
 }

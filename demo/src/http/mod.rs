@@ -5,54 +5,41 @@ mod agent_replies;
 pub(crate) mod master;
 mod master_replies;
 mod scheduler;
-mod v0;
-pub(crate) mod v1;
 
 use std::convert::Infallible;
 
 use axum::Json;
 use axum::body::Body;
-use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use crate::model::version;
-use crate::state::Shared;
+use crate::state::Context;
 
-/// Events that may wait for one subscriber. One that falls further behind is disconnected.
-const EVENT_QUEUE: usize = 4096;
+/// This many events may wait for one subscriber. One that falls further behind is disconnected.
+const MAX_QUEUED_EVENTS: usize = 4096;
 
 /// A status and its plain-text body.
-struct Refusal(StatusCode, String);
+type ApiError = (StatusCode, String);
+type Reply = Result<Response, ApiError>;
 
-type Reply = Result<Response, Refusal>;
-
-impl Refusal {
-    fn new(status: StatusCode, text: &str) -> Self {
-        Self(status, text.to_owned())
-    }
-
-    fn bad_request(text: &str) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, text)
-    }
-
-    fn not_found() -> Self {
-        Self::new(StatusCode::NOT_FOUND, "404 Not Found.")
-    }
-
-    fn not_implemented(call: &Value) -> Self {
-        Self(
-            StatusCode::NOT_IMPLEMENTED,
-            format!("The stand-in for Mesos does not implement {}", call["type"]),
-        )
-    }
+fn bad_request(text: &str) -> ApiError {
+    (StatusCode::BAD_REQUEST, text.to_owned())
 }
 
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        (self.0, self.1).into_response()
-    }
+fn not_found() -> ApiError {
+    (StatusCode::NOT_FOUND, "404 Not Found.".to_owned())
+}
+
+fn not_implemented(limitation: &str) -> ApiError {
+    (StatusCode::NOT_IMPLEMENTED, format!("The stand-in for Mesos {limitation}"))
+}
+
+fn unknown_call(call: &Value) -> ApiError {
+    not_implemented(&format!("does not implement {}", call["type"]))
 }
 
 fn ok(body: Value) -> Reply {
@@ -69,29 +56,27 @@ fn endpoint<'a>(path: &'a str, process: &str) -> &'a str {
 }
 
 /// Reads a v1 call. Mesos compares the content type as a string, so a `charset` is refused.
-fn read_call(method: &Method, headers: &HeaderMap, body: &[u8]) -> Result<Value, Refusal> {
-    if method != Method::POST {
-        let text = format!("Expecting one of {{ 'POST' }}, but received '{method}'");
-        return Err(Refusal(StatusCode::METHOD_NOT_ALLOWED, text));
+fn read_call(request: &Parts, body: &[u8]) -> Result<Value, ApiError> {
+    if request.method != Method::POST {
+        let text = format!("Expecting one of {{ 'POST' }}, but received '{}'", request.method);
+        return Err((StatusCode::METHOD_NOT_ALLOWED, text));
     }
-    match headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes()) {
-        None => Err(Refusal::bad_request("Expecting 'Content-Type' to be present")),
+    match request.headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes()) {
+        None => Err(bad_request("Expecting 'Content-Type' to be present")),
         Some(b"application/json") => serde_json::from_slice(body)
-            .map_err(|error| Refusal::bad_request(&format!("Failed to parse body into JSON: {error}"))),
-        Some(b"application/x-protobuf") => Err(Refusal::new(
-            StatusCode::NOT_IMPLEMENTED,
-            "The stand-in for Mesos speaks only application/json",
-        )),
-        Some(_) => Err(Refusal::new(
+            .map_err(|error| bad_request(&format!("Failed to parse body into JSON: {error}"))),
+        Some(b"application/x-protobuf") => Err(not_implemented("speaks only application/json")),
+        Some(_) => Err((
             StatusCode::UNSUPPORTED_MEDIA_TYPE,
-            "Expecting 'Content-Type' of application/json or application/x-protobuf or application/recordio",
+            "Expecting 'Content-Type' of application/json or application/x-protobuf or application/recordio"
+                .to_owned(),
         )),
     }
 }
 
 /// An endless RecordIO reply: the first event, a heartbeat, and then both as they come.
-fn event_stream(shared: &Shared, events: mpsc::Receiver<Value>) -> Response {
-    let start = (events, tokio::time::interval(shared.heartbeat), shared.stopping.clone());
+fn event_stream(context: &Context, events: mpsc::Receiver<Value>) -> Response {
+    let start = (events, tokio::time::interval(context.config.heartbeat), context.stopping.clone());
     let records = futures_util::stream::unfold(start, async |(mut events, mut heartbeats, stopping)| {
         let event = tokio::select! {
             biased;
@@ -107,24 +92,4 @@ fn event_stream(shared: &Shared, events: mpsc::Receiver<Value>) -> Response {
 
 fn build_info(old: bool) -> Value {
     json!({ "version": version(old), "build_date": "1970-01-01 00:00:00", "build_time": 0.0, "build_user": "stand-in" })
-}
-
-/// The fields of both objects, without those that are null.
-fn merged(mut first: Value, second: Value) -> Value {
-    if let (Value::Object(first), Value::Object(second)) = (&mut first, second) {
-        first.extend(second);
-    }
-    present(first)
-}
-
-/// Mesos leaves out a field that is not set.
-fn present(mut object: Value) -> Value {
-    if let Value::Object(fields) = &mut object {
-        fields.retain(|_, value| !value.is_null());
-    }
-    object
-}
-
-fn list<T>(items: impl IntoIterator<Item = T>, model: impl FnMut(T) -> Value) -> Value {
-    items.into_iter().map(model).collect()
 }

@@ -5,10 +5,10 @@ use std::process::Stdio;
 use sidelight_demo::{Cluster, Config, Task, Workload};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use crate::support::{DEADLINE, cluster_with, get, soon, until};
+use crate::support::{TIMEOUT, cluster_with, get, soon, until};
 
 /// Makes this test binary play the process that is killed.
-const VICTIM: &str = "SIDELIGHT_TEST_VICTIM";
+const CHILD_VARIABLE: &str = "SIDELIGHT_TEST_VICTIM";
 
 /// The names of the processes whose current directory is below `directory`.
 fn processes_in(directory: &Path) -> Vec<String> {
@@ -39,22 +39,22 @@ async fn dropping_the_cluster_leaves_nothing() {
 
 #[tokio::test]
 async fn sigkill_leaves_nothing() {
-    if std::env::var_os(VICTIM).is_some() {
+    if std::env::var_os(CHILD_VARIABLE).is_some() {
         let (_cluster, work_dir) = busy_cluster().await;
         println!("\nwork_dir={}", work_dir.display());
-        return tokio::time::sleep(DEADLINE).await;
+        return tokio::time::sleep(TIMEOUT).await;
     }
     let mut command = tokio::process::Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", "cleanup::sigkill_leaves_nothing", "--nocapture"]).env(VICTIM, "1");
-    let mut victim = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
-    let mut lines = BufReader::new(victim.stdout.take().unwrap()).lines();
+    command.args(["--exact", "cleanup::sigkill_leaves_nothing", "--nocapture"]).env(CHILD_VARIABLE, "1");
+    let mut child = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     let work_dir = loop {
         if let Some(path) = soon(lines.next_line()).await.unwrap().unwrap().strip_prefix("work_dir=") {
             break PathBuf::from(path);
         }
     };
     assert!(!processes_in(&work_dir).is_empty());
-    victim.kill().await.unwrap();
+    child.kill().await.unwrap();
     until(|| processes_in(&work_dir).is_empty() && !work_dir.exists()).await;
 }
 
@@ -63,7 +63,7 @@ async fn the_workload_runs_its_services_finishes_a_job_and_crashes() {
     let cluster = Cluster::start(Config::demo()).await.unwrap();
     let has_ended = |executor| cluster.ended_runs().iter().any(|run| run.executor_id == executor);
     tokio::select! {
-        never = Workload::register(&cluster).run() => match never {},
+        never = Workload::register(&cluster).speed(10.try_into().unwrap()).run() => match never {},
         () = until(|| has_ended("report-1") && has_ended("looper")) => {}
     }
     let frameworks = &get(cluster.master_url(), "/state-summary").await["frameworks"];

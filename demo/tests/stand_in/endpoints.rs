@@ -5,10 +5,10 @@ use crate::support::{Events, client, cluster_with, fetch, get, post, soon, until
 
 #[tokio::test]
 async fn a_restarting_agent_answers_404_then_503_and_keeps_checkpointed_tasks() {
-    let (cluster, fragile) = cluster_with(|_| {}).await;
+    let (cluster, plain) = cluster_with(|_| {}).await;
     let agent = &cluster.agents()[0];
-    let sturdy = cluster.register(FrameworkInfo::new("sturdy").checkpoint());
-    for (framework, task) in [(&fragile, "a"), (&sturdy, "a"), (&sturdy, "b")] {
+    let checkpointing = cluster.register(FrameworkInfo::new("sturdy").checkpoint());
+    for (framework, task) in [(&plain, "a"), (&checkpointing, "a"), (&checkpointing, "b")] {
         framework.launch(agent, Task::new(task, "sleep 600"));
         soon(framework.wait_for_running(task)).await;
     }
@@ -20,10 +20,10 @@ async fn a_restarting_agent_answers_404_then_503_and_keeps_checkpointed_tasks() 
     assert_eq!(containers().await, 1);
     restart.finish();
     assert_eq!((containers().await, agent.id()), (2, first_id.clone()));
-    assert_eq!(soon(fragile.wait_for_end("a")).await.state, "TASK_LOST");
+    assert_eq!(soon(plain.wait_for_end("a")).await.state, "TASK_LOST");
 
     agent.restart().finish_with_new_id().unwrap();
-    assert_eq!(soon(sturdy.wait_for_end("a")).await.state, "TASK_LOST");
+    assert_eq!(soon(checkpointing.wait_for_end("a")).await.state, "TASK_LOST");
     assert_ne!(agent.id(), first_id);
     assert!(std::fs::read_link(agent.work_dir().join("meta/slaves/latest")).unwrap().ends_with(agent.id()));
     until(|| cluster.ended_runs().len() == 3).await;

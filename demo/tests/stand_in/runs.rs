@@ -1,6 +1,7 @@
 use std::fs;
+use std::path::PathBuf;
 
-use sidelight_demo::{Executor, Rotation, Task};
+use sidelight_demo::{Executor, FrameworkInfo, Rotation, Task};
 
 use crate::support::{cluster_with, get, sandbox, soon, until};
 
@@ -126,4 +127,23 @@ async fn launches_that_mesos_would_refuse_get_task_error_and_no_sandbox() {
         assert_eq!(soon(framework.wait_for_end(id)).await.state, "TASK_ERROR");
     }
     assert!(!agent.work_dir().join("slaves").exists());
+}
+
+#[tokio::test]
+async fn a_host_that_has_lost_power_starts_no_more_of_a_task_group() {
+    let (cluster, _) = cluster_with(|_| {}).await;
+    let (agent, framework) =
+        (&cluster.agents()[0], cluster.register(FrameworkInfo::new("pods").checkpoint()));
+    let task = |number| Task::new(&format!("t{number}"), "sleep 600").resources(0.01, 1.0);
+    framework.launch_group(agent, "pod", (0..50).map(task).collect());
+    let status = soon(framework.wait_for_running("t0")).await;
+    let sandbox = sandbox(agent, &framework, &status).canonicalize().unwrap();
+    let _down = agent.lose_power();
+    until(|| cluster.ended_runs().iter().any(|run| sandbox.ends_with(&run.container_id))).await;
+
+    let in_work_dir = sandbox.strip_prefix(agent.work_dir().canonicalize().unwrap()).unwrap();
+    let entries = |path: PathBuf| fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path());
+    let tasks = entries(agent.work_dir().join("meta").join(in_work_dir).join("tasks"));
+    let checkpointed = tasks.filter(|task| task.join("task.updates").exists());
+    assert_eq!(entries(sandbox.join("containers")).count(), checkpointed.count());
 }

@@ -58,16 +58,16 @@ impl Shape {
         self.0.entry(path).or_default().insert(kind);
     }
 
-    fn differences(&self, real: &Self, excused: &[&str]) -> Vec<String> {
+    fn differences(&self, real: &Self, ignored: &[&str]) -> Vec<String> {
         let paths: BTreeSet<_> = self.0.keys().chain(real.0.keys()).collect();
         let differing = paths.into_iter().filter(|path| self.0.get(*path) != real.0.get(*path));
-        let is_excused = |path: &str| {
-            excused.iter().any(|part| path.contains(part))
+        let is_ignored = |path: &str| {
+            ignored.iter().any(|part| path.contains(part))
                 || (!self.0.contains_key(path) && ONLY_REAL.iter().any(|part| path.contains(part)))
         };
         let describe =
             |path: &String| format!("{path}: stand-in {:?}, real {:?}", self.0.get(path), real.0.get(path));
-        differing.filter(|path| !is_excused(path)).map(describe).collect()
+        differing.filter(|path| !is_ignored(path)).map(describe).collect()
     }
 }
 
@@ -171,10 +171,10 @@ async fn replies_have_the_keys_and_types_of_real_ones() {
         ("events", stream, recorded_events, &[]),
     ];
     let mut differences = Vec::new();
-    for (name, ours, real, excused) in &cases {
+    for (name, ours, real, ignored) in &cases {
         differences.extend(
             Shape::of(ours)
-                .differences(&Shape::of(real), excused)
+                .differences(&Shape::of(real), ignored)
                 .iter()
                 .map(|line| format!("{name} {line}")),
         );

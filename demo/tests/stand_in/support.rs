@@ -4,7 +4,7 @@ use std::time::Duration;
 use serde_json::Value;
 use sidelight_demo::{Agent, AgentConfig, Cluster, Config, Framework, FrameworkInfo, Status};
 
-pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) async fn cluster_with(edit: impl FnOnce(&mut AgentConfig)) -> (Cluster, Framework) {
     let mut config = Config::default();
@@ -19,7 +19,7 @@ pub(crate) fn client() -> reqwest::Client {
     #[allow(deprecated)]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-    builder.tls_certs_only([]).timeout(DEADLINE).build().unwrap()
+    builder.tls_certs_only([]).timeout(TIMEOUT).build().unwrap()
 }
 
 pub(crate) async fn fetch(base: &str, path: &str) -> reqwest::Response {
@@ -35,7 +35,7 @@ pub(crate) async fn post(base: &str, path: &str, call: &Value) -> reqwest::Respo
 }
 
 pub(crate) async fn soon<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(DEADLINE, future).await.expect("timed out")
+    tokio::time::timeout(TIMEOUT, future).await.expect("timed out")
 }
 
 pub(crate) async fn until(mut condition: impl FnMut() -> bool) {

@@ -12,20 +12,17 @@ pub use state::{Executor, ExecutorKind, Framework, State, parse_tasks};
 
 use crate::address::Address;
 use crate::credentials::Credentials;
-use crate::http::{Client, Error, Limits, Problem, SetupError, off_thread};
-use crate::json::Document;
+use crate::http::{Client, Error, Limits, OPERATOR_API, SetupError};
 use crate::task::Task;
 
 /// An agent waits for its slowest container, and a retry only lengthens its queue, so the timeout
 /// is long. The size allows for thousands of completed executors.
 pub const LIMITS: Limits = Limits { timeout: Duration::from_secs(15), max_reply_bytes: 64 << 20 };
 
-const V1: &str = "/api/v1";
-
 /// The ways to list containers with their statistics, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Listing {
-    /// Has nested containers from Mesos 1.5, but needs read-write credentials.
+    /// It has nested containers from Mesos 1.5, but needs read-write credentials.
     ///
     /// It can abort a Clusterd agent that has the Docker containerizer, and Clusterd calls itself Mesos
     /// 1.11.0. Send it only to an agent whose flags have just shown that containerizer to be off.
@@ -57,50 +54,32 @@ impl Agent {
 
     /// `/flags`. It is the cheap way to find out that the address is a master's.
     pub async fn flags(&self) -> Result<Flags, Error> {
-        self.get("/flags", Flags::parse).await
+        self.client.request(&self.address, "/flags", None, Flags::parse).await
     }
 
     /// `/flags`, with those that [`Flags`] leaves out.
     pub async fn settings(&self) -> Result<Settings, Error> {
-        self.get("/flags", Settings::parse).await
+        self.client.request(&self.address, "/flags", None, Settings::parse).await
     }
 
     /// `/state`.
     pub async fn state(&self) -> Result<State, Error> {
-        self.get("/state", State::parse).await
+        self.client.request(&self.address, "/state", None, State::parse).await
     }
 
     /// The tasks of `GET_STATE`, whose statuses have reasons and messages.
     pub async fn tasks(&self) -> Result<Vec<Task>, Error> {
-        let reply = self.client.call(&self.address, r#"{"type":"GET_STATE"}"#).await?;
-        self.decode(V1, reply, parse_tasks).await
+        self.client.request(&self.address, OPERATOR_API, Some(r#"{"type":"GET_STATE"}"#), parse_tasks).await
     }
 
     /// The running containers. The list can be partial while the agent recovers, or under ACLs.
     pub async fn containers(&self, listing: Listing) -> Result<Vec<Container>, Error> {
-        match listing {
-            Listing::GetContainers => {
-                let call = r#"{"type":"GET_CONTAINERS","get_containers":{"show_nested":true}}"#;
-                self.decode(V1, self.client.call(&self.address, call).await?, parse_containers).await
-            }
-            Listing::Containers => self.get("/containers", parse_containers).await,
-            Listing::Statistics => self.get("/monitor/statistics", parse_containers).await,
-        }
-    }
-
-    async fn get<T: Send + 'static>(&self, route: &str, parse: Parser<T>) -> Result<T, Error> {
-        self.decode(route, self.client.get(&self.address, route).await?, parse).await
-    }
-
-    async fn decode<T: Send + 'static>(
-        &self,
-        route: &str,
-        reply: Document,
-        parse: Parser<T>,
-    ) -> Result<T, Error> {
-        let parsed = off_thread(move || Some(parse(&reply))).await.unwrap_or(Err(Problem::NotMesos));
-        parsed.map_err(|problem| Error::new(&self.address, route, problem))
+        let call = r#"{"type":"GET_CONTAINERS","get_containers":{"show_nested":true}}"#;
+        let (route, body) = match listing {
+            Listing::GetContainers => (OPERATOR_API, Some(call)),
+            Listing::Containers => ("/containers", None),
+            Listing::Statistics => ("/monitor/statistics", None),
+        };
+        self.client.request(&self.address, route, body, parse_containers).await
     }
 }
-
-type Parser<T> = fn(&Document) -> Result<T, Problem>;

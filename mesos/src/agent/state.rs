@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use super::Flags;
 use crate::http::Problem;
 use crate::json::{Document, Object};
-use crate::resources::Resources;
+use crate::resources::{Resources, attributes};
 use crate::task::Task;
 
 /// The reply of `/state`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
-    /// Empty until the agent has registered.
+    /// It is empty until the agent has registered.
     pub agent_id: String,
     pub hostname: String,
     pub version: String,
@@ -19,9 +19,9 @@ pub struct State {
     pub started_at_ms: Option<i64>,
     pub resources: Resources,
     pub attributes: BTreeMap<String, String>,
-    /// ACLs can hide them.
+    /// ACLs can hide the flags.
     pub flags: Option<Flags>,
-    /// Those that have nothing left on this agent too.
+    /// This includes frameworks that have nothing left on the agent.
     pub frameworks: Vec<Framework>,
 }
 
@@ -31,7 +31,7 @@ pub struct Framework {
     pub id: String,
     pub name: String,
     pub principal: String,
-    /// Empty if it has several.
+    /// It is empty if the framework has several.
     pub role: String,
     /// Its executors outlive a restart of the agent.
     pub checkpoints: bool,
@@ -63,11 +63,11 @@ pub struct Executor {
     pub name: String,
     pub container_id: String,
     pub kind: ExecutorKind,
-    /// Empty before Mesos 1.2.
+    /// It is empty before Mesos 1.2.
     pub role: String,
-    /// Its own, and those of its tasks that have not ended.
+    /// Its own resources, and those of its tasks that have not ended.
     pub resources: Resources,
-    /// Ended ones first, oldest first; then launched and queued ones.
+    /// Ended tasks come first, from the oldest, and then launched and queued ones.
     pub tasks: Vec<Task>,
     /// Its container is gone.
     pub completed: bool,
@@ -83,12 +83,6 @@ impl State {
         if !state.get("frameworks").is_list() && !state.text("pid").starts_with("slave") {
             return Err(Problem::NotMesos);
         }
-        let attributes = state.object("attributes");
-        // A scalar attribute given as `106` is written `106.0`.
-        let attributes = attributes.fields().map(|(name, value)| {
-            let text = if value.is_text() { None } else { value.number().map(|number| number.to_string()) };
-            (name.to_owned(), text.unwrap_or_else(|| value.text()))
-        });
         let frameworks = state.objects("completed_frameworks").chain(state.objects("frameworks"));
         Ok(Self {
             agent_id: state.text("id"),
@@ -96,7 +90,7 @@ impl State {
             version: state.text("version"),
             started_at_ms: state.time_ms("start_time"),
             resources: Resources::from_json(state.get("resources")),
-            attributes: attributes.collect(),
+            attributes: attributes(state.get("attributes")),
             flags: state.get("flags").is_object().then(|| Flags::from_json(&state.object("flags"))),
             frameworks: frameworks.filter_map(|entry| framework(&entry)).collect(),
         })

@@ -43,7 +43,7 @@ pub struct Launch {
     /// A command executor's task.
     pub task: Option<Task>,
     pub role: String,
-    /// Those of the executor and its first tasks.
+    /// The resources of the executor and its first tasks.
     pub resources: Resources,
     pub limits: Resources,
     /// It runs a check or someone's debugging session, not a task.
@@ -52,7 +52,7 @@ pub struct Launch {
 
 /// Reads `config` in a container's runtime directory.
 pub fn launch(runtime_dir: &Path) -> Option<Launch> {
-    let config = records::<wire::ContainerConfig>(&runtime_dir.join("config")).last()?;
+    let config = read_records::<wire::ContainerConfig>(&runtime_dir.join("config")).last()?;
     let kind = config.executor.as_ref().map(|executor| match executor.kind {
         _ if config.task.is_some() => ExecutorKind::Command,
         wire::DEFAULT_EXECUTOR => ExecutorKind::TaskGroup,
@@ -75,7 +75,7 @@ pub fn launch(runtime_dir: &Path) -> Option<Launch> {
 /// The launch helper's pid and when it was written. The pid may have been reused since.
 pub fn helper_pid(runtime_dir: &Path) -> Option<(i32, SystemTime)> {
     let path = runtime_dir.join("pid");
-    let pid = number(&path).filter(|pid| *pid > 1)?;
+    let pid = read_number(&path).filter(|pid| *pid > 1)?;
     Some((pid, fs::metadata(path).ok()?.modified().ok()?))
 }
 
@@ -91,10 +91,10 @@ pub struct Exit {
 /// for a top-level container whose helper was killed.
 pub fn exit(runtime_dir: &Path) -> Option<Exit> {
     let mut path = runtime_dir.join("status");
-    let mut status = number(&path);
+    let mut status = read_number(&path);
     if status.is_none() {
         path.set_file_name("termination");
-        status = records::<wire::ContainerTermination>(&path).last()?.status;
+        status = read_records::<wire::ContainerTermination>(&path).last()?.status;
     }
     let at = fs::metadata(path).and_then(|file| file.modified()).unwrap_or_else(|_| SystemTime::now());
     Some(Exit { code: status.map(exit_code), at })
@@ -111,12 +111,11 @@ pub fn exit_code(wait_status: i32) -> i32 {
 /// A checkpointing framework's id, name and principal.
 pub fn framework(work_dir: &Path, sandbox: &Sandbox) -> Option<Framework> {
     let path = work_dir.join(sandbox.checkpoints().ancestors().nth(4)?).join("framework.info");
-    let info = records::<wire::FrameworkInfo>(&path).last()?;
-    let (name, principal) = (text(&info.name), text(&info.principal));
+    let info = read_records::<wire::FrameworkInfo>(&path).last()?;
     Some(Framework {
         id: sandbox.framework_id.clone(),
-        name,
-        principal,
+        name: text(&info.name),
+        principal: text(&info.principal),
         checkpoints: true,
         ..Framework::default()
     })
@@ -124,9 +123,10 @@ pub fn framework(work_dir: &Path, sandbox: &Sandbox) -> Option<Framework> {
 
 /// A run's tasks with their updates, if its framework checkpoints.
 pub fn tasks(work_dir: &Path, sandbox: &Sandbox) -> Vec<Task> {
-    let directories = fs::read_dir(work_dir.join(sandbox.checkpoints()).join("tasks"));
+    let entries =
+        fs::read_dir(work_dir.join(sandbox.checkpoints()).join("tasks")).into_iter().flatten().flatten();
     let read = |directory: PathBuf| {
-        let updates = records::<wire::StatusUpdateRecord>(&directory.join("task.updates"));
+        let updates = read_records::<wire::StatusUpdateRecord>(&directory.join("task.updates"));
         let mut statuses: Vec<Status> = Vec::new();
         for update in updates.filter_map(|record| record.update?.status) {
             if statuses.len() == MAX_STATUSES {
@@ -135,25 +135,23 @@ pub fn tasks(work_dir: &Path, sandbox: &Sandbox) -> Vec<Task> {
             statuses.push(status(update));
         }
         let state = statuses.last().map(|status| status.state.clone()).unwrap_or_default();
-        Some(Task { state, statuses, ..task(records::<wire::Task>(&directory.join("task.info")).last()?) })
+        Some(Task {
+            state,
+            statuses,
+            ..task(read_records::<wire::Task>(&directory.join("task.info")).last()?)
+        })
     };
-    directories
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| read(entry.path()))
-        .take(MAX_TASKS)
-        .collect()
+    entries.filter_map(|entry| read(entry.path())).take(MAX_TASKS).collect()
 }
 
-fn number(path: &Path) -> Option<i32> {
+fn read_number(path: &Path) -> Option<i32> {
     let mut text = String::new();
     File::open(path).ok()?.take(MAX_NUMBER_BYTES).read_to_string(&mut text).ok()?;
     text.trim().parse().ok()
 }
 
 /// Each record is a length in host byte order, then the message. A torn last one is left out.
-fn records<M: Message + Default>(path: &Path) -> impl Iterator<Item = M> + use<M> {
+fn read_records<M: Message + Default>(path: &Path) -> impl Iterator<Item = M> + use<M> {
     let mut file = File::open(path).ok().map(BufReader::new);
     let next = move || {
         let (file, mut length, mut record) = (file.as_mut()?, [0; 4], Vec::new());
@@ -178,17 +176,17 @@ fn role(resources: &[wire::Resource]) -> String {
 }
 
 fn resources(list: &[wire::Resource]) -> Resources {
-    amounts(list.iter().map(|resource| (&resource.name, &resource.scalar)))
+    sum_resources(list.iter().map(|resource| (&resource.name, &resource.scalar)))
 }
 
 fn limits(list: &[wire::Limit]) -> Resources {
-    amounts(list.iter().map(|limit| (&limit.name, &limit.scalar)))
+    sum_resources(list.iter().map(|limit| (&limit.name, &limit.scalar)))
 }
 
-fn amounts<'a>(named: impl Iterator<Item = (&'a Vec<u8>, &'a Option<wire::Scalar>)>) -> Resources {
+fn sum_resources<'a>(named: impl Iterator<Item = (&'a Vec<u8>, &'a Option<wire::Scalar>)>) -> Resources {
     let mut total = Resources::default();
     for (name, scalar) in named {
-        total.include(&text(name), scalar.as_ref().map(|scalar| scalar.value));
+        total.add_named(&text(name), scalar.as_ref().map(|scalar| scalar.value));
     }
     total
 }
@@ -247,5 +245,16 @@ mod tests {
         let updates = [update("TASK_RUNNING").repeat(1100), update("TASK_FAILED")].concat();
         fs::write(directory.join("task.updates"), updates).unwrap();
         assert_eq!(tasks(work_dir.path(), &sandbox)[0].state, "TASK_FAILED");
+    }
+
+    #[test]
+    fn every_task_of_a_large_executor_is_read() {
+        let (work_dir, sandbox) = (tempfile::tempdir().unwrap(), Sandbox::new("a", "f", "e", "c").unwrap());
+        for number in 0..1500 {
+            let directory = work_dir.path().join(sandbox.checkpoints()).join(format!("tasks/{number}"));
+            fs::create_dir_all(&directory).unwrap();
+            fs::write(directory.join("task.info"), record(&wire::Task::default())).unwrap();
+        }
+        assert_eq!(tasks(work_dir.path(), &sandbox).len(), 1500);
     }
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::recordio::Decoder;
 use super::{Event, Masters, Snapshot, View, zookeeper};
 use crate::address::{Address, Daemon};
-use crate::agent::{Flags, Settings, State, parse_containers, parse_tasks};
+use crate::agent::{Settings, State, parse_containers, parse_tasks};
 use crate::json::Document;
 use crate::layout::Sandbox;
 use crate::{checkpoint, credentials};
@@ -28,7 +28,8 @@ pub fn repair(input: &[u8]) {
 
 pub fn agent_reply(input: &[u8]) {
     let Ok(reply) = Document::parse(input) else { return };
-    let _ = (Flags::parse(&reply), Settings::parse(&reply), parse_containers(&reply), State::parse(&reply));
+    // The settings include the flags.
+    let _ = (Settings::parse(&reply), parse_containers(&reply), State::parse(&reply));
     for task in parse_tasks(&reply).unwrap_or_default() {
         let _ = (task.app(), task.ending().map(|status| status.exit_code()));
     }

@@ -56,7 +56,7 @@ impl Masters {
         match &self.0 {
             Source::List(list) => Ok(list.clone()),
             Source::ZooKeeper(ensemble) if use_tls => {
-                Ok(ensemble.leader().await?.into_iter().map(Address::encrypted).collect())
+                Ok(ensemble.leader().await?.into_iter().map(Address::with_https).collect())
             }
             Source::ZooKeeper(ensemble) => ensemble.leader().await,
         }

@@ -13,9 +13,10 @@ mod tests;
 mod view;
 mod zookeeper;
 
-pub use follow::{Follower, Pace};
+pub use follow::Follower;
 pub use locate::{Masters, MastersError};
 pub use reply::{Agent, Event, Framework, Snapshot};
+pub use session::Pace;
 pub use view::{Changes, View};
 
 use crate::address::Address;

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use crate::http::Problem;
 use crate::json::{Document, Json, Object};
-use crate::resources::Resources;
+use crate::resources::{Resources, attributes};
 use crate::task::{Status, Task, is_terminal};
 
 /// To a master, a resource that is not named is one of which there is none.
-pub(super) const NOTHING: Resources =
+const ZERO: Resources =
     Resources { cpus: Some(0.0), memory_bytes: Some(0.0), disk_bytes: Some(0.0), gpus: Some(0.0) };
 
 /// An agent that the master lists.
@@ -24,7 +24,7 @@ pub struct Agent {
     /// A new leader has it from the registry, and waits for it to register again.
     pub awaited: bool,
     pub capacity: Resources,
-    /// To tasks and executors. Unknown for an awaited agent that was never seen registered.
+    /// What tasks and executors hold. It is unknown for an awaited agent that was never seen registered.
     pub allocated: Resources,
 }
 
@@ -33,10 +33,10 @@ pub struct Agent {
 pub struct Framework {
     pub id: String,
     pub name: String,
-    /// Empty in a summary.
+    /// A summary gives none.
     pub roles: Vec<String>,
     pub active: bool,
-    /// To tasks and executors.
+    /// What its tasks and executors hold.
     pub allocated: Resources,
 }
 
@@ -47,7 +47,7 @@ pub struct Snapshot {
     pub cluster_name: Option<String>,
     pub agents: Vec<Agent>,
     pub frameworks: Vec<Framework>,
-    /// Ended ones first.
+    /// Ended tasks come first.
     pub tasks: Vec<Task>,
 }
 
@@ -61,11 +61,11 @@ pub enum Event {
         heartbeat: Option<Duration>,
     },
     TaskAdded(Box<Task>),
-    /// Holds only ids, the newest state, and one status, which can be behind that state.
+    /// It holds only ids, the newest state, and one status, which can be behind that state.
     TaskUpdated(Box<Task>),
     AgentAdded(Agent),
     AgentRemoved(String),
-    /// Added or updated.
+    /// The framework was added or updated.
     FrameworkChanged(Framework),
     FrameworkRemoved(String),
     /// A heartbeat, or a record that is unknown or malformed.
@@ -89,16 +89,10 @@ impl Event {
             "task_added" => Task::from_json(&body.object("task")).map(Box::new).map(Self::TaskAdded),
             "task_updated" => updated_task(&body).map(Box::new).map(Self::TaskUpdated),
             "agent_added" => agent(&body.object("agent"))
-                .map(|agent| Self::AgentAdded(Agent { allocated: NOTHING + agent.allocated, ..agent })),
+                .map(|agent| Self::AgentAdded(Agent { allocated: ZERO + agent.allocated, ..agent })),
             "agent_removed" => Some(Self::AgentRemoved(body.id(&["agent_id"]))),
-            "framework_added" | "framework_updated" => {
-                framework(&body.object("framework")).map(|framework| {
-                    Self::FrameworkChanged(Framework {
-                        allocated: NOTHING + framework.allocated,
-                        ..framework
-                    })
-                })
-            }
+            "framework_added" | "framework_updated" => framework(&body.object("framework"))
+                .map(|new| Self::FrameworkChanged(Framework { allocated: ZERO + new.allocated, ..new })),
             "framework_removed" => Some(Self::FrameworkRemoved(body.object("framework_info").id(&["id"]))),
             _ => None,
         };
@@ -136,13 +130,10 @@ impl Snapshot {
         let completed: Vec<_> = root.objects("completed_frameworks").collect();
         let mut executors = Vec::new();
         for entry in &frameworks {
-            executors.extend(entry.objects("executors").map(|executor| {
-                (
-                    executor.id(&["slave_id"]),
-                    entry.text("id"),
-                    Resources::from_json(executor.get("resources")),
-                )
-            }));
+            for executor in entry.objects("executors") {
+                let resources = Resources::from_json(executor.get("resources"));
+                executors.push((executor.id(&["slave_id"]), entry.text("id"), resources));
+            }
         }
         Self {
             cluster_name: Some(root.text("cluster")),
@@ -156,11 +147,8 @@ impl Snapshot {
     fn from_v1(state: &Object<'_>) -> Self {
         let executors = state.object("get_executors").objects("executors").map(|executor| {
             let info = executor.object("executor_info");
-            (
-                executor.id(&["agent_id"]),
-                info.id(&["framework_id"]),
-                Resources::from_json(info.get("resources")),
-            )
+            let resources = Resources::from_json(info.get("resources"));
+            (executor.id(&["agent_id"]), info.id(&["framework_id"]), resources)
         });
         let frameworks = state.object("get_frameworks").objects("frameworks");
         Self {
@@ -181,21 +169,20 @@ impl Snapshot {
             .chain(executors.iter().map(|(agent, framework, resources)| (agent, framework, *resources)));
         let (mut by_agent, mut by_framework) = (HashMap::new(), HashMap::new());
         for (agent, framework, resources) in holders {
-            for total in
-                [by_agent.entry(agent).or_insert(NOTHING), by_framework.entry(framework).or_insert(NOTHING)]
-            {
+            for (totals, id) in [(&mut by_agent, agent), (&mut by_framework, framework)] {
+                let total = totals.entry(id).or_insert(ZERO);
                 *total = *total + resources;
             }
         }
-        let settle = |stated: Resources, added: Option<&Resources>| match added {
+        let allocation = |stated: Resources, added: Option<&Resources>| match added {
             Some(added) if stated == Resources::default() => *added,
-            _ => NOTHING + stated,
+            _ => ZERO + stated,
         };
         for agent in self.agents.iter_mut().filter(|agent| !agent.awaited) {
-            agent.allocated = settle(agent.allocated, by_agent.get(&agent.id));
+            agent.allocated = allocation(agent.allocated, by_agent.get(&agent.id));
         }
         for framework in &mut self.frameworks {
-            framework.allocated = settle(framework.allocated, by_framework.get(&framework.id));
+            framework.allocated = allocation(framework.allocated, by_framework.get(&framework.id));
         }
         self
     }
@@ -244,7 +231,7 @@ fn agent(entry: &Object<'_>) -> Option<Agent> {
         active: entry.get("active").boolean() != Some(false)
             && entry.get("deactivated").boolean() != Some(true),
         awaited: false,
-        capacity: NOTHING + Resources::from_json(if total.exists() { total } else { info.get("resources") }),
+        capacity: ZERO + Resources::from_json(if total.exists() { total } else { info.get("resources") }),
         allocated: Resources::from_json(entry.any(&["allocated_resources", "used_resources"])),
     })
 }
@@ -263,27 +250,4 @@ fn framework(entry: &Object<'_>) -> Option<Framework> {
         active: entry.get("active").boolean() != Some(false),
         allocated: Resources::from_json(entry.any(&["allocated_resources", "used_resources"])),
     })
-}
-
-/// Gives attributes in either form the text that the agent's `--attributes` would have.
-fn attributes(json: Json<'_>) -> BTreeMap<String, String> {
-    let plain = |value: Json<'_>| match value.number() {
-        Some(number) if !value.is_text() => number.to_string(),
-        _ => value.text(),
-    };
-    let typed = |attribute: &Object<'_>| match attribute.text("type").as_str() {
-        "RANGES" => {
-            let ranges = attribute.object("ranges").objects("range");
-            let ranges = ranges.map(|range| format!("{}-{}", range.text("begin"), range.text("end")));
-            format!("[{}]", ranges.collect::<Vec<_>>().join(", "))
-        }
-        "SET" => {
-            let items = attribute.object("set").get("item").list().map(Json::text);
-            format!("{{{}}}", items.collect::<Vec<_>>().join(", "))
-        }
-        _ => plain(attribute.any(&["scalar", "text"]).object().get("value")),
-    };
-    let summary = json.object();
-    let full = json.list().map(Json::object).map(|attribute| (attribute.text("name"), typed(&attribute)));
-    summary.fields().map(|(name, value)| (name.to_owned(), plain(value))).chain(full).collect()
 }

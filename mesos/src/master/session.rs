@@ -1,6 +1,6 @@
 //! Follows one master: by its event stream where it has one, otherwise by polling.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,43 +8,49 @@ use reqwest::Response;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::follow::{MAX_REPLY_BYTES, Pace};
 use super::recordio::Decoder;
 use super::reply::{Event, Snapshot};
 use super::{Trouble, Update};
 use crate::address::Address;
-use crate::http::{Client, Error, Problem, off_thread};
+use crate::http::{Client, Error, OPERATOR_API, Problem, run_blocking};
 use crate::json::Document;
 
-const API: &str = "/api/v1";
-const SUMMARY: &str = "/master/state-summary";
+const SUMMARY_ROUTE: &str = "/master/state-summary";
 /// The first is also an agent's, which lets us say so. The second is the only name in old versions.
-const STATE: [&str; 2] = ["/state", "/master/state.json"];
+const STATE_ROUTES: [&str; 2] = ["/state", "/master/state.json"];
 /// The stream is taken for dead after this many heartbeat intervals of silence.
 const MISSED_HEARTBEATS: u32 = 3;
 /// A request is repeated no sooner than this many times as long as it took, which keeps the master
 /// from spending more than a twentieth of its time on it.
-const REST_FACTOR: u32 = 20;
+const IDLE_FACTOR: u32 = 20;
+/// The whole state of a very large cluster comes as one reply or record.
+pub(super) const MAX_REPLY_BYTES: usize = 1 << 30;
 
-pub(super) struct UpdateSender {
-    channel: mpsc::Sender<Update>,
-    snapshots: AtomicU64,
+/// How often the master is asked for what. Requests that take it long are spaced out further.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Pace {
+    /// The time between fresh snapshots, which make up for events that the stream missed.
+    pub reconcile: Duration,
+    /// The time between summaries while tasks start and end. In a quiet cluster it is five times this.
+    pub summary: Duration,
+    /// The time between reads of the whole state, from a master with no event stream.
+    pub poll: Duration,
+    /// The first backoff after a failure. It doubles, to at most twenty times this.
+    pub retry: Duration,
+    /// The timeout of one request.
+    pub timeout: Duration,
 }
 
-impl UpdateSender {
-    pub(super) fn new(channel: mpsc::Sender<Update>) -> Self {
-        Self { channel, snapshots: AtomicU64::new(0) }
-    }
-
-    /// How many have been sent.
-    pub(super) fn snapshots(&self) -> u64 {
-        self.snapshots.load(Ordering::Relaxed)
-    }
-
-    pub(super) async fn send(&self, update: Update) {
-        self.snapshots.fetch_add(u64::from(matches!(update, Update::Snapshot { .. })), Ordering::Relaxed);
-        // The follower stops by itself when the receiver is gone.
-        let _ = self.channel.send(update).await;
+impl Default for Pace {
+    fn default() -> Self {
+        Self {
+            reconcile: Duration::from_secs(60),
+            summary: Duration::from_secs(3),
+            poll: Duration::from_secs(10),
+            retry: Duration::from_millis(250),
+            timeout: Duration::from_secs(30),
+        }
     }
 }
 
@@ -52,7 +58,9 @@ pub(super) struct Session<'a> {
     pub(super) client: &'a Client,
     pub(super) leader: &'a Address,
     pub(super) pace: Pace,
-    pub(super) sender: &'a UpdateSender,
+    pub(super) updates: &'a mpsc::Sender<Update>,
+    /// The first snapshot sets this.
+    pub(super) found_leader: &'a AtomicBool,
 }
 
 impl Session<'_> {
@@ -61,121 +69,125 @@ impl Session<'_> {
         loop {
             let started = Instant::now();
             // Subscribing anew is the only way to a snapshot that is in order with the events.
-            let round = match self.subscribe().await {
+            let result = match self.subscribe().await {
                 Ok((stream, snapshot)) => {
-                    let until = Instant::now() + self.pace.reconcile.max(REST_FACTOR * started.elapsed());
+                    let deadline = Instant::now() + self.pace.reconcile.max(IDLE_FACTOR * started.elapsed());
                     self.send_snapshot(snapshot).await;
-                    self.listen(stream, until).await
+                    self.relay_events(stream, deadline).await
                 }
-                Err(error) if is_away(&error) => Err(error),
-                Err(error) => self.poll(&error).await,
+                Err(error) if is_unavailable(&error) => Err(error),
+                Err(error) => self.poll_state(&error).await,
             };
-            if let Err(error) = round {
+            if let Err(error) = result {
                 return error;
             }
         }
     }
 
-    async fn subscribe(&self) -> Result<(Stream, Snapshot), Error> {
-        let response = self.client.open(self.leader, API, Some(r#"{"type":"SUBSCRIBE"}"#)).await?;
+    async fn subscribe(&self) -> Result<(EventStream, Snapshot), Error> {
+        let response = self.client.open(self.leader, OPERATOR_API, Some(r#"{"type":"SUBSCRIBE"}"#)).await?;
         let decoder = Decoder::new(MAX_REPLY_BYTES);
-        let mut stream = Stream { response, decoder, silence: Some(self.pace.timeout) };
-        match stream.next_event().await.map_err(|problem| Error::new(self.leader, API, problem))? {
+        let mut stream = EventStream { response, decoder, idle_timeout: Some(self.pace.timeout) };
+        match stream.next_event().await.map_err(|problem| Error::new(self.leader, OPERATOR_API, problem))? {
             Event::Subscribed { snapshot, heartbeat } => {
-                stream.silence = heartbeat.map(|interval| interval.saturating_mul(MISSED_HEARTBEATS));
+                stream.idle_timeout = heartbeat.map(|interval| interval.saturating_mul(MISSED_HEARTBEATS));
                 Ok((stream, snapshot))
             }
-            _ => Err(Error::new(self.leader, API, Problem::NotMesos)),
+            _ => Err(Error::new(self.leader, OPERATOR_API, Problem::NotMesos)),
         }
     }
 
-    async fn listen(&self, mut stream: Stream, until: Instant) -> Result<(), Error> {
+    async fn relay_events(&self, mut stream: EventStream, deadline: Instant) -> Result<(), Error> {
         let activity = Notify::new();
         let relay = async {
             loop {
-                let event = match stream.next_event().await {
-                    Ok(event) => event,
-                    Err(problem) => return Error::new(self.leader, API, problem),
-                };
+                let event = stream
+                    .next_event()
+                    .await
+                    .map_err(|problem| Error::new(self.leader, OPERATOR_API, problem))?;
                 if event != Event::Other {
                     activity.notify_one();
                 }
-                self.sender.send(Update::Event(event)).await;
+                self.send(Update::Event(event)).await;
             }
         };
         tokio::select! {
-            error = relay => Err(error),
-            error = self.summarise(&activity) => Err(error),
-            () = sleep_until(until) => Ok(()),
+            result = relay => result,
+            error = self.poll_summaries(&activity) => Err(error),
+            () = sleep_until(deadline) => Ok(()),
         }
     }
 
-    /// Reads summaries until the master is away. The stream alone serves where they are refused.
-    async fn summarise(&self, activity: &Notify) -> Error {
+    /// Reads summaries until the master is unavailable. The stream alone serves where they are refused.
+    async fn poll_summaries(&self, activity: &Notify) -> Error {
         loop {
             let started = Instant::now();
-            match self.read(SUMMARY).await {
-                Ok(summary) => self.sender.send(Update::Summary(summary)).await,
-                Err(error) if is_away(&error) => return error,
+            match self.read(SUMMARY_ROUTE).await {
+                Ok(summary) => self.send(Update::Summary(summary)).await,
+                Err(error) if is_unavailable(&error) => return error,
                 Err(error) => tracing::debug!(%error, "no summary from the master"),
             }
-            sleep(self.pace.summary.max(REST_FACTOR * started.elapsed())).await;
+            sleep(self.pace.summary.max(IDLE_FACTOR * started.elapsed())).await;
             let _ = timeout(4 * self.pace.summary, activity.notified()).await;
         }
     }
 
     /// Polls until it is time to try the stream again.
-    async fn poll(&self, stream_error: &Error) -> Result<(), Error> {
-        let until = Instant::now() + self.pace.reconcile;
-        while Instant::now() < until {
+    async fn poll_state(&self, stream_error: &Error) -> Result<(), Error> {
+        let deadline = Instant::now() + self.pace.reconcile;
+        while Instant::now() < deadline {
             let started = Instant::now();
             let snapshot = self.read_state().await?;
-            let rest = self.pace.poll.max(REST_FACTOR * started.elapsed());
+            let delay = self.pace.poll.max(IDLE_FACTOR * started.elapsed());
             self.send_snapshot(snapshot).await;
             if matches!(stream_error.problem(), Problem::Unauthenticated | Problem::Forbidden) {
-                self.sender.send(Update::StreamRefused(Trouble::from(stream_error))).await;
+                self.send(Update::StreamRefused(Trouble::from(stream_error))).await;
             }
-            sleep(rest).await;
+            sleep(delay).await;
         }
         Ok(())
     }
 
     async fn read_state(&self) -> Result<Snapshot, Error> {
-        match self.read(STATE[0]).await {
-            Err(error) if *error.problem() == Problem::Status(404) => self.read(STATE[1]).await,
+        match self.read(STATE_ROUTES[0]).await {
+            Err(error) if *error.problem() == Problem::Status(404) => self.read(STATE_ROUTES[1]).await,
             reply => reply,
         }
     }
 
     async fn read(&self, route: &str) -> Result<Snapshot, Error> {
-        let reply = self.client.get(self.leader, route).await?;
-        let snapshot = off_thread(move || Some(Snapshot::parse(&reply))).await;
-        snapshot.unwrap_or(Err(Problem::NotMesos)).map_err(|problem| Error::new(self.leader, route, problem))
+        self.client.request(self.leader, route, None, Snapshot::parse).await
     }
 
     async fn send_snapshot(&self, snapshot: Snapshot) {
-        self.sender.send(Update::Snapshot { leader: self.leader.clone(), snapshot }).await;
+        self.found_leader.store(true, Ordering::Relaxed);
+        self.send(Update::Snapshot { leader: self.leader.clone(), snapshot }).await;
+    }
+
+    async fn send(&self, update: Update) {
+        // The follower stops by itself when the receiver is gone.
+        let _ = self.updates.send(update).await;
     }
 }
 
 /// Whether the master is down, stuck or not leading, so that no other route would do better.
-fn is_away(error: &Error) -> bool {
+fn is_unavailable(error: &Error) -> bool {
     use Problem::{Redirected, TimedOut, Tls, Unavailable, Unreachable};
     matches!(error.problem(), Unreachable(_) | Tls(..) | TimedOut(_) | Unavailable | Redirected(_))
 }
 
-struct Stream {
+struct EventStream {
     response: Response,
     decoder: Decoder,
     /// The longest wait for more bytes.
-    silence: Option<Duration>,
+    idle_timeout: Option<Duration>,
 }
 
-impl Stream {
+impl EventStream {
     async fn next_event(&mut self) -> Result<Event, Problem> {
         let record = self.next_record().await?;
         let event =
-            off_thread(move || Document::parse(record).ok().map(|record| Event::parse(&record))).await;
+            run_blocking(move || Document::parse(record).ok().map(|record| Event::parse(&record))).await;
         Ok(event.unwrap_or(Event::Other))
     }
 
@@ -184,7 +196,7 @@ impl Stream {
             if let Some(record) = self.decoder.next_record()? {
                 return Ok(record);
             }
-            let limit = self.silence.unwrap_or(Duration::MAX);
+            let limit = self.idle_timeout.unwrap_or(Duration::MAX);
             match timeout(limit, self.response.chunk()).await.map_err(|_| Problem::TimedOut(limit))? {
                 Ok(Some(chunk)) => self.decoder.push(&chunk),
                 _ => return Err(Problem::Unreachable("its event stream ended".into())),

@@ -12,7 +12,7 @@ pub struct View {
     cluster_name: String,
     agents: BTreeMap<String, Agent>,
     frameworks: BTreeMap<String, Framework>,
-    /// By framework id, then task id.
+    /// They are keyed by framework id, then task id.
     tasks: HashMap<String, HashMap<String, Task>>,
 }
 
@@ -31,12 +31,12 @@ impl View {
         &self.cluster_name
     }
 
-    /// By id.
+    /// They are keyed by id.
     pub fn agents(&self) -> &BTreeMap<String, Agent> {
         &self.agents
     }
 
-    /// By id.
+    /// They are keyed by id.
     pub fn frameworks(&self) -> &BTreeMap<String, Framework> {
         &self.frameworks
     }
@@ -69,7 +69,7 @@ impl View {
                 changes.tasks.push(task.clone());
             }
             if holds_resources(&task) {
-                self.keep(task);
+                self.insert_task(task);
             }
         }
         for task in old.tasks.into_values().flat_map(HashMap::into_values) {
@@ -79,7 +79,7 @@ impl View {
                     framework.or_insert_with(|| Framework { active: false, ..known.clone() }).allocated =
                         known.allocated;
                 }
-                self.keep(task);
+                self.insert_task(task);
             }
         }
         changes
@@ -118,11 +118,11 @@ impl View {
             Event::Subscribed { snapshot, .. } => return self.replace(snapshot),
             Event::TaskAdded(task) => {
                 self.release(&task.framework_id, &task.id);
-                changes.tasks.push(self.hold(*task));
+                changes.tasks.push(self.allocate(*task));
             }
             Event::TaskUpdated(update) => {
                 let task = match self.release(&update.framework_id, &update.id) {
-                    Some(task) => updated(task, *update),
+                    Some(task) => merge_update(task, *update),
                     None => *update,
                 };
                 // Marking an agent as gone shows in nothing but its tasks.
@@ -130,7 +130,7 @@ impl View {
                     self.agents.remove(&task.agent_id);
                     changes.removed_agents.push(task.agent_id.clone());
                 }
-                changes.tasks.push(self.hold(task));
+                changes.tasks.push(self.allocate(task));
             }
             Event::AgentAdded(agent) => drop(self.agents.insert(agent.id.clone(), agent)),
             Event::AgentRemoved(id) => {
@@ -146,7 +146,7 @@ impl View {
             }
             Event::FrameworkRemoved(id) => {
                 for task in self.tasks.remove(&id).into_iter().flat_map(HashMap::into_values) {
-                    self.charge(&task, |total| total - task.resources);
+                    self.update_allocations(&task, |total| total - task.resources);
                 }
                 self.frameworks.remove(&id);
             }
@@ -159,25 +159,25 @@ impl View {
         self.agents.get(agent_id).is_some_and(|agent| agent.awaited)
     }
 
-    fn keep(&mut self, task: Task) {
+    fn insert_task(&mut self, task: Task) {
         self.tasks.entry(task.framework_id.clone()).or_default().insert(task.id.clone(), task);
     }
 
-    fn hold(&mut self, task: Task) -> Task {
+    fn allocate(&mut self, task: Task) -> Task {
         if holds_resources(&task) {
-            self.charge(&task, |total| total + task.resources);
-            self.keep(task.clone());
+            self.update_allocations(&task, |total| total + task.resources);
+            self.insert_task(task.clone());
         }
         task
     }
 
     fn release(&mut self, framework_id: &str, task_id: &str) -> Option<Task> {
         let task = self.tasks.get_mut(framework_id)?.remove(task_id)?;
-        self.charge(&task, |total| total - task.resources);
+        self.update_allocations(&task, |total| total - task.resources);
         Some(task)
     }
 
-    fn charge(&mut self, task: &Task, change: impl Fn(Resources) -> Resources) {
+    fn update_allocations(&mut self, task: &Task, change: impl Fn(Resources) -> Resources) {
         let agent = self.agents.get_mut(&task.agent_id).map(|agent| &mut agent.allocated);
         let framework = self.frameworks.get_mut(&task.framework_id).map(|entry| &mut entry.allocated);
         for total in [agent, framework].into_iter().flatten() {
@@ -186,7 +186,7 @@ impl View {
     }
 }
 
-fn updated(mut task: Task, update: Task) -> Task {
+fn merge_update(mut task: Task, update: Task) -> Task {
     for status in update.statuses {
         // Health checks repeat a state without end.
         task.statuses.retain(|earlier| earlier.state != status.state);

@@ -1,6 +1,6 @@
 //! Asks ZooKeeper which master leads.
 //!
-//! One look-up is a connection, two reads and a goodbye. With no session to keep and nothing to
+//! One look-up is a connection, two reads and a close. With no session to keep and nothing to
 //! watch, that takes less code than setting up a full client, which would bring a second runtime.
 
 use std::fmt;
@@ -16,7 +16,7 @@ use crate::address::{Address, Daemon};
 use crate::json::Document;
 
 const DEFAULT_PORT: u16 = 2181;
-/// For one server, from connecting to its last reply.
+/// One server has this long from connecting to its last reply.
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// ZooKeeper's own default limit.
 const MAX_FRAME_BYTES: u32 = 1 << 20;
@@ -83,13 +83,15 @@ impl Ensemble {
     }
 
     async fn read_leader(&self, server: &str) -> io::Result<Bytes> {
-        let mut session = Session::open(server).await?;
+        let mut connection = Connection::open(server).await?;
         if let Some(login) = &self.login {
-            session.call(AUTHENTICATE, &[&[0; 4], &text("digest"), &text(login)]).await?;
+            connection
+                .call(AUTHENTICATE, &[&[0; 4], &encode_string("digest"), &encode_string(login)])
+                .await?;
         }
-        let info = session.read_first_contender(&self.path).await;
+        let info = connection.read_leading_node(&self.path).await;
         // Otherwise the server keeps the session until it times out.
-        let _ = session.call(CLOSE, &[]).await;
+        let _ = connection.call(CLOSE, &[]).await;
         info
     }
 }
@@ -118,27 +120,29 @@ pub(super) fn leader_addresses(info: &[u8]) -> Option<Vec<Address>> {
     (!addresses.is_empty()).then_some(addresses)
 }
 
-struct Session(TcpStream);
+struct Connection(TcpStream);
 
-impl Session {
+impl Connection {
     async fn open(server: &str) -> io::Result<Self> {
-        let mut session = Self(TcpStream::connect(server).await?);
-        let mut hello = Vec::new();
-        hello.put_i32(0); // The protocol's version.
-        hello.put_i64(0); // The last transaction seen.
-        hello.put_i32(TIMEOUT.as_millis() as i32);
-        hello.put_i64(0); // No earlier session, and so a blank password.
-        hello.put_i32(16);
-        hello.put_bytes(0, 16);
-        session.exchange(&hello).await?;
-        Ok(session)
+        let mut connection = Self(TcpStream::connect(server).await?);
+        let mut request = Vec::new();
+        request.put_i32(0); // The protocol's version.
+        request.put_i64(0); // The last transaction seen.
+        request.put_i32(TIMEOUT.as_millis() as i32);
+        request.put_i64(0); // No earlier session, and so a blank password.
+        request.put_i32(16);
+        request.put_bytes(0, 16);
+        connection.exchange(&request).await?;
+        Ok(connection)
     }
 
-    async fn read_first_contender(&mut self, path: &str) -> io::Result<Bytes> {
+    async fn read_leading_node(&mut self, path: &str) -> io::Result<Bytes> {
         const NO_WATCH: &[u8] = &[0];
-        let names = child_names(self.call(GET_CHILDREN, &[&text(path), NO_WATCH]).await?)?;
+        let names = child_names(self.call(GET_CHILDREN, &[&encode_string(path), NO_WATCH]).await?)?;
         let node = leading_node(names.into_iter()).ok_or(ErrorKind::NotFound)?;
-        take_buffer(&mut self.call(GET_DATA, &[&text(&format!("{path}/{node}")), NO_WATCH]).await?)
+        take_length_prefixed(
+            &mut self.call(GET_DATA, &[&encode_string(&format!("{path}/{node}")), NO_WATCH]).await?,
+        )
     }
 
     async fn call(&mut self, operation: i32, arguments: &[&[u8]]) -> io::Result<Bytes> {
@@ -149,7 +153,7 @@ impl Session {
     }
 
     async fn exchange(&mut self, request: &[u8]) -> io::Result<Bytes> {
-        self.0.write_all(&buffer(request)).await?;
+        self.0.write_all(&length_prefixed(request)).await?;
         let length = self.0.read_u32().await?;
         if length > MAX_FRAME_BYTES {
             return Err(not_zookeeper());
@@ -172,7 +176,7 @@ pub(super) fn reply_body(mut reply: Bytes) -> io::Result<Bytes> {
 
 pub(super) fn child_names(mut body: Bytes) -> io::Result<Vec<String>> {
     (0..body.try_get_i32()?)
-        .map(|_| Ok(String::from_utf8_lossy(&take_buffer(&mut body)?).into_owned()))
+        .map(|_| Ok(String::from_utf8_lossy(&take_length_prefixed(&mut body)?).into_owned()))
         .collect()
 }
 
@@ -180,16 +184,16 @@ fn not_zookeeper() -> io::Error {
     io::Error::other("it did not answer as ZooKeeper does")
 }
 
-fn text(text: &str) -> Vec<u8> {
-    buffer(text.as_bytes())
+fn encode_string(text: &str) -> Vec<u8> {
+    length_prefixed(text.as_bytes())
 }
 
-fn buffer(bytes: &[u8]) -> Vec<u8> {
+fn length_prefixed(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u32).to_be_bytes(), bytes].concat()
 }
 
 /// A length of -1 stands for no data.
-fn take_buffer(reply: &mut Bytes) -> io::Result<Bytes> {
+fn take_length_prefixed(reply: &mut Bytes) -> io::Result<Bytes> {
     let length = usize::try_from(reply.try_get_i32()?).unwrap_or(0);
     if length <= reply.len() { Ok(reply.split_to(length)) } else { Err(not_zookeeper()) }
 }

@@ -38,9 +38,9 @@ async fn each_wrong_answer_gets_one_message_with_the_url_and_the_fix() {
 
 #[tokio::test]
 async fn nothing_listening_names_the_address_and_the_agents_flag() {
-    let unheard = TcpSocket::new_v4().unwrap();
-    unheard.bind(([127, 0, 0, 1], 0).into()).unwrap();
-    let address = Address::parse(&unheard.local_addr().unwrap().to_string(), Daemon::Agent).unwrap();
+    let closed = TcpSocket::new_v4().unwrap();
+    closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let address = Address::parse(&closed.local_addr().unwrap().to_string(), Daemon::Agent).unwrap();
     let message = Agent::new(address.clone(), LIMITS, Default::default())
         .unwrap()
         .flags()
@@ -59,8 +59,8 @@ async fn a_reply_that_never_starts_or_is_too_large_is_given_up() {
         .route("/state", get(std::future::pending::<()>))
         .route("/flags", get(|| async { " ".repeat(101) }));
     let timeout = Duration::from_millis(50);
-    let impatient = agent(routes.clone(), Limits { timeout, ..LIMITS }).await;
-    assert_eq!(impatient.state().await.unwrap_err().problem(), &Problem::TimedOut(timeout));
+    let short_timeout = agent(routes.clone(), Limits { timeout, ..LIMITS }).await;
+    assert_eq!(short_timeout.state().await.unwrap_err().problem(), &Problem::TimedOut(timeout));
     let small = agent(routes, Limits { max_reply_bytes: 100, ..LIMITS }).await;
     assert_eq!(small.flags().await.unwrap_err().problem(), &Problem::TooLarge(100));
 }

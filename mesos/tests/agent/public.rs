@@ -7,20 +7,17 @@ use sidelight_mesos::http::Problem;
 use sidelight_mesos::json::Document;
 use sidelight_mesos::resources::MEGABYTE;
 
-fn reply(path: &str) -> Option<Document> {
-    let Some(folder) = std::env::var_os("SIDELIGHT_PUBLIC_DATA") else {
-        println!("skipped: SIDELIGHT_PUBLIC_DATA is not set");
-        return None;
-    };
-    Some(crate::read(&Path::new(&folder).join("replies").join(format!("{path}.json"))))
+fn reply(path: &str) -> Document {
+    let folder = sidelight_test_support::required("SIDELIGHT_PUBLIC_DATA");
+    crate::read(&Path::new(&folder).join("replies").join(format!("{path}.json")))
 }
 
 #[test]
+#[ignore = "needs other projects' replies in SIDELIGHT_PUBLIC_DATA"]
 fn statistics_of_0_19_join_its_state() {
-    let Some(state) = reply("mesosphere-backup-mesos-cli/slave_state") else { return };
+    let state = reply("mesosphere-backup-mesos-cli/slave_state");
     let state = State::parse(&state).unwrap();
-    let containers =
-        parse_containers(&reply("mesosphere-backup-mesos-cli/slave_statistics").unwrap()).unwrap();
+    let containers = parse_containers(&reply("mesosphere-backup-mesos-cli/slave_statistics")).unwrap();
     let (framework, executor) =
         state.executors().find(|(_, run)| run.id == containers[0].executor_id).unwrap();
     assert_eq!((&framework.id, &framework.role[..]), (&containers[0].framework_id, "*"));
@@ -32,10 +29,11 @@ fn statistics_of_0_19_join_its_state() {
 }
 
 #[test]
+#[ignore = "needs other projects' replies in SIDELIGHT_PUBLIC_DATA"]
 fn the_diamond_pair_is_a_quarter_of_a_core_each() {
     let name = "python-diamond-Diamond/slave_monitor_statistics_cpus_utilisation";
-    let Some(first) = reply(name) else { return };
-    let next = parse_containers(&reply(&format!("{name}_next")).unwrap()).unwrap();
+    let first = reply(name);
+    let next = parse_containers(&reply(&format!("{name}_next"))).unwrap();
     let steps = parse_containers(&first).unwrap().into_iter().zip(next).map(|(first, next)| {
         let (first, next) = (first.statistics, next.statistics);
         (
@@ -51,8 +49,9 @@ fn the_diamond_pair_is_a_quarter_of_a_core_each() {
 }
 
 #[test]
+#[ignore = "needs other projects' replies in SIDELIGHT_PUBLIC_DATA"]
 fn an_aurora_executor_is_custom_and_its_job_is_the_app() {
-    let Some(state) = reply("python-diamond-Diamond/mesos_cgroup-state") else { return };
+    let state = reply("python-diamond-Diamond/mesos_cgroup-state");
     let state = State::parse(&state).unwrap();
     let (_, executor) = state.executors().next().unwrap();
     assert_eq!((executor.kind, executor.resources.cpus), (ExecutorKind::Custom, Some(0.5)));
@@ -61,20 +60,22 @@ fn an_aurora_executor_is_custom_and_its_job_is_the_app() {
 }
 
 #[test]
+#[ignore = "needs other projects' replies in SIDELIGHT_PUBLIC_DATA"]
 fn a_command_executor_of_0_22_holds_its_task_and_the_allowance() {
-    let Some(state) = reply("DataDog-dd-agent/agent-state") else { return };
+    let state = reply("DataDog-dd-agent/agent-state");
     let state = State::parse(&state).unwrap();
     let (_, executor) = state.executors().next().unwrap();
     let allowance = executor.resources - executor.tasks[0].resources;
     assert_eq!((allowance.cpus, allowance.memory_bytes), (Some(0.1), Some(32.0 * MEGABYTE)));
     for master in ["DataDog-dd-agent/master-state", "mesosphere-backup-mesos-cli/master_state"] {
-        assert_eq!(State::parse(&reply(master).unwrap()), Err(Problem::WrongDaemon));
+        assert_eq!(State::parse(&reply(master)), Err(Problem::WrongDaemon));
     }
 }
 
 #[test]
+#[ignore = "needs other projects' replies in SIDELIGHT_PUBLIC_DATA"]
 fn a_container_without_statistics_or_a_timestamp_keeps_the_rest_of_the_reply() {
-    let Some(reply) = reply("dcos-dcos-metrics/container-metrics-no-statistics") else { return };
+    let reply = reply("dcos-dcos-metrics/container-metrics-no-statistics");
     let [first, second] = &parse_containers(&reply).unwrap()[..] else { panic!("two containers") };
     let statistics = first.statistics;
     assert_eq!((statistics.time_ms, statistics.cpu_nanos), (None, Some(530_000_000)));
@@ -84,24 +85,25 @@ fn a_container_without_statistics_or_a_timestamp_keeps_the_rest_of_the_reply() {
 }
 
 #[test]
+#[ignore = "needs other projects' replies in SIDELIGHT_PUBLIC_DATA"]
 fn block_io_is_summed_over_devices_without_the_total() {
-    let Some(reply) = reply("dcos-dcos-metrics/container-metrics-blkio") else { return };
+    let reply = reply("dcos-dcos-metrics/container-metrics-blkio");
     let statistics = parse_containers(&reply).unwrap()[0].statistics;
     assert_eq!((statistics.io_read_bytes, statistics.io_write_bytes), (Some(567_891), Some(567_892)));
     assert_eq!((statistics.rss_bytes, statistics.cpu_throttled_periods), (Some(435_118_080), Some(2126)));
 }
 
 #[test]
+#[ignore = "needs other projects' replies in SIDELIGHT_PUBLIC_DATA"]
 fn v1_replies_give_requests_limits_and_parents() {
-    let Some(empty) = reply("dcos-telegraf/get_containers-empty") else { return };
+    let empty = reply("dcos-telegraf/get_containers-empty");
     assert_eq!(parse_containers(&empty), Ok(Vec::new()));
-    let containers =
-        parse_containers(&reply("dcos-telegraf/get_containers-blkio_throttling").unwrap()).unwrap();
+    let containers = parse_containers(&reply("dcos-telegraf/get_containers-blkio_throttling")).unwrap();
     let statistics = containers[0].statistics;
     assert_eq!((statistics.request.cpus, statistics.limits.cpus), (Some(4.25), Some(8.25)));
     assert_eq!((statistics.time_ms, statistics.io_read_bytes), (Some(1_388_534_400_000), None));
 
-    let task = parse_tasks(&reply("dcos-telegraf/get_state-nested").unwrap()).unwrap().remove(0);
+    let task = parse_tasks(&reply("dcos-telegraf/get_state-nested")).unwrap().remove(0);
     let container = task.container().unwrap();
     assert_eq!((&container.value[..], &container.ancestors[..]), ("abc123", &["xyz123".to_owned()][..]));
     assert_eq!(

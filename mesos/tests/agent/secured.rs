@@ -43,23 +43,24 @@ async fn a_renewed_file_is_used_at_once_and_a_broken_one_changes_nothing() {
 }
 
 #[tokio::test]
+#[ignore = "needs the openssl program"]
 async fn mesos_default_ciphers_are_explained_and_the_remedy_works() {
     let dir = tempfile::tempdir().unwrap();
-    let Some(mut credentials) = issue(dir.path()).await else { return };
-    let message = ask(dir.path(), &["-cipher", DEFAULT_CIPHERS], &credentials).await.unwrap_err();
+    let mut credentials = issue_certificates(dir.path()).await;
+    let message = request(dir.path(), &["-cipher", DEFAULT_CIPHERS], &credentials).await.unwrap_err();
     let remedy =
         message.split(' ').find_map(|word| word.strip_prefix("LIBPROCESS_SSL_CIPHERS=")).expect(&message);
-    assert_eq!(ask(dir.path(), &["-cipher", remedy], &credentials).await, Ok(()));
+    assert_eq!(request(dir.path(), &["-cipher", remedy], &credentials).await, Ok(()));
 
-    let stranger = ask(dir.path(), &["-cipher", remedy], &Credentials::default()).await.unwrap_err();
-    assert!(stranger.contains("give --agent-ca"), "{stranger}");
+    let untrusted = request(dir.path(), &["-cipher", remedy], &Credentials::default()).await.unwrap_err();
+    assert!(untrusted.contains("give --agent-ca"), "{untrusted}");
 
     let mutual = ["-cipher", remedy, "-Verify", "1", "-verify_return_error", "-CAfile", "ca.pem"];
-    let unproven = ask(dir.path(), &mutual, &credentials).await.unwrap_err();
-    assert!(unproven.contains("--agent-cert"), "{unproven}");
+    let anonymous = request(dir.path(), &mutual, &credentials).await.unwrap_err();
+    assert!(anonymous.contains("--agent-cert"), "{anonymous}");
     credentials.cert_file = Some(dir.path().join("cert.pem"));
     credentials.key_file = Some(dir.path().join("key.pem"));
-    assert_eq!(ask(dir.path(), &mutual, &credentials).await, Ok(()));
+    assert_eq!(request(dir.path(), &mutual, &credentials).await, Ok(()));
 
     fs::write(dir.path().join("key.pem"), KeyPair::generate().unwrap().serialize_pem()).unwrap();
     let mismatch = Client::new(LIMITS, credentials).unwrap_err().to_string();
@@ -67,12 +68,10 @@ async fn mesos_default_ciphers_are_explained_and_the_remedy_works() {
 }
 
 /// Writes `ca.pem`, and `cert.pem` with `key.pem`. Mesos's default ciphers need an RSA key.
-async fn issue(dir: &Path) -> Option<Credentials> {
-    let Ok(made) = Command::new("openssl").args(["genpkey", "-algorithm", "RSA"]).output().await else {
-        println!("skipped: there is no openssl");
-        return None;
-    };
-    let key = KeyPair::from_pem(str::from_utf8(&made.stdout).unwrap()).unwrap();
+async fn issue_certificates(dir: &Path) -> Credentials {
+    let output =
+        Command::new("openssl").args(["genpkey", "-algorithm", "RSA"]).output().await.expect("openssl");
+    let key = KeyPair::from_pem(str::from_utf8(&output.stdout).unwrap()).unwrap();
     let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.distinguished_name.push(rcgen::DnType::CommonName, "authority");
@@ -85,11 +84,11 @@ async fn issue(dir: &Path) -> Option<Credentials> {
     }
     let mut credentials = Credentials::default();
     credentials.ca_file = Some(dir.join("ca.pem"));
-    Some(credentials)
+    credentials
 }
 
 /// Makes one request to OpenSSL's server, which like Mesos by default speaks only TLS 1.2.
-async fn ask(dir: &Path, flags: &[&str], credentials: &Credentials) -> Result<(), String> {
+async fn request(dir: &Path, flags: &[&str], credentials: &Credentials) -> Result<(), String> {
     let mut server = Command::new("openssl");
     server
         .args("s_server -accept 127.0.0.1:0 -tls1_2 -www -cert cert.pem -key key.pem".split(' '))

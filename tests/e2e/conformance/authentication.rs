@@ -19,8 +19,9 @@ pub(super) fn write_login(path: &Path, secret: &str) -> String {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn all_works_once_the_credentials_are_right_and_no_secret_is_shown() {
-    let Some(host) = Host::claim().await else { return };
+    let host = Host::claim().await;
     let files = host.new_directory("credentials");
     let accepted = write_login(&files.join("accepted"), PASSWORD);
     let ours = write_login(&files.join("ours"), "out-of-date");
@@ -71,8 +72,9 @@ async fn all_works_once_the_credentials_are_right_and_no_secret_is_shown() {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn with_the_read_only_realm_alone_a_run_is_measured_and_what_is_missing_is_said() {
-    let Some(host) = Host::claim().await else { return };
+    let host = Host::claim().await;
     let accepted = write_login(&host.new_directory("credentials").join("accepted"), PASSWORD);
     let master = Master::start(&host, &["--registry=in_memory"]).await;
     let flags = ["--authenticate_http_readwrite", &format!("--http_credentials={accepted}")];

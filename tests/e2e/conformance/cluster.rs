@@ -9,9 +9,10 @@ use super::harness::{
 };
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn the_cluster_matches_the_masters_summary_through_a_failover() {
-    let Some(host) = Host::claim().await else { return };
-    let Some((_zookeeper, zk)) = start_zookeeper(&host) else { return };
+    let host = Host::claim().await;
+    let (_zookeeper, zk) = start_zookeeper(&host);
     // Two masters cannot keep a replicated log when one of them dies.
     let flags =
         [&format!("--zk={zk}"), "--zk_session_timeout=4secs", "--registry=in_memory", "--cluster=trial"];
@@ -122,13 +123,13 @@ fn sorted(lines: impl Iterator<Item = Value>) -> Vec<String> {
 }
 
 /// Gives the server and its `zk://` address.
-fn start_zookeeper(host: &Host) -> Option<(Daemon, String)> {
-    let jar = Host::setting("SIDELIGHT_ZOOKEEPER", "the path of zookeeper.jar")?;
+fn start_zookeeper(host: &Host) -> (Daemon, String) {
+    let jar = sidelight_tests::required("SIDELIGHT_ZOOKEEPER");
     let (directory, port) = (host.new_directory("zookeeper"), free_port());
     let config = format!("dataDir=data\ntickTime=1000\nclientPortAddress=127.0.0.1\nclientPort={port}\n");
     fs::write(directory.join("zoo.cfg"), config).unwrap();
     let mut java = Daemon::command("java");
     java.args(["-Xmx64m", "-Dzookeeper.admin.enableServer=false", "-cp"]).arg(jar);
     java.args(["org.apache.zookeeper.server.ZooKeeperServerMain", "./zoo.cfg"]);
-    Some((Daemon::start(java, &directory), format!("zk://127.0.0.1:{port}/mesos")))
+    (Daemon::start(java, &directory), format!("zk://127.0.0.1:{port}/mesos"))
 }

@@ -19,8 +19,9 @@ const EXIT_CODE: i32 = 7;
 const POLL_SECONDS: [usize; 3] = [15, 3, 1];
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn under_cgroups_every_run_and_all_cpu_time_are_recorded() {
-    let Some(mut stack) = Stack::start(Options::default()).await else { return };
+    let mut stack = Stack::start(Options::default()).await;
     let (answer, truth) = measure(&mut stack, "cgroups", Agent::cgroup_cpu_seconds).await;
 
     let totals = answer.totals.unwrap();
@@ -37,9 +38,10 @@ async fn under_cgroups_every_run_and_all_cpu_time_are_recorded() {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn under_posix_isolation_every_run_and_all_waited_for_cpu_time_are_recorded() {
     let options = Options { isolation: Isolation::Posix, ..Options::default() };
-    let Some(mut stack) = Stack::start(options).await else { return };
+    let mut stack = Stack::start(options).await;
     let (answer, truth) = measure(&mut stack, "posix", Agent::reaped_cpu_seconds).await;
 
     // /proc rounds each of a process's four times down to a clock tick. The truth is made of two such times.

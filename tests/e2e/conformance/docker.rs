@@ -21,15 +21,15 @@ struct DockerStack {
 }
 
 impl DockerStack {
-    async fn start(isolation: Isolation) -> Option<Self> {
-        let host = Host::claim().await?;
-        let docker = Docker::claim(&host)?;
+    async fn start(isolation: Isolation) -> Self {
+        let host = Host::claim().await;
+        let docker = Docker::claim(&host);
         let master = Master::start(&host, &["--registry=in_memory"]).await;
         let flags = Docker::flags(&host);
         let agent =
             Agent::start(&host, &master.address, isolation, &flags.each_ref().map(String::as_str)).await;
         let scheduler = Scheduler::register(&master, "docker", false).await;
-        Some(Self { scheduler, agent, _master: master, docker, host })
+        Self { scheduler, agent, _master: master, docker, host }
     }
 
     /// Gives the name of the task's container once it runs.
@@ -48,8 +48,9 @@ fn burn(loops: usize) -> String {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos and Docker"]
 async fn fifty_crashing_containers_are_all_measured_and_each_has_its_own_output() {
-    let Some(mut stack) = DockerStack::start(Isolation::Posix).await else { return };
+    let mut stack = DockerStack::start(Isolation::Posix).await;
     let sidelight = Sidelight::start_as_shipped(&stack.host, &stack.agent).await;
     let ids: Vec<_> = (0..CRASHES).map(|number| format!("crash:{number}")).collect();
     // Some exit at once, and some leave much for `docker run` to copy. All clear their environment.
@@ -90,8 +91,9 @@ async fn fifty_crashing_containers_are_all_measured_and_each_has_its_own_output(
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos and Docker"]
 async fn nginx_and_redis_keep_their_cgroups_and_networks_through_a_restart_of_the_sidecar() {
-    let Some(mut stack) = DockerStack::start(Isolation::Posix).await else { return };
+    let mut stack = DockerStack::start(Isolation::Posix).await;
     let mut sidelight = Sidelight::start_as_shipped(&stack.host, &stack.agent).await;
     let nginx = Task::program("nginx", &["nginx", "-g", "daemon off;"]);
     let nginx = stack.start_service("nginx", stack.docker.task(nginx, "BRIDGE")).await;
@@ -149,8 +151,9 @@ fn limits(row: &UsageRow) -> (Option<f64>, Option<f64>) {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos and Docker"]
 async fn a_memory_kill_is_told_from_another_137_and_a_failed_launch_from_both() {
-    let Some(mut stack) = DockerStack::start(Isolation::Posix).await else { return };
+    let mut stack = DockerStack::start(Isolation::Posix).await;
     let sidelight = Sidelight::start_as_shipped(&stack.host, &stack.agent).await;
     let greedy = Task::shell("greedy", "x=x; while :; do x=$x$x; done").resources(0.5, 64.0);
     let tasks = [
@@ -175,9 +178,10 @@ async fn a_memory_kill_is_told_from_another_137_and_a_failed_launch_from_both() 
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos and Docker"]
 async fn a_sidecar_in_the_image_measures_its_hosts_tasks_under_both_containerizers() {
-    let Some(image) = Host::setting("SIDELIGHT_IMAGE", "the name of Sidelight's image") else { return };
-    let Some(mut stack) = DockerStack::start(Isolation::Cgroups).await else { return };
+    let image = sidelight_tests::required("SIDELIGHT_IMAGE");
+    let mut stack = DockerStack::start(Isolation::Cgroups).await;
     let sidelight = Sidelight::start(&stack.host, &[]).await;
     stack.docker.run_sidecar(&image, &stack.host, &stack.agent, &sidelight.url);
     sidelight.wait_for_sidecar().await;

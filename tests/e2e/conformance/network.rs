@@ -20,8 +20,9 @@ echo '{"ip4": {"ip": "192.0.2.1/24"}}'
 "#;
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn a_container_on_a_cni_network_has_its_traffic_and_one_on_the_hosts_has_none() {
-    let Some(host) = Host::claim().await else { return };
+    let host = Host::claim().await;
     let (plugins, configs) = (host.new_directory("plugins"), host.new_directory("networks"));
     fs::write(plugins.join("link"), PLUGIN).unwrap();
     fs::set_permissions(plugins.join("link"), fs::Permissions::from_mode(0o755)).unwrap();

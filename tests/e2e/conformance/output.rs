@@ -15,8 +15,9 @@ use tokio::time::timeout;
 use super::harness::{Daemon, Options, PATIENCE, Stack, Status, Task, finish, repository_file};
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn logs_follows_a_task_from_before_its_start_to_after_its_last_status() {
-    let Some(mut stack) = Stack::start(Options::default()).await else { return };
+    let mut stack = Stack::start(Options::default()).await;
     let id = "ct:1798186000000:0:Tägliche Läufe 100%:";
     let mut follower = stack.sidelight.spawn(&["logs", "-f", id]);
     // The child prints in the second for which the executor outlives the task.
@@ -33,10 +34,9 @@ async fn logs_follows_a_task_from_before_its_start_to_after_its_last_status() {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn two_million_lines_come_through_the_logrotate_logger_unchanged() {
-    let Some(mut stack) = Stack::start(Options { logrotate: true, ..Options::default() }).await else {
-        return;
-    };
+    let mut stack = Stack::start(Options { logrotate: true, ..Options::default() }).await;
     let expected = Sha256::digest((1..=2_000_000).map(|number| format!("{number}\n")).collect::<String>());
     // By default the logger deletes the file at 10 MB, so that the sandbox never holds all 14.9 MB.
     for (id, size, options) in [
@@ -59,8 +59,9 @@ async fn two_million_lines_come_through_the_logrotate_logger_unchanged() {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn each_status_of_a_retried_task_id_reads_its_own_attempt() {
-    let Some(mut stack) = Stack::start(Options::default()).await else { return };
+    let mut stack = Stack::start(Options::default()).await;
     let mut attempts = Vec::new();
     for (text, exit_code) in [("first try", 3), ("second try", 0)] {
         stack.launch(&Task::shell("retried", &format!("printf '{text}'; exit {exit_code}"))).await;
@@ -80,8 +81,9 @@ async fn each_status_of_a_retried_task_id_reads_its_own_attempt() {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn the_status_of_a_crashed_executor_reads_its_run_without_a_container_id() {
-    let Some(mut stack) = Stack::start(Options::default()).await else { return };
+    let mut stack = Stack::start(Options::default()).await;
     for _ in 0..3 {
         stack.launch(&Task::crashing("crashed", "looper", 0.0, 1)).await;
         let container_id = stack.scheduler.wait_until_running("crashed").await.container_id().unwrap();
@@ -94,8 +96,9 @@ async fn the_status_of_a_crashed_executor_reads_its_run_without_a_container_id()
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn the_status_of_a_refused_task_is_answered_as_never_launched() {
-    let Some(mut stack) = Stack::start(Options::default()).await else { return };
+    let mut stack = Stack::start(Options::default()).await;
     stack.launch(&Task::shell("too-big", "echo never").resources(1000.0, 128.0)).await;
     let status = stack.scheduler.wait_for_end("too-big").await;
     assert_eq!(status.state(), "TASK_ERROR");
@@ -104,8 +107,9 @@ async fn the_status_of_a_refused_task_is_answered_as_never_launched() {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn the_python_scheduler_launches_each_task_from_the_output_of_the_last() {
-    let Some(stack) = Stack::start(Options::default()).await else { return };
+    let stack = Stack::start(Options::default()).await;
     let mut command = Command::from(Daemon::command("python3"));
     command.arg(repository_file("examples/python-scheduler/scheduler.py"));
     command.args(["--master", &stack.master.url, "--sidelight", &stack.sidelight.url, "--start", "5"]);

@@ -9,8 +9,9 @@ use super::harness::{
 };
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn the_units_capabilities_are_enough_for_an_ordinary_user() {
-    let Some(host) = Host::claim().await else { return };
+    let host = Host::claim().await;
     let unit = fs::read_to_string(repository_file("deploy/systemd/sidelight-sidecar.service")).unwrap();
     let granted = unit.lines().find_map(|line| line.strip_prefix("AmbientCapabilities=")).unwrap();
     let granted = granted.to_lowercase().replace("cap_", ",+").replace(' ', "");

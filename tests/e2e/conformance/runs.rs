@@ -5,8 +5,9 @@ use std::fs;
 use super::harness::{MIB, Options, Stack, Task, assert_within, eventually, finish};
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn a_kill_at_the_memory_limit_has_its_reason_and_its_peak() {
-    let Some(mut stack) = Stack::start(Options::default()).await else { return };
+    let mut stack = Stack::start(Options::default()).await;
     stack.launch(&Task::steady("greedy", 0.0, 400, 60).resources(0.5, 96.0)).await;
     let status = stack.scheduler.wait_for_end("greedy").await;
     assert_eq!(status.0["reason"], "REASON_CONTAINER_LIMITATION_MEMORY", "{}", status.0);
@@ -26,10 +27,9 @@ async fn a_kill_at_the_memory_limit_has_its_reason_and_its_peak() {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn a_run_and_its_output_go_on_through_a_restart_of_the_agent() {
-    let Some(mut stack) = Stack::start(Options { checkpoint: true, ..Options::default() }).await else {
-        return;
-    };
+    let mut stack = Stack::start(Options { checkpoint: true, ..Options::default() }).await;
     let script =
         "echo before; for step in during after; do until [ -e $step ]; do sleep 0.1; done; echo $step; done";
     stack.launch(&Task::shell("survivor", script)).await;

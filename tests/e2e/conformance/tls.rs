@@ -20,8 +20,9 @@ fn certificates(directory: &Path) -> [String; 3] {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn the_remedy_for_the_default_ciphers_works_and_then_a_task_group_is_measured_over_tls() {
-    let Some(mut host) = Host::claim().await else { return };
+    let mut host = Host::claim().await;
     let files = host.new_directory("credentials");
     let ([ca, certificate, key], login) = (certificates(&files), write_login(&files.join("login"), "secret"));
     // The harness's own scheduler and requests go without TLS, which the downgrade admits.

@@ -17,17 +17,19 @@ const SETTLING_TIME: Duration = Duration::from_secs(4);
 const LIFE_SECONDS: u32 = 300;
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn steady_tasks_match_the_web_ui_under_cgroups() {
     steady_tasks_match_the_web_ui(Isolation::Cgroups).await;
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn steady_tasks_match_the_web_ui_under_posix_isolation() {
     steady_tasks_match_the_web_ui(Isolation::Posix).await;
 }
 
 async fn steady_tasks_match_the_web_ui(isolation: Isolation) {
-    let Some(mut stack) = Stack::start(Options { isolation, ..Options::default() }).await else { return };
+    let mut stack = Stack::start(Options { isolation, ..Options::default() }).await;
     for (id, cores, megabytes) in [("light", 0.12, 20), ("heavy", 0.2, 50)] {
         stack.launch(&Task::steady(id, cores, megabytes, LIFE_SECONDS)).await;
         stack.scheduler.wait_until_running(id).await;
@@ -54,8 +56,9 @@ async fn steady_tasks_match_the_web_ui(isolation: Isolation) {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn task_groups_are_counted_once_with_shared_and_with_own_cgroups() {
-    let Some(mut stack) = Stack::start(Options::default()).await else { return };
+    let mut stack = Stack::start(Options::default()).await;
     let task = |id, cores| Task::steady(id, cores, 10, LIFE_SECONDS).resources(0.3, 128.0);
     let shared = [task("shared.a", 0.08), task("shared.b", 0.04)];
     let own = [task("own.a", 0.18).own_cgroups(), task("own.b", 0.12).own_cgroups()];
@@ -99,9 +102,10 @@ async fn task_groups_are_counted_once_with_shared_and_with_own_cgroups() {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn a_command_task_keeps_its_allocation_in_its_last_second() {
     let options = Options { sidecar_flags: &["--interval", "100ms"], ..Options::default() };
-    let Some(mut stack) = Stack::start(options).await else { return };
+    let mut stack = Stack::start(options).await;
     stack.launch(&Task::steady("brief", 0.2, 40, 3)).await;
     stack.scheduler.wait_for_end("brief").await;
 
@@ -143,9 +147,10 @@ async fn a_command_task_keeps_its_allocation_in_its_last_second() {
 }
 
 #[tokio::test]
+#[ignore = "needs Mesos"]
 async fn doctor_names_the_isolation_flag_under_posix_isolation_only() {
     for isolation in [Isolation::Posix, Isolation::Cgroups] {
-        let Some(mut stack) = Stack::start(Options { isolation, ..Options::default() }).await else { return };
+        let mut stack = Stack::start(Options { isolation, ..Options::default() }).await;
         stack.launch(&Task::shell("idle", "sleep 300")).await;
         eventually("the task to be measured", async || {
             let coverage = stack.sidelight.usage(&[]).await.coverage.unwrap();

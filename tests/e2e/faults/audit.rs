@@ -6,11 +6,11 @@ use std::time::SystemTime;
 use sidelight_proto::v1::{CpuAccuracy, GapReason, ListRunsRequest, Run};
 use sidelight_tests::{Output, assert_near, until};
 
-use crate::blind_spots::BlindSpots;
-use crate::client::Client;
-use crate::rig::ROTATING;
-use crate::witness::Witness;
-use crate::workload::{Truth, Workload};
+use crate::faults::blind_spots::BlindSpots;
+use crate::faults::client::Client;
+use crate::faults::rig::ROTATING;
+use crate::faults::witness::Witness;
+use crate::faults::workload::{Truth, Workload};
 
 /// For sums of floating-point numbers.
 pub(crate) const ROUNDING: f64 = 1e-6;
@@ -60,7 +60,14 @@ pub(crate) async fn audit(rig: &impl Audited, witnesses: impl IntoIterator<Item 
             let is_running = truth.cpu_seconds.is_none() && !truth.printed.is_empty();
             is_running || runs.get(id).is_none_or(|run| run.ended_at.is_none())
         });
-        truth.into_keys().map(|id| (runs.get(&id).cloned(), id)).collect::<Vec<_>>()
+        let describe = |(id, truth): (String, Truth)| {
+            let (agent, parent, bytes) = (truth.agent, truth.parent, truth.printed.len());
+            format!(
+                "{id} of {parent:?} on agent {agent} printed {bytes} bytes, and is stored as {:?}",
+                runs.get(&id)
+            )
+        };
+        truth.into_iter().map(describe).collect::<Vec<_>>()
     };
     until(unsettled, Vec::is_empty).await;
     let (truth, mut witnesses) = (rig.workload().truth(), Vec::from_iter(witnesses));
@@ -99,12 +106,19 @@ async fn check_runs(
         // A nested run with no counters of its own is shown its parent's history.
         let parent = truth.parent.as_ref().filter(|_| run.cpu_seconds.is_none()).map(|parent| &runs[parent]);
         check_history(parent.unwrap_or(run), history, is_history_damaged || parent.is_some());
-        check_output(id, &output, truth);
+        let mut was_heard_whole = false;
         for witness in witnesses {
             let heard = &witness.heard.lock().unwrap().outputs[id];
             check_output(id, heard, truth);
             let is_same = (&heard.bytes, &heard.gaps) == (&output.bytes, &output.gaps);
             assert!(is_same || is_damaged(&output), "{id} reads otherwise than it did");
+            if !is_damaged(heard) {
+                check_damage(id, &output, heard);
+                was_heard_whole = true;
+            }
+        }
+        if !was_heard_whole {
+            check_output(id, &output, truth);
         }
         if let Some(blind_spots) = blind_spots {
             totals.watched_runs +=
@@ -182,6 +196,23 @@ fn check_watched(run: &Run, truth: &Truth, blind_spots: &BlindSpots, delivered: 
 
 fn is_damaged(output: &Output) -> bool {
     output.gaps.iter().any(|(_, gap)| gap.reason() == GapReason::Damaged)
+}
+
+/// Outside its damage, `output` must match position for position what was `heard` before the damage.
+fn check_damage(id: &str, output: &Output, heard: &Output) {
+    let (now, before) = (positions(output), positions(heard));
+    let is_kept = |(now, before): (&_, &_)| now == before || *now == Err(GapReason::Damaged);
+    assert!(now.len() == before.len() && now.iter().zip(&before).all(is_kept), "{id}: {:?}", output.gaps);
+    assert_eq!(output.end.as_ref().unwrap().complete, output.gaps.is_empty(), "{id}");
+}
+
+/// The byte or the gap at each offset. A gap without a length takes one.
+fn positions(output: &Output) -> Vec<Result<u8, GapReason>> {
+    let mut all: Vec<_> = output.bytes.iter().copied().map(Ok).collect();
+    for (at, gap) in output.gaps.iter().rev() {
+        all.splice(*at..*at, vec![Err(gap.reason()); gap.length.unwrap_or(1) as usize]);
+    }
+    all
 }
 
 /// Every byte that was printed must be there once and in order, or lie in a gap.

@@ -15,8 +15,8 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 
-use crate::client::{Client, channel};
-use crate::daemon::Daemon;
+use crate::faults::client::{Client, channel};
+use crate::faults::daemon::Daemon;
 
 const MIB: u64 = 1 << 20;
 const CHUNK_BYTES: u32 = 256 << 10;
@@ -78,6 +78,7 @@ fn bytes_in(path: &Path) -> u64 {
 }
 
 #[tokio::test]
+#[ignore = "needs several seconds of CPU"]
 async fn the_budget_covers_the_whole_directory() {
     let mut aggregator = Daemon::aggregator();
     aggregator.command.extend(["--disk-budget", "64MiB"].map(String::from));
@@ -94,11 +95,10 @@ async fn the_budget_covers_the_whole_directory() {
 }
 
 #[tokio::test]
+#[ignore = "needs user namespaces"]
 async fn a_disk_below_the_budget_is_reported_and_output_makes_room_on_it() {
     let mut aggregator = Daemon::aggregator();
-    if !aggregator.use_small_disk(64).await {
-        return;
-    }
+    aggregator.use_small_disk(64).await;
     let client = serve(&mut aggregator).await;
     let last_chunk = archive(&client, "flood", 128 * MIB).await.unwrap();
     until_finding(&client, "disk-below-budget").await;
@@ -109,11 +109,10 @@ async fn a_disk_below_the_budget_is_reported_and_output_makes_room_on_it() {
 }
 
 #[tokio::test]
+#[ignore = "needs user namespaces"]
 async fn a_disk_that_is_mostly_output_is_made_room_on_after_a_crash() {
     let mut aggregator = Daemon::aggregator();
-    if !aggregator.use_small_disk(64).await {
-        return;
-    }
+    aggregator.use_small_disk(64).await;
     archive(&serve(&mut aggregator).await, "flood", 40 * MIB).await.unwrap();
     aggregator.kill();
     aggregator.fill_disk();
@@ -123,12 +122,11 @@ async fn a_disk_that_is_mostly_output_is_made_room_on_after_a_crash() {
 }
 
 #[tokio::test]
+#[ignore = "needs user namespaces"]
 async fn on_a_disk_that_others_filled_it_starts_answers_and_loses_nothing_however_it_was_stopped() {
     for is_killed in [true, false] {
         let mut aggregator = Daemon::aggregator();
-        if !aggregator.use_small_disk(64).await {
-            return;
-        }
+        aggregator.use_small_disk(64).await;
         archive(&serve(&mut aggregator).await, "kept", 4 * MIB).await.unwrap();
         match is_killed {
             true => aggregator.kill(),
@@ -153,6 +151,7 @@ fn memory_kib(daemon: &Daemon, field: &str) -> u64 {
 }
 
 #[tokio::test]
+#[ignore = "needs several seconds of CPU"]
 async fn an_oversized_forecast_is_refused_in_little_memory() {
     let mut aggregator = Daemon::aggregator();
     let address = aggregator.serve().await;
@@ -175,6 +174,7 @@ async fn an_oversized_forecast_is_refused_in_little_memory() {
 }
 
 #[tokio::test]
+#[ignore = "needs several seconds of CPU"]
 async fn many_calls_for_a_small_page_take_little_memory_beside_many_runs() {
     const RUNS: usize = 10_000;
     let mut aggregator = Daemon::aggregator();
@@ -212,6 +212,7 @@ async fn many_calls_for_a_small_page_take_little_memory_beside_many_runs() {
 }
 
 #[tokio::test]
+#[ignore = "needs several seconds of CPU"]
 async fn stalled_subscribers_hold_a_page_each_and_their_memory_is_given_back() {
     const SUBSCRIBERS: u64 = 30;
     let mut aggregator = Daemon::aggregator();

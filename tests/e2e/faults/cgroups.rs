@@ -14,13 +14,13 @@ pub(crate) struct Hierarchy {
 }
 
 impl Hierarchy {
-    /// Without cgroups v1 that this user can write to, it says that they are skipped.
+    /// Without cgroups v1 that this user can write to, it says so.
     pub(crate) fn create() -> Option<Self> {
         let mut hierarchy =
             Self { links: TempDir::with_prefix("sidelight-faults-").unwrap(), cgroups: Vec::new() };
         let linked = ["cpu", "cpuacct", "freezer", "memory"].iter().try_for_each(|name| hierarchy.link(name));
         if linked.is_none() {
-            println!("skipped: cgroups need root and version 1");
+            println!("both agents have posix isolation, as cgroups need root and version 1");
         }
         linked.map(|()| hierarchy)
     }

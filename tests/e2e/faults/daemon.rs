@@ -10,7 +10,7 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, kill_process_
 use sidelight_tests::until;
 use tempfile::TempDir;
 
-use crate::small_disk::SmallDisk;
+use crate::faults::small_disk::SmallDisk;
 
 pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_sidelight");
 
@@ -62,6 +62,11 @@ impl Daemon {
         Self { command, environment: &[], dir, disk: None, home, child: None, clock_ahead_seconds: None }
     }
 
+    /// Runs another build of Sidelight from its next start on.
+    pub(crate) fn use_binary(&mut self, path: &str) {
+        self.command[0] = path.to_owned();
+    }
+
     /// Another process with the same arguments, and so the same directory.
     pub(crate) fn twin(&self) -> Self {
         let mut twin = Self::new("");
@@ -74,9 +79,9 @@ impl Daemon {
         self.command.splice(..0, words.iter().map(ToString::to_string));
     }
 
-    /// Gives its directory a file system of its own from its next start on, and says whether that worked.
-    pub(crate) async fn use_small_disk(&mut self, mib: u64) -> bool {
-        let Some(disk) = SmallDisk::mount(&self.dir, mib).await else { return false };
+    /// Gives its directory a file system of its own from its next start on.
+    pub(crate) async fn use_small_disk(&mut self, mib: u64) {
+        let disk = SmallDisk::mount(&self.dir, mib).await;
         match self.command.iter().position(|word| word == "--state-dir") {
             // From inside the disk's user namespace, a sidecar could not read its tasks' environments.
             Some(place) => self.command[place + 1] = disk.path.display().to_string(),
@@ -84,7 +89,6 @@ impl Daemon {
             None => self.wrap(&disk.entrance().split(' ').collect::<Vec<_>>()),
         }
         self.disk = Some(disk);
-        true
     }
 
     pub(crate) fn fill_disk(&self) {

@@ -10,11 +10,11 @@ use sidelight_tests::{soon, until};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use crate::audit::{assert_all_in_history, audit, measured_service, settle_service};
-use crate::client::channel;
-use crate::daemon::Daemon;
-use crate::rig::{PLAIN, Rig};
-use crate::witness::Witness;
+use crate::faults::audit::{assert_all_in_history, audit, measured_service, settle_service};
+use crate::faults::client::channel;
+use crate::faults::daemon::Daemon;
+use crate::faults::rig::{PLAIN, Rig};
+use crate::faults::witness::Witness;
 
 /// Logs each write and sync of the database's log when it returns. Syncs are held up, so that an
 /// acknowledgement which did not wait for one would overtake it.
@@ -26,11 +26,10 @@ pub(crate) fn works(words: &[&str]) -> bool {
 }
 
 #[tokio::test]
+#[ignore = "needs strace"]
 async fn an_acknowledgement_follows_the_sync_of_its_data() {
     let strace: Vec<_> = STRACE.split_whitespace().collect();
-    if !works(&[&strace[..], &["true"]].concat()) {
-        return println!("skipped: strace is missing, or may not trace");
-    }
+    assert!(works(&[&strace[..], &["true"]].concat()), "strace is missing, or may not trace");
     let mut aggregator = Daemon::aggregator();
     let (trace, log) = (aggregator.path("trace"), aggregator.dir.join("sidelight.db-wal"));
     aggregator.wrap(&[&strace[..], &["-o", trace.to_str().unwrap(), "-P", log.to_str().unwrap()]].concat());
@@ -92,11 +91,10 @@ async fn an_acknowledgement_follows_the_sync_of_its_data() {
 }
 
 #[tokio::test]
+#[ignore = "needs user namespaces"]
 async fn a_full_file_system_is_named_and_costs_nothing() {
     let mut aggregator = Daemon::aggregator();
-    if !aggregator.use_small_disk(16).await {
-        return;
-    }
+    aggregator.use_small_disk(16).await;
     let mut rig = Rig::start_with(1, aggregator).await;
     let (mut witness, service) = (Witness::start(&rig), measured_service(&rig, PLAIN).await);
 

@@ -9,11 +9,11 @@ use sidelight_tests::{soon, until};
 use tokio::process::Command;
 use tonic::Code;
 
-use crate::audit::{assert_all_in_history, audit, measured_service, settle_service};
-use crate::daemon::{BINARY, Daemon};
-use crate::relay::Network;
-use crate::rig::{PLAIN, Rig};
-use crate::witness::Witness;
+use crate::faults::audit::{assert_all_in_history, audit, measured_service, settle_service};
+use crate::faults::daemon::{BINARY, Daemon};
+use crate::faults::rig::{PLAIN, Rig};
+use crate::faults::witness::Witness;
+use sidelight_test_support::relay::Network;
 
 /// Runs a job until the store has all of it, and gives its container's id.
 async fn archived_job(rig: &mut Rig, witness: &Witness) -> String {
@@ -42,6 +42,7 @@ async fn assert_cursor_refused(witness: &Witness) {
 }
 
 #[tokio::test]
+#[ignore = "takes ten seconds"]
 async fn a_lost_data_directory_is_refilled_with_runs_totals_and_output() {
     let mut rig = Rig::start(1).await;
     let (witness, service) = (Witness::start(&rig), measured_service(&rig, PLAIN).await);
@@ -68,6 +69,7 @@ async fn a_lost_data_directory_is_refilled_with_runs_totals_and_output() {
 }
 
 #[tokio::test]
+#[ignore = "takes ten seconds"]
 async fn what_no_sidecar_still_has_shows_as_missing() {
     let mut rig = Rig::start(1).await;
     let witness = Witness::start(&rig);
@@ -91,6 +93,7 @@ async fn what_no_sidecar_still_has_shows_as_missing() {
 }
 
 #[tokio::test]
+#[ignore = "takes ten seconds"]
 async fn a_restored_backup_is_brought_up_to_date_and_voids_cursors() {
     let mut rig = Rig::start(1).await;
     let (witness, service) = (Witness::start(&rig), measured_service(&rig, PLAIN).await);

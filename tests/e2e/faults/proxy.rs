@@ -7,10 +7,10 @@ use sidelight_tests::{Gate, soon, until};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStdout, Command};
 
-use crate::client::Client;
-use crate::daemon::{BINARY, Daemon};
-use crate::nginx::Nginx;
-use crate::rig::{PLAIN, Rig};
+use crate::faults::client::Client;
+use crate::faults::daemon::{BINARY, Daemon};
+use crate::faults::nginx::Nginx;
+use crate::faults::rig::{PLAIN, Rig};
 
 const FOLLOW: &str = "/v1/output?task=t&follow=true";
 /// Curl's exit code for a body that stops before its end.

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use sidelight_demo::{AgentConfig, Cluster, Config, Rotation};
 use tokio::sync::watch;
 
-use crate::audit::Audited;
-use crate::blind_spots::BlindSpots;
-use crate::client::Client;
-use crate::daemon::{Daemon, faketime};
-use crate::relay::{Network, Relay};
-use crate::workload::Workload;
+use crate::faults::audit::Audited;
+use crate::faults::blind_spots::BlindSpots;
+use crate::faults::client::Client;
+use crate::faults::daemon::{Daemon, faketime};
+use crate::faults::workload::Workload;
+use sidelight_test_support::relay::{Network, Relay};
 
 /// The agent whose output is not rotated, so that it may never have a gap.
 pub(crate) const PLAIN: usize = 0;

@@ -7,14 +7,14 @@ use sidelight_demo::{Cluster, Restart};
 use sidelight_tests::until;
 use tokio::time::{Instant, sleep};
 
-use crate::audit::{assert_all_in_history, audit, measured_service, settle_service};
-use crate::cgroups::Hierarchy;
-use crate::daemon::{Daemon, faketime};
-use crate::damage::{damage_a_file, lose_unsynced_end};
-use crate::plan;
-use crate::relay::{Network, Relay};
-use crate::rig::{Host, PLAIN, ROTATING, Rig, cluster_config};
-use crate::witness::Witness;
+use crate::faults::audit::{assert_all_in_history, audit, measured_service, settle_service};
+use crate::faults::cgroups::Hierarchy;
+use crate::faults::daemon::{Daemon, faketime};
+use crate::faults::damage::{damage_a_file, lose_unsynced_end};
+use crate::faults::plan;
+use crate::faults::rig::{Host, PLAIN, ROTATING, Rig, cluster_config};
+use crate::faults::witness::Witness;
+use sidelight_test_support::relay::{Network, Relay};
 
 /// A fault is worth more on an open connection, so a round waits this long for the sidecars' streams.
 const CONNECT_WAIT: Duration = Duration::from_millis(1500);
@@ -86,18 +86,10 @@ impl Fault {
     }
 }
 
-fn kinds(has_small_disks: bool) -> Vec<Fault> {
-    let mut kinds = FAULTS.to_vec();
-    kinds.extend(DISK_FAULTS.into_iter().filter(|_| has_small_disks));
-    match faketime() {
-        Some(_) => kinds.extend(CLOCK_FAULTS),
-        None => println!("skipped: clock steps and the hour's outage need Debian's libfaketime"),
-    }
-    kinds
-}
-
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "takes a minute, and needs libfaketime and user namespaces"]
 async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
+    assert!(faketime().is_some(), "this test needs Debian's libfaketime");
     let seed = plan::seed();
     let mut rng = Rng::with_seed(seed);
     let (hierarchy, mut config) = (Hierarchy::create(), cluster_config(2));
@@ -105,11 +97,12 @@ async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
     config.agents[with_cgroups].cgroups_hierarchy = hierarchy.as_ref().map(|it| it.path().to_owned());
     let mut rig = Rig::beside(Cluster::start(config).await.unwrap().into(), Daemon::aggregator()).await;
     rig.workload.agent_with_cgroups = hierarchy.as_ref().map(|_| with_cgroups);
-    let mut has_small_disks = rig.aggregator.use_small_disk(128).await;
+    rig.aggregator.use_small_disk(128).await;
     for host in &mut rig.hosts {
-        has_small_disks &= host.sidecar.use_small_disk(16).await;
+        host.sidecar.use_small_disk(16).await;
     }
-    let (plan, mut rig) = (plan::shuffled(kinds(has_small_disks), &mut rng), rig.connect().await);
+    let (plan, mut rig) =
+        (plan::shuffled([&FAULTS[..], &DISK_FAULTS, &CLOCK_FAULTS].concat(), &mut rng), rig.connect().await);
     let mut witness = Witness::start(&rig);
     let service = measured_service(&rig, PLAIN).await;
 

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 
 use sidelight_tests::until;
 
-use crate::disk::works;
+use crate::faults::disk::works;
 
 /// A tmpfs in a namespace that outlasts a daemon's restarts. It ends when its holder's stdin closes.
 pub(crate) struct SmallDisk {
@@ -18,20 +18,16 @@ pub(crate) struct SmallDisk {
 }
 
 impl SmallDisk {
-    /// If the kernel refuses, it says that what needs the disk is skipped.
-    pub(crate) async fn mount(at: &Path, mib: u64) -> Option<Self> {
+    pub(crate) async fn mount(at: &Path, mib: u64) -> Self {
         let mount =
             r#"mkdir -p "$0" && mount -t tmpfs -o "size=$1m" none "$0" && touch "$0/mounted" && exec cat"#;
         let (dir, size) = (at.to_str().unwrap(), mib.to_string());
         let words = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, dir, &size];
-        if !works(&words) {
-            println!("skipped: a tmpfs cannot be mounted in a user namespace");
-            return None;
-        }
+        assert!(works(&words), "a tmpfs cannot be mounted in a user namespace");
         let holder = Command::new(words[0]).args(&words[1..]).stdin(Stdio::piped()).spawn().unwrap();
         let disk = Self { path: format!("/proc/{}/root{dir}", holder.id()).into(), holder, mib };
         until(async || fs::remove_file(disk.path.join("mounted")), Result::is_ok).await.unwrap();
-        Some(disk)
+        disk
     }
 
     /// The start of a command that sees it.

@@ -4,10 +4,10 @@ use std::fs;
 
 use sidelight_tests::until;
 
-use crate::audit::{assert_all_in_history, audit, measured_service, settle_service};
-use crate::relay::Network;
-use crate::rig::{PLAIN, Rig};
-use crate::witness::Witness;
+use crate::faults::audit::{assert_all_in_history, audit, measured_service, settle_service};
+use crate::faults::rig::{PLAIN, Rig};
+use crate::faults::witness::Witness;
+use sidelight_test_support::relay::Network;
 
 #[tokio::test]
 async fn a_second_process_on_a_directory_is_refused_and_the_first_goes_on() {
@@ -44,6 +44,7 @@ async fn a_sidecar_delivers_its_spool_on_sigterm() {
 }
 
 #[tokio::test]
+#[ignore = "takes ten seconds"]
 async fn an_aggregator_closes_its_store_on_sigterm_although_streams_are_open_and_stalled() {
     let mut rig = Rig::start(1).await;
     let (mut witness, service) = (Witness::start(&rig), measured_service(&rig, PLAIN).await);

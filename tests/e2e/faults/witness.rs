@@ -15,8 +15,8 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Endpoint;
 use tonic::{Code, Status};
 
-use crate::client::Client;
-use crate::rig::Rig;
+use crate::faults::client::Client;
+use crate::faults::rig::Rig;
 
 /// A subscriber with somewhere else to go pings after so much silence, and waits as long for the answer.
 const PATIENCE: Duration = Duration::from_secs(3);

@@ -1,4 +1,4 @@
-//! The thread that owns every stream and gives each its turns.
+//! The thread that owns every stream and gives each its time slices.
 
 mod runs;
 
@@ -8,31 +8,33 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use runs::{MAX_REMEMBERED, MAX_WAITING, Run};
 use sidelight_proto::ingest::v1::sandbox_reply::Result as Answer;
-use sidelight_proto::ingest::v1::{OpenedStream, OutputWelcome};
+
 use sidelight_proto::v1::Finding;
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::watch;
 use tonic::Code;
 use zstd::zstd_safe::CParameter;
 
 use super::backlog::Backlog;
 use super::config::OutputConfig;
 use super::findings::{self, Findings, Subject};
+use super::message::Message;
 use super::on_demand::refuse;
-use super::outbox::{Outbox, Uplink};
+use super::outbox::Outbox;
 use super::schedule::{Key, Lane, Schedule};
-use super::stream::{Outcome, Phase, Stream, Tools};
-use crate::file_events::FileEvents;
+use super::stream::{Phase, SLICE_TIME, SharedState, SliceOutcome, Stream};
+use super::waker::Waker;
+use crate::file_events::{FileEvents, Watch};
 use crate::handoff::RunNotice;
+use crate::limits::descriptor_limit;
 
 const ZSTD_LEVEL: i32 = 1;
 /// Longer matches from a smaller table pack logs about as well, and sooner.
 const ZSTD_TUNING: [CParameter; 2] = [CParameter::MinMatch(7), CParameter::HashLog(12)];
 
-/// A batch that is not full is sent after this much work, and the mailbox is looked at.
-const ROUND_TIME: Duration = Duration::from_millis(2);
-const MESSAGES_PER_ROUND: usize = 256;
+/// A batch that is not full is sent after this much work, and the mailbox is read.
+const MAX_WORK_TIME: Duration = Duration::from_millis(2);
+const MAX_MESSAGES_AT_ONCE: usize = 256;
 
 /// While the aggregator is away, deleted files are closed this often.
 pub(super) const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
@@ -41,54 +43,75 @@ const SWEEP: Key = 0;
 /// Requests to flush that may wait for one stream.
 const MAX_FLUSHES: usize = 1024;
 
-pub(super) enum Message {
-    Notice { notice: Box<RunNotice>, work_dir: PathBuf, _permit: OwnedSemaphorePermit },
-    Connected { uplink: Uplink, welcome: OutputWelcome, work_dir: PathBuf },
-    Disconnected { trouble: Option<String> },
-    Opened(Vec<OpenedStream>),
-    Committed(u64),
-    Flush { request_id: u64, container_id: String, file: String },
-    Wake(Key),
-    Stop,
+/// The most finished runs that may wait to be followed, at about 500 bytes each.
+const MAX_WAITING: usize = 20_000;
+
+/// Runs that are done with, yet would be offered again to a new store.
+const MAX_RETAINED: usize = 4096;
+
+struct TailedRun {
+    notice: RunNotice,
+    is_backlog: bool,
+    streams: Vec<Key>,
+    /// It lasts until the sandbox has been searched once after the run's end.
+    search: Option<Search>,
+}
+
+impl TailedRun {
+    fn is_over(&self) -> bool {
+        self.notice.record.end.is_some()
+    }
+
+    /// The keys of its streams and of its search.
+    fn keys(&self) -> Vec<Key> {
+        self.streams.iter().copied().chain(self.search.as_ref().map(|search| search.key)).collect()
+    }
+}
+
+struct Search {
+    key: Key,
+    waker: Arc<Waker>,
+    watches: Vec<Watch>,
+    not_before: Instant,
 }
 
 /// What is done once a batch is committed.
-enum Promise {
+enum AfterCommit {
     Close(Key),
     Flushed { request_id: u64, offset: u64 },
 }
 
 pub(super) struct Tailer {
     config: Arc<OutputConfig>,
-    tools: Tools,
+    pub(super) shared: SharedState,
     mailbox: mpsc::Sender<Message>,
     findings: Findings,
     work_dir: PathBuf,
-    schedule: Schedule,
+    pub(super) schedule: Schedule,
     last_key: Key,
 
-    /// By container id.
-    runs: HashMap<String, Run>,
+    /// The key is the container id.
+    runs: HashMap<String, TailedRun>,
     /// How many of them are over.
     ended_runs: usize,
-    /// Finished runs whose turn has not come.
+    /// Finished runs that are not followed yet.
     waiting: Backlog,
     /// Runs that are done with, kept for a store that is new.
-    remembered: Backlog,
+    retained: Backlog,
     streams: HashMap<Key, Stream>,
     /// The run of each search.
     searches: HashMap<Key, String>,
     /// Streams that hold a file open.
-    holding: HashSet<Key>,
+    with_open_file: HashSet<Key>,
     max_open_files: usize,
 
     store_id: Option<String>,
-    /// `None` while there is no connection.
+    /// This is `None` while there is no connection.
     outbox: Option<Outbox>,
     /// Streams that the store has yet to be asked about.
     unoffered: VecDeque<Key>,
-    /// With their sequence numbers, in order.
-    promises: VecDeque<(u64, Promise)>,
+    /// Each has its batch's sequence number, and they are in that order.
+    after_commit: VecDeque<(u64, AfterCommit)>,
 }
 
 impl Tailer {
@@ -100,9 +123,16 @@ impl Tailer {
     ) -> io::Result<Self> {
         let mut compressor = zstd::bulk::Compressor::new(ZSTD_LEVEL)?;
         ZSTD_TUNING.into_iter().try_for_each(|parameter| compressor.set_parameter(parameter))?;
+        let quiet_period = config.quiet_period;
         Ok(Self {
-            tools: Tools { events, compressor, quiet_period: config.quiet_period, watch_trouble: None },
-            max_open_files: config.open_files_within(crate::descriptor_limit()),
+            shared: SharedState {
+                events,
+                compressor,
+                quiet_period,
+                slice_time: SLICE_TIME,
+                watch_error: None,
+            },
+            max_open_files: config.open_files_within(descriptor_limit()),
             config,
             mailbox,
             findings: Findings::new(findings),
@@ -112,14 +142,14 @@ impl Tailer {
             runs: HashMap::new(),
             ended_runs: 0,
             waiting: Backlog::new(MAX_WAITING),
-            remembered: Backlog::new(MAX_REMEMBERED),
+            retained: Backlog::new(MAX_RETAINED),
             streams: HashMap::new(),
             searches: HashMap::new(),
-            holding: HashSet::new(),
+            with_open_file: HashSet::new(),
             store_id: None,
             outbox: None,
             unoffered: VecDeque::new(),
-            promises: VecDeque::new(),
+            after_commit: VecDeque::new(),
         })
     }
 
@@ -131,7 +161,7 @@ impl Tailer {
                 Some(due) => messages.recv_timeout(due.saturating_duration_since(Instant::now())).ok(),
                 None => messages.recv().ok(),
             };
-            for message in first.into_iter().chain(messages.try_iter()).take(MESSAGES_PER_ROUND) {
+            for message in first.into_iter().chain(messages.try_iter()).take(MAX_MESSAGES_AT_ONCE) {
                 if matches!(message, Message::Stop) {
                     return;
                 }
@@ -144,7 +174,7 @@ impl Tailer {
         match message {
             Message::Notice { notice, work_dir, .. } => {
                 self.work_dir = work_dir;
-                self.notice(*notice, now);
+                self.handle_notice(*notice, now);
             }
             Message::Connected { uplink, welcome, work_dir } => {
                 self.work_dir = work_dir;
@@ -152,7 +182,7 @@ impl Tailer {
                 self.schedule.set_timer(SWEEP, None);
                 self.welcome(welcome, now);
             }
-            Message::Disconnected { trouble } => self.disconnect(trouble, now),
+            Message::Disconnected { error } => self.disconnect(error, now),
             Message::Opened(streams) => streams.iter().for_each(|opened| self.opened(opened)),
             Message::Committed(sequence) => {
                 self.outbox.iter_mut().for_each(|outbox| outbox.acknowledge(sequence, now));
@@ -164,7 +194,7 @@ impl Tailer {
         }
     }
 
-    /// Does one round of work, and says whether there was any.
+    /// Works for a moment, and returns whether there was anything to do.
     pub(super) fn work(&mut self, now: Instant) -> bool {
         while let Some(key) = self.schedule.pop_due(now) {
             if key == SWEEP { self.sweep(now) } else { self.wake(key) }
@@ -177,17 +207,17 @@ impl Tailer {
             if self.searches.contains_key(&key) {
                 self.search(key, now)
             } else {
-                self.take_turn(key, now)
+                self.run_slice(key, now)
             }
-            if started.elapsed() > ROUND_TIME || self.outbox.as_ref().is_some_and(Outbox::batch_is_full) {
+            if started.elapsed() > MAX_WORK_TIME || self.outbox.as_ref().is_some_and(Outbox::batch_is_full) {
                 break;
             }
         }
         self.outbox.iter_mut().for_each(|outbox| outbox.send_batch(now));
-        worked |= self.keep_promises();
+        worked |= self.run_after_commit();
         worked |= self.admit(now);
         self.offer();
-        self.findings.set(Subject::Watches, self.tools.watch_trouble.as_deref().map(findings::polling));
+        self.findings.set(Subject::Watches, self.shared.watch_error.as_ref().map(findings::polling));
         worked
     }
 
@@ -203,50 +233,50 @@ impl Tailer {
         }
     }
 
-    fn take_turn(&mut self, key: Key, now: Instant) {
+    fn run_slice(&mut self, key: Key, now: Instant) {
         let (Some(stream), Some(outbox)) = (self.streams.get_mut(&key), &mut self.outbox) else { return };
         if !matches!(stream.phase, Phase::Open { .. }) {
             return;
         }
         let before = stream.follower.checkpoint().offset;
-        let outcome = stream.take_turn(&mut self.tools, outbox, now);
+        let outcome = stream.run_slice(&mut self.shared, outbox, now);
         let (offset, sequence) = (stream.follower.checkpoint().offset, outbox.covering_sequence());
-        let drained = matches!(outcome, Outcome::Drained(_) | Outcome::Ended);
+        let drained = matches!(outcome, SliceOutcome::Drained(_) | SliceOutcome::Ended);
 
         let flushed =
             stream.flushes.extract_if(.., |(_, target)| drained || target.is_some_and(|at| offset >= at));
-        self.promises
-            .extend(flushed.map(|(request_id, _)| (sequence, Promise::Flushed { request_id, offset })));
+        self.after_commit
+            .extend(flushed.map(|(request_id, _)| (sequence, AfterCommit::Flushed { request_id, offset })));
         self.findings.set(Subject::File(key), findings::of_stream(stream));
 
-        self.holding.remove(&key);
-        let over_limit = self.holding.len() >= self.max_open_files;
+        self.with_open_file.remove(&key);
+        let over_limit = self.with_open_file.len() >= self.max_open_files;
         if over_limit && (drained || (offset > before && stream.follower.is_cheap_to_reopen())) {
-            stream.let_go();
+            stream.release();
         }
-        self.holding.extend(stream.follower.holds_a_file().then_some(key));
+        self.with_open_file.extend(stream.follower.has_open_file().then_some(key));
 
         match outcome {
-            Outcome::Busy => self.enqueue(key, Lane::Busy),
-            Outcome::Paused(until) => self.schedule.set_timer(key, Some(until)),
-            Outcome::Drained(due) => self.schedule.set_timer(key, due),
-            Outcome::Ended => {
+            SliceOutcome::Busy => self.enqueue(key, Lane::Busy),
+            SliceOutcome::Paused(until) => self.schedule.set_timer(key, Some(until)),
+            SliceOutcome::Drained(due) => self.schedule.set_timer(key, due),
+            SliceOutcome::Ended => {
                 stream.phase = Phase::Ending;
-                self.promises.push_back((sequence, Promise::Close(key)));
+                self.after_commit.push_back((sequence, AfterCommit::Close(key)));
             }
         }
     }
 
-    fn keep_promises(&mut self) -> bool {
+    fn run_after_commit(&mut self) -> bool {
         let mut kept = false;
         while let Some(outbox) = &self.outbox
-            && let Some((_, promise)) =
-                self.promises.pop_front_if(|(sequence, _)| outbox.is_committed(*sequence))
+            && let Some((_, action)) =
+                self.after_commit.pop_front_if(|(sequence, _)| outbox.is_committed(*sequence))
         {
             kept = true;
-            match promise {
-                Promise::Close(key) => self.close(key),
-                Promise::Flushed { request_id, offset } => {
+            match action {
+                AfterCommit::Close(key) => self.close(key),
+                AfterCommit::Flushed { request_id, offset } => {
                     outbox.uplink.reply(request_id, Answer::Flushed(offset), None)
                 }
             }
@@ -262,12 +292,13 @@ impl Tailer {
                 refuse(Code::ResourceExhausted, "too many calls are waiting for this file; try again")
             }
             Some((_, stream)) if stream.phase == Phase::Ending => {
-                let flushed = Promise::Flushed { request_id, offset: stream.follower.checkpoint().offset };
-                return self.promises.push_back((outbox.covering_sequence(), flushed));
+                let flushed =
+                    AfterCommit::Flushed { request_id, offset: stream.follower.checkpoint().offset };
+                return self.after_commit.push_back((outbox.covering_sequence(), flushed));
             }
             Some((key, stream)) if stream.phase != Phase::Closed => {
                 let target =
-                    (stream.phase != Phase::Unopened).then(|| stream.follower.reach().ok()).flatten();
+                    (stream.phase != Phase::Unopened).then(|| stream.follower.estimated_end().ok()).flatten();
                 stream.flushes.push((request_id, target));
                 return self.wake(key);
             }
@@ -276,12 +307,12 @@ impl Tailer {
         outbox.uplink.reply(request_id, refusal, None);
     }
 
-    fn disconnect(&mut self, trouble: Option<String>, now: Instant) {
-        self.findings.set(Subject::Link, trouble.map(findings::link_fails));
+    fn disconnect(&mut self, error: Option<String>, now: Instant) {
+        self.findings.set(Subject::Link, error.map(findings::link_failed));
         if self.outbox.take().is_none() {
             return;
         }
-        self.promises.clear();
+        self.after_commit.clear();
         for stream in self.streams.values_mut() {
             stream.phase = Phase::Unopened;
             stream.flushes.clear();
@@ -291,17 +322,12 @@ impl Tailer {
 
     fn sweep(&mut self, now: Instant) {
         for (key, stream) in &mut self.streams {
-            if stream.follower.holds_a_deleted_file() {
-                stream.let_go();
-                self.holding.remove(key);
+            if stream.follower.has_deleted_file() {
+                stream.release();
+                self.with_open_file.remove(key);
             }
         }
         self.schedule.set_timer(SWEEP, Some(now + SWEEP_INTERVAL));
-    }
-
-    #[cfg(test)]
-    pub(super) fn next_timer(&self) -> Option<Instant> {
-        self.schedule.next_timer()
     }
 }
 

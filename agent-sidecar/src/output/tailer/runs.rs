@@ -9,86 +9,59 @@ use sidelight_proto::ingest::v1::{
 };
 use sidelight_proto::time::now_ms;
 
-use super::{Tailer, not_followed};
-use crate::file_events::Watch;
+use super::{MAX_WAITING, Search, TailedRun, Tailer, not_followed};
 use crate::handoff::RunNotice;
 use crate::output::backlog::ended_at_ms;
 use crate::output::config::STANDARD_FILES;
 use crate::output::findings::{self, Subject};
-use crate::output::sandbox::{self, Place};
 use crate::output::schedule::Key;
 use crate::output::search::{self, MAX_FILES};
 use crate::output::stream::{POLL_INTERVAL, Phase, Stream};
 use crate::output::waker::Waker;
-
-/// Finished runs that may wait for their turn, at about 500 bytes each.
-pub(super) const MAX_WAITING: usize = 20_000;
-
-/// Runs that are done with, yet would be offered again to a new store.
-pub(super) const MAX_REMEMBERED: usize = 4096;
+use crate::sandbox::{self, SandboxFile};
 
 /// A run that ended within this time may have someone waiting, and is served like a live one.
 const RECENT_MS: i64 = 60_000;
 
 /// Waiting runs are taken up while fewer finished runs than this are being followed.
-const RECENT_AT_ONCE: usize = 2048;
-const BACKLOG_AT_ONCE: usize = 128;
+const MAX_RECENT_RUNS: usize = 2048;
+const MAX_BACKLOG_RUNS: usize = 128;
 
 const MAX_STREAMS_PER_OFFER: usize = 1000;
 const MAX_OFFERED_TASKS: usize = 100;
 const FULL_OFFER_BYTES: usize = 1 << 20;
 
 /// A sandbox is searched for archived files this often at most.
-const SEARCH_REST: Duration = Duration::from_millis(100);
-
-pub(super) struct Run {
-    notice: RunNotice,
-    pub(super) is_backlog: bool,
-    streams: Vec<Key>,
-    /// Lasts until the sandbox has been searched once after the run's end.
-    search: Option<Search>,
-}
-
-impl Run {
-    fn is_over(&self) -> bool {
-        self.notice.record.end.is_some()
-    }
-}
-
-struct Search {
-    key: Key,
-    waker: Arc<Waker>,
-    watches: Vec<Watch>,
-    resting_until: Instant,
-}
+const MIN_SEARCH_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Tailer {
-    pub(super) fn notice(&mut self, notice: RunNotice, now: Instant) {
+    pub(super) fn handle_notice(&mut self, notice: RunNotice, now: Instant) {
         let container_id = notice.record.container_id.clone();
-        let idle =
-            |run: &Run| self.outbox.is_none() && !run.streams.iter().any(|key| self.holding.contains(key));
+        let idle = |run: &TailedRun| {
+            self.outbox.is_none() && !run.streams.iter().any(|key| self.with_open_file.contains(key))
+        };
         if notice.record.end.is_none() || self.runs.get(&container_id).is_some_and(|run| !idle(run)) {
             return self.follow(notice, now);
         }
         self.remove(&container_id);
-        self.put_off(notice);
+        self.add_to_backlog(notice);
     }
 
-    fn put_off(&mut self, notice: RunNotice) {
+    fn add_to_backlog(&mut self, notice: RunNotice) {
         if self.waiting.push(notice).is_some_and(|dropped_end_ms| dropped_end_ms >= self.backfill_from_ms()) {
             self.findings.set(Subject::Backlog, Some(findings::backlog_overflowed(MAX_WAITING)));
         }
     }
 
     fn backfill_from_ms(&self) -> i64 {
-        now_ms().saturating_sub(self.config.backfill.as_millis().try_into().unwrap_or(i64::MAX))
+        now_ms().saturating_sub(self.config.backfill_ms())
     }
 
     /// Takes up waiting runs, newest first, and says whether there were any.
     pub(super) fn admit(&mut self, now: Instant) -> bool {
         let mut admitted = false;
         while let Some(end_ms) = self.waiting.newest_end_ms().filter(|_| self.outbox.is_some())
-            && self.ended_runs < if is_recent(end_ms) { RECENT_AT_ONCE } else { BACKLOG_AT_ONCE }
+            && self.ended_runs < if is_recent(end_ms) { MAX_RECENT_RUNS } else { MAX_BACKLOG_RUNS }
             && let Some(notice) = self.waiting.pop_newest()
         {
             self.follow(notice, now);
@@ -109,7 +82,8 @@ impl Tailer {
             let searched = !self.config.archive.is_empty() && !self.is_old(&notice.record);
             let search = searched.then(|| self.new_search(&container_id, now));
             let search_key = search.as_ref().map(|search| search.key);
-            self.runs.insert(container_id.clone(), Run { notice, is_backlog, streams: Vec::new(), search });
+            self.runs
+                .insert(container_id.clone(), TailedRun { notice, is_backlog, streams: Vec::new(), search });
             self.ended_runs += usize::from(ends);
             STANDARD_FILES.iter().for_each(|file| self.add_stream(&container_id, file, now));
             return search_key.into_iter().for_each(|key| self.wake(key));
@@ -120,13 +94,7 @@ impl Tailer {
         if ends && !was_over {
             self.ended_runs += 1;
             let record = run.notice.record.clone();
-            for key in run
-                .streams
-                .iter()
-                .copied()
-                .chain(run.search.as_ref().map(|search| search.key))
-                .collect::<Vec<_>>()
-            {
+            for key in run.keys() {
                 self.streams.entry(key).and_modify(|stream| stream.end_run(&record, now));
                 self.wake(key);
             }
@@ -146,7 +114,7 @@ impl Tailer {
     fn new_search(&mut self, container_id: &str, now: Instant) -> Search {
         let (key, waker) = self.new_waker();
         self.searches.insert(key, container_id.to_owned());
-        Search { key, waker, watches: Vec::new(), resting_until: now }
+        Search { key, waker, watches: Vec::new(), not_before: now }
     }
 
     pub(super) fn key_of(&self, container_id: &str, file: &str) -> Option<Key> {
@@ -160,8 +128,8 @@ impl Tailer {
         }
         let (key, waker) = self.new_waker();
         let Some(run) = self.runs.get_mut(container_id) else { return };
-        let place = Place::new(&self.work_dir, &run.notice.sandbox, file);
-        let mut stream = Stream::new(container_id, file, place, waker, now);
+        let location = SandboxFile::new(&self.work_dir, &run.notice.sandbox, file);
+        let mut stream = Stream::new(container_id, file, location, waker, now);
         if run.is_over() {
             stream.end_run(&run.notice.record, now);
         }
@@ -174,13 +142,13 @@ impl Tailer {
         let Some(container_id) = self.searches.get(&key).cloned() else { return };
         let Some(run) = self.runs.get_mut(&container_id) else { return };
         let Some(state) = &mut run.search else { return };
-        if now < state.resting_until {
-            return self.schedule.set_timer(key, Some(state.resting_until));
+        if now < state.not_before {
+            return self.schedule.set_timer(key, Some(state.not_before));
         }
         state.waker.rearm();
         let found =
-            search::search(&self.config, &mut self.tools, &self.work_dir, &run.notice.sandbox, &state.waker);
-        (state.watches, state.resting_until) = (found.watches, now + SEARCH_REST);
+            search::search(&self.config, &mut self.shared, &self.work_dir, &run.notice.sandbox, &state.waker);
+        (state.watches, state.not_before) = (found.watches, now + MIN_SEARCH_INTERVAL);
         self.schedule.set_timer(key, found.needs_polling.then_some(now + POLL_INTERVAL));
         if run.is_over() {
             run.search = None;
@@ -190,10 +158,8 @@ impl Tailer {
         let new: Vec<_> =
             found.files.iter().filter(|file| self.key_of(&container_id, file).is_none()).collect();
         let cut_short = found.cut_short || new.len() > room;
-        self.findings.set(
-            Subject::Search(container_id.clone()),
-            cut_short.then(|| findings::search_cut_short(&container_id)),
-        );
+        let finding = cut_short.then(|| findings::search_cut_short(&container_id));
+        self.findings.set(Subject::Search(container_id.clone()), finding);
         new.iter().take(room).for_each(|file| self.add_stream(&container_id, file, now));
         self.retire_if_done(&container_id);
     }
@@ -205,8 +171,8 @@ impl Tailer {
         });
         self.unoffered = keys.into();
         if self.store_id.replace(welcome.store_id.clone()).is_some_and(|known| known != welcome.store_id) {
-            while let Some(notice) = self.remembered.pop_newest() {
-                self.put_off(notice);
+            while let Some(notice) = self.retained.pop_newest() {
+                self.add_to_backlog(notice);
             }
         }
         for OpenStream { run, file, .. } in welcome.unfinished {
@@ -218,7 +184,7 @@ impl Tailer {
                 record.end.get_or_insert_default();
                 self.follow(RunNotice { record, sandbox }, now);
             }
-            // The store's word does not open files that the operator has not.
+            // The store cannot have files archived that the operator has not chosen.
             if self.config.archives(&file) {
                 self.add_stream(&container_id, &file, now);
             }
@@ -235,7 +201,7 @@ impl Tailer {
                 && let Some(key) = self.unoffered.pop_front()
             {
                 let Some(stream) = self.streams.get(&key) else { continue };
-                let Some(Run { notice, .. }) = self.runs.get(&stream.container_id) else { continue };
+                let Some(TailedRun { notice, .. }) = self.runs.get(&stream.container_id) else { continue };
                 let mut run = RunRecord { end: None, ..notice.record.clone() };
                 // The usage stream brings all its tasks. Here they would not fit a message.
                 run.tasks.drain(..run.tasks.len().saturating_sub(MAX_OFFERED_TASKS));
@@ -266,10 +232,9 @@ impl Tailer {
         let Some(stream) = self.streams.get_mut(&key) else { return };
         stream.close();
         if let Some(outbox) = &self.outbox {
-            stream
-                .flushes
-                .drain(..)
-                .for_each(|(request_id, _)| outbox.uplink.reply(request_id, not_followed(), None));
+            for (request_id, _) in stream.flushes.drain(..) {
+                outbox.uplink.reply(request_id, not_followed(), None);
+            }
         }
         let container_id = stream.container_id.clone();
         self.forget(key);
@@ -278,29 +243,29 @@ impl Tailer {
 
     fn retire_if_done(&mut self, container_id: &str) {
         let closed = |key: &Key| self.streams.get(key).is_none_or(|stream| stream.phase == Phase::Closed);
-        let done = |run: &Run| run.is_over() && run.search.is_none() && run.streams.iter().all(closed);
+        let done = |run: &TailedRun| run.is_over() && run.search.is_none() && run.streams.iter().all(closed);
         if self.runs.get(container_id).is_some_and(done)
             && let Some(run) = self.remove(container_id)
         {
-            self.remembered.push(run.notice);
-            self.remembered.forget_before(self.backfill_from_ms());
+            self.retained.push(run.notice);
+            self.retained.forget_before(self.backfill_from_ms());
         }
     }
 
-    fn remove(&mut self, container_id: &str) -> Option<Run> {
+    fn remove(&mut self, container_id: &str) -> Option<TailedRun> {
         let run = self.runs.remove(container_id)?;
         self.ended_runs -= usize::from(run.is_over());
-        for key in run.streams.iter().chain(run.search.as_ref().map(|search| &search.key)) {
-            self.streams.remove(key);
-            self.searches.remove(key);
-            self.forget(*key);
+        for key in run.keys() {
+            self.streams.remove(&key);
+            self.searches.remove(&key);
+            self.forget(key);
         }
         self.findings.keep_as_past(&Subject::Search(container_id.to_owned()));
         Some(run)
     }
 
     fn forget(&mut self, key: Key) {
-        self.holding.remove(&key);
+        self.with_open_file.remove(&key);
         self.schedule.set_timer(key, None);
         self.findings.set(Subject::File(key), None);
     }

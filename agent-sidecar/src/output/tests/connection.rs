@@ -17,9 +17,10 @@ use super::logger::append;
 use super::rig::{RUN, record};
 use super::store::{Store, data};
 use crate::file_events::FileEvents;
-use crate::handoff::{Host, OutputLinks, RunNotice};
+use crate::handoff::{OutputChannels, RunNotice, ServedAgent};
 use crate::link::Link;
-use crate::output::{self, OutputConfig, sandbox};
+use crate::output::{self, OutputConfig};
+use crate::sandbox;
 
 type Replies<T> = UnboundedReceiverStream<Result<T, Status>>;
 
@@ -38,7 +39,7 @@ impl Call {
     }
 
     /// Says which agent called.
-    async fn greet(&mut self) -> String {
+    async fn handshake(&mut self) -> String {
         let Up::Hello(hello) = self.next().await else { panic!("no hello") };
         self.send(Down::Welcome(OutputWelcome::default()));
         hello.identity.unwrap().agent_id
@@ -100,18 +101,13 @@ async fn play() {
 
     let host = |agent_id: &str| {
         let identity = Identity { agent_id: agent_id.into(), ..Identity::default() };
-        Some(Host { identity, work_dir: work_dir.path().into() })
+        Some(ServedAgent { identity, work_dir: work_dir.path().into(), generation: 0 })
     };
     let ((hosts, known), (notify, notices)) = (watch::channel(host("agent")), mpsc::channel(1));
-    let links = OutputLinks { host: known, notices, findings: watch::channel(Vec::new()).0 };
+    let channels = OutputChannels { host: known, notices, findings: watch::channel(Vec::new()).0 };
     let shutdown = CancellationToken::new();
-    let half = tokio::spawn(output::run(
-        OutputConfig::default(),
-        link,
-        FileEvents::start(),
-        links,
-        shutdown.clone(),
-    ));
+    let config = OutputConfig { quiet_period: Duration::from_millis(50), ..OutputConfig::default() };
+    let half = tokio::spawn(output::run(config, link, FileEvents::start(), channels, shutdown.clone()));
 
     let mut notice =
         RunNotice { record: record(RUN), sandbox: sandbox::locate(work_dir.path(), &record(RUN)).unwrap() };
@@ -120,7 +116,7 @@ async fn play() {
     append(&stdout, "one ");
 
     let mut call = calls.recv().await.unwrap();
-    assert_eq!(call.greet().await, "agent");
+    assert_eq!(call.handshake().await, "agent");
     let action = Some(sandbox_request::Action::Read(ReadFile::default()));
     call.send(Down::Request(SandboxRequest {
         request_id: 7,
@@ -141,12 +137,12 @@ async fn play() {
     call.down.send(Err(Status::unavailable("the batch is lost"))).unwrap();
 
     let mut call = calls.recv().await.unwrap();
-    call.greet().await;
+    call.handshake().await;
     call.serve_until(&mut store, reached(8)).await;
     hosts.send_replace(host("renamed"));
 
     let mut call = calls.recv().await.unwrap();
-    assert_eq!(call.greet().await, "renamed");
+    assert_eq!(call.handshake().await, "renamed");
     append(&stdout, "three");
     notice.record.end = Some(RunEnd { at_ms: sidelight_proto::time::now_ms(), ..RunEnd::default() });
     notify.send(notice).await.unwrap();

@@ -142,10 +142,9 @@ fn the_recorded_rotating_task_reads_as_a_gap_and_then_all_that_was_kept() {
 }
 
 #[test]
+#[ignore = "needs logrotate"]
 fn the_real_logrotate_is_followed_in_each_of_its_ways() {
-    if Command::new("logrotate").arg("--version").output().is_err() {
-        return println!("skipped: logrotate is not installed");
-    }
+    Command::new("logrotate").arg("--version").output().expect("this test needs logrotate");
     for options in [
         "",
         "create",
@@ -169,7 +168,7 @@ fn the_real_logrotate_is_followed_in_each_of_its_ways() {
             assert!(
                 Command::new("logrotate").arg("--state").args([&state, &config]).status().unwrap().success()
             );
-            logger.let_the_clock_tick();
+            logger.wait_for_new_mtime();
             logger.write("");
         }
         assert_eq!(rig.finish(), [data("0 1 2 3 4 5 6 7 8 ")], "{options}");
@@ -186,13 +185,17 @@ fn a_file_rotated_while_it_was_empty_is_passed_over() {
 
 #[test]
 fn without_a_configuration_the_first_file_is_known_by_its_birth() {
-    let mut rig = Rig::new();
-    let logger = Logger::new(rig.launch(RUN).join("stdout"), keeping(1));
-    append(&logger.path.with_file_name("stderr"), "");
-    let born = |name| logger.path.with_file_name(name).metadata().unwrap().created().ok();
-    let Some(launch) = born("stdout").filter(|time| Some(*time) == born("stderr")) else {
-        return println!("skipped: the two files have no common time of birth");
+    // Mesos creates the two files together. On a loaded machine that can take several attempts.
+    let launch = |_| {
+        let mut rig = Rig::new();
+        let logger = Logger::new(rig.launch(RUN).join("stdout"), keeping(1));
+        append(&logger.path.with_file_name("stderr"), "");
+        let born = |name| logger.path.with_file_name(name).metadata().unwrap().created();
+        let [stdout, stderr] =
+            ["stdout", "stderr"].map(|name| born(name).expect("TMPDIR must keep birth times"));
+        (stderr < stdout + Duration::from_millis(5)).then_some((rig, logger, stdout))
     };
+    let (mut rig, logger, launch) = (0..100).find_map(launch).unwrap();
     fs::remove_file(logger.with("logrotate.conf")).unwrap();
     logger.write("one ");
     File::open(&logger.path).unwrap().set_modified(launch + MOMENT).unwrap();
@@ -224,10 +227,10 @@ fn a_truncation_by_the_task_is_a_gap_even_if_the_file_has_grown_back() {
 fn bytes_read_between_a_copy_and_its_truncation_are_not_repeated() {
     let first = "0123456789abcdef".repeat(20);
     let (mut rig, logger) = started(keeping(3), &first);
-    logger.let_the_clock_tick();
+    logger.wait_for_new_mtime();
     fs::copy(&logger.path, logger.with(1)).unwrap();
     logger.write("racing");
-    rig.pass(Duration::from_secs(2));
+    rig.advance(Duration::from_secs(2));
     fs::write(&logger.path, "next").unwrap();
     assert_eq!(rig.finish(), [data(first + "racing"), Gap(Truncated, None), data("next")]);
 }
@@ -270,7 +273,7 @@ fn a_deleted_file_is_read_while_it_grows_and_then_let_go() {
     drop(writer);
     rig.settle();
     assert_eq!(rig.open_files(), 1);
-    rig.pass(DELETED_GRACE + MOMENT);
+    rig.advance(DELETED_GRACE + MOMENT);
     assert_eq!(rig.open_files(), 0);
     assert_eq!(rig.finish(), [data("one two"), Gap(Deleted, None)]);
 }
@@ -286,7 +289,7 @@ fn a_deleted_file_outlasts_a_short_outage_and_is_an_exact_gap_after_a_long_one()
         rig.disconnect();
         logger.rotate();
         logger.write("three");
-        rig.pass(outage);
+        rig.advance(outage);
         assert_eq!(rig.open_files(), open_files);
         assert_eq!(rig.finish(), pieces);
     }
@@ -309,14 +312,14 @@ fn a_collected_sandbox_is_drained_if_it_was_open_and_a_gap_if_not() {
 #[test]
 fn a_stream_ends_only_when_the_run_is_over_and_the_file_has_been_quiet() {
     let (mut rig, logger) = started(keeping(0), "");
-    rig.pass(Duration::from_secs(3600));
+    rig.advance(Duration::from_secs(3600));
     rig.end_ago(RUN, Duration::ZERO);
     for _ in 0..5 {
-        rig.pass(MOMENT);
+        rig.advance(MOMENT);
         assert!(!rig.stdout().ended);
         logger.write("late ");
     }
-    rig.pass(rig.config.quiet_period);
+    rig.advance(rig.config.quiet_period);
     assert!(rig.stdout().ended);
     assert_eq!(rig.stdout().pieces, [data("late ".repeat(5))]);
     let never_there = rig.store.find(RUN, "stderr").unwrap();
@@ -328,7 +331,7 @@ fn the_end_waits_for_a_logger_that_is_in_the_middle_of_a_rotation() {
     let (mut rig, logger) = started(keeping(3), "one ");
     fs::rename(&logger.path, logger.with(1)).unwrap();
     rig.end_ago(RUN, Duration::ZERO);
-    rig.pass(Duration::from_secs(10));
+    rig.advance(Duration::from_secs(10));
     logger.write("two");
     assert_eq!(rig.finish(), [data("one two")]);
 }
@@ -374,7 +377,7 @@ fn a_new_store_is_given_what_is_still_on_disk_finished_runs_included() {
     rig.disconnect();
     rig.store = Store { id: "new".into(), ..Store::default() };
     rig.connect();
-    rig.pass(Duration::from_secs(2));
+    rig.advance(Duration::from_secs(2));
     assert!(rig.stdout().ended);
     assert_eq!(rig.stdout().pieces, [Gap(Rotated, None), data("two three")]);
 }
@@ -401,7 +404,7 @@ fn a_stream_that_only_the_store_remembers_is_finished() {
     append(&logger.path.with_file_name("secret"), "not archived");
     let unfinished = |file: &str| OpenStream { run: Some(record(RUN)), file: file.into(), old: false };
     rig.connect_with(vec![unfinished("stdout"), unfinished("secret")]);
-    rig.pass(Duration::from_secs(2));
+    rig.advance(Duration::from_secs(2));
     assert!(rig.stdout().ended && rig.store.find(RUN, "secret").is_none());
     assert_eq!(rig.stdout().pieces, [data("one two")]);
 }

@@ -58,7 +58,7 @@ impl Logger {
     pub(super) fn rotate_in_steps(&self, between: &mut dyn FnMut()) {
         let Options { rotate, copytruncate, compress } = self.options;
         let numbered = |number: usize| self.with(format!("{number}{}", if compress { ".gz" } else { "" }));
-        self.let_the_clock_tick();
+        self.wait_for_new_mtime();
         for number in (1..=rotate).rev() {
             if fs::rename(numbered(number), numbered(number + 1)).is_ok() {
                 between();
@@ -67,7 +67,7 @@ impl Logger {
         let first = self.with(1);
         if copytruncate {
             write_in_halves(&first, &fs::read(&self.path).unwrap(), between);
-            self.let_the_clock_tick();
+            self.wait_for_new_mtime();
             File::create(&self.path).unwrap();
         } else {
             fs::rename(&self.path, &first).unwrap();
@@ -85,12 +85,12 @@ impl Logger {
         let _ = fs::remove_file(numbered(rotate + 1));
         between();
         fs::write(self.with("logrotate.state"), "logrotate state -- version 2\n").unwrap();
-        self.let_the_clock_tick();
+        self.wait_for_new_mtime();
         self.write("");
     }
 
     /// File times are coarse, and the real logger starts a process for each rotation.
-    pub(super) fn let_the_clock_tick(&self) {
+    pub(super) fn wait_for_new_mtime(&self) {
         let clock = self.path.with_file_name("clock");
         let stamp = || {
             append(&clock, ".");

@@ -1,25 +1,28 @@
 //! Plays random writes, rotations, truncations and restarts against a record of what was written.
 //!
-//! `SIDELIGHT_MODEL_SEEDS=5000` plays more seeds than usual.
+//! `SIDELIGHT_MODEL_SEEDS=5000` plays more cases than usual. A failing case is shrunk.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
+use proptest::prelude::{Just, Strategy, any, prop_oneof};
+use proptest::test_runner::{Config, RngAlgorithm, TestCaseError, TestRng, TestRunner};
+use proptest::{collection, sample};
 
 use super::logger::{Logger, Options};
 use super::rig::{RUN, Rig};
 use super::store::Piece;
 use crate::file_events::FileEvents;
-use crate::output::stream::TURN_BYTES;
+use crate::output::stream::SLICE_BYTES;
 
-const SEEDS: u64 = 120;
-const ACTIONS: usize = 40;
+const MAX_ACTIONS: usize = 60;
 
 /// More rotated files than a game can make.
-const KEEP_ALL: usize = ACTIONS + 1;
+const KEEP_ALL: usize = MAX_ACTIONS + 1;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Content {
@@ -30,7 +33,58 @@ enum Content {
     Yes,
 }
 
-struct Game {
+#[derive(Clone, Copy, Debug)]
+struct Setup {
+    content: Content,
+    options: Options,
+    has_file_events: bool,
+    max_open_files: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Action {
+    Write,
+    Rotate,
+    CatchUp,
+    Work,
+    Interrupt,
+    LongOutage,
+    DestroyLiveFile,
+}
+
+fn setups() -> impl Strategy<Value = Setup> {
+    let content = sample::select(&[Content::Random, Content::Random, Content::SameHeader, Content::Yes][..]);
+    let (rotate, open_files) =
+        (sample::select(&[0, 1, 2, 3, KEEP_ALL][..]), prop_oneof![4 => Just(100), 1 => Just(0)]);
+    (content, rotate, open_files, any::<[bool; 3]>()).prop_map(|(content, rotate, max_open_files, flags)| {
+        let [copytruncate, compress, has_file_events] = flags;
+        let rotate = if content == Content::Yes { KEEP_ALL } else { rotate };
+        // An emptied file that leaves no copy and begins the same again shows no sign of it.
+        let copytruncate = copytruncate && (rotate > 0 || content == Content::Random);
+        Setup {
+            content,
+            options: Options { rotate, copytruncate, compress },
+            has_file_events,
+            max_open_files,
+        }
+    })
+}
+
+/// Each action has its own seed for its details, so that it does the same when others are shrunk away.
+fn actions() -> impl Strategy<Value = Vec<(Action, u64)>> {
+    let action = prop_oneof![
+            6 => Just(Action::Write),
+            4 => Just(Action::Rotate),
+            2 => Just(Action::CatchUp),
+            4 => Just(Action::Work),
+            2 => Just(Action::Interrupt),
+            1 => Just(Action::LongOutage),
+            1 => Just(Action::DestroyLiveFile),
+    ];
+    collection::vec((action, any::<u64>().no_shrink()), 0..=MAX_ACTIONS)
+}
+
+struct Model {
     rng: Rng,
     rig: Rig,
     logger: Logger,
@@ -40,25 +94,21 @@ struct Game {
     /// What each file on disk holds, oldest first, headers aside.
     on_disk: VecDeque<Range<usize>>,
     /// What was on disk at a time when the sidecar could catch up.
-    owed: Vec<Range<usize>>,
+    required: Vec<Range<usize>>,
     something_was_destroyed: bool,
     history: Vec<&'static str>,
 }
 
-impl Game {
-    fn new(seed: u64, events: &FileEvents) -> Self {
-        let mut rng = Rng::with_seed(seed);
-        let content = [Content::Random, Content::Random, Content::SameHeader, Content::Yes][rng.usize(..4)];
-        let rotate = if content == Content::Yes { KEEP_ALL } else { [0, 1, 2, 3, KEEP_ALL][rng.usize(..5)] };
-        // An emptied file that leaves no copy and begins the same again shows no sign of it.
-        let copytruncate = rng.bool() && (rotate > 0 || content == Content::Random);
-        let options = Options { rotate, copytruncate, compress: rng.bool() };
-        let mut rig = Rig::with_events(if rng.bool() { events.clone() } else { FileEvents::switched_off() });
-        rig.config.max_open_files = if rng.u8(..5) == 0 { 0 } else { 100 };
+impl Model {
+    fn new(Setup { content, options, has_file_events, max_open_files }: Setup, events: &FileEvents) -> Self {
+        let rng = Rng::with_seed(0);
+        let mut rig =
+            Rig::with_events(if has_file_events { events.clone() } else { FileEvents::switched_off() });
+        rig.config.max_open_files = max_open_files;
         let logger = Logger::new(rig.launch(RUN).join("stdout"), options);
-        let (written, on_disk, owed, history) = Default::default();
+        let (written, on_disk, required, history) = Default::default();
         let something_was_destroyed = false;
-        let mut game = Self {
+        let mut model = Self {
             rng,
             rig,
             logger,
@@ -66,20 +116,21 @@ impl Game {
             content,
             written,
             on_disk,
-            owed,
+            required,
             something_was_destroyed,
             history,
         };
-        game.begin_file();
-        game
+        model.begin_file();
+        model
     }
 
-    fn act(&mut self) {
-        match self.rng.u8(..20) {
-            0..6 => self.write(),
-            6..10 => self.rotate(),
-            10..12 => self.catch_up(),
-            12..16 => {
+    fn act(&mut self, action: Action, seed: u64) {
+        self.rng.seed(seed);
+        match action {
+            Action::Write => self.write(),
+            Action::Rotate => self.rotate(),
+            Action::CatchUp => self.catch_up(),
+            Action::Work => {
                 self.history.push("work");
                 self.rig.connect();
                 for _ in 0..self.rng.u8(1..5) {
@@ -89,21 +140,21 @@ impl Game {
                     self.rig.commit_one();
                 }
             }
-            16..18 => self.break_off(),
-            18 => {
+            Action::Interrupt => self.interrupt(),
+            Action::LongOutage => {
                 self.history.push("a long outage");
                 self.rig.disconnect();
-                self.rig.pass(Duration::from_secs(40));
+                self.rig.advance(Duration::from_secs(40));
             }
-            _ if self.content == Content::Random => self.destroy_live_file(),
-            _ => {}
+            Action::DestroyLiveFile if self.content == Content::Random => self.destroy_live_file(),
+            Action::DestroyLiveFile => {}
         }
     }
 
     fn write(&mut self) {
         self.history.push("write");
         let length = 2 * match self.rng.u8(..30) {
-            0 => self.rng.usize(TURN_BYTES / 2..TURN_BYTES),
+            0 => self.rng.usize(SLICE_BYTES / 2..SLICE_BYTES),
             1..15 => self.rng.usize(8..100),
             _ => self.rng.usize(100..3000),
         };
@@ -148,10 +199,10 @@ impl Game {
         self.write();
         self.catch_up();
         if self.rng.bool() {
-            self.break_off();
+            self.interrupt();
         }
         self.write();
-        self.logger.let_the_clock_tick();
+        self.logger.wait_for_new_mtime();
         let delete = self.rng.bool();
         self.history.push(if delete { "delete" } else { "truncate" });
         if delete {
@@ -163,7 +214,7 @@ impl Game {
         self.something_was_destroyed = true;
     }
 
-    fn break_off(&mut self) {
+    fn interrupt(&mut self) {
         // The store may commit a batch whose acknowledgement is then lost.
         if let Some(batch) = self.rig.in_flight.pop_front().filter(|_| self.rng.bool()) {
             self.rig.store.commit(batch.chunks);
@@ -176,7 +227,7 @@ impl Game {
     fn catch_up(&mut self) {
         self.history.push("catch up");
         self.rig.settle();
-        self.owed.extend(self.on_disk.iter().cloned());
+        self.required.extend(self.on_disk.iter().cloned());
     }
 
     /// Finds where each piece lies in what was written from `at` on. After a gap of unknown length
@@ -199,11 +250,14 @@ impl Game {
         }
     }
 
-    fn judge(&self, pieces: &[Piece]) -> Result<(), String> {
+    fn check(&self, pieces: &[Piece]) -> Result<(), String> {
         let delivered = self.align(pieces, 0, false).ok_or("this is not what was written")?;
-        let arrived =
-            |owed: &Range<usize>| delivered.iter().any(|it| it.start <= owed.start && owed.end <= it.end);
-        if let Some(missing) = self.owed.iter().find(|owed| !owed.is_empty() && !arrived(owed)) {
+        let arrived = |required: &Range<usize>| {
+            delivered.iter().any(|it| it.start <= required.start && required.end <= it.end)
+        };
+        if let Some(missing) =
+            self.required.iter().find(|required| !required.is_empty() && !arrived(required))
+        {
             return Err(format!("{missing:?} was on disk, but only {delivered:?} arrived"));
         }
         if !self.something_was_destroyed && pieces.iter().any(|piece| matches!(piece, Piece::Gap(..))) {
@@ -213,23 +267,50 @@ impl Game {
     }
 }
 
+fn check_cases(cases: u32, fixed_case: Option<(Setup, Vec<(Action, u64)>)>) {
+    let (events, exact_gaps, other_gaps) = (FileEvents::start(), Cell::new(0), Cell::new(0));
+    let config = Config { cases, failure_persistence: None, ..Config::default() };
+    let mut runner = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
+    let check_case = |(setup, actions): (Setup, Vec<(Action, u64)>)| {
+        let mut model = Model::new(setup, &events);
+        actions.into_iter().for_each(|(action, seed)| model.act(action, seed));
+        model.catch_up();
+        let pieces = model.rig.finish();
+        for piece in &pieces {
+            match piece {
+                Piece::Gap(_, Some(_)) => exact_gaps.update(|count| count + 1),
+                Piece::Gap(_, None) => other_gaps.update(|count| count + 1),
+                Piece::Data(_) => {}
+            }
+        }
+        model
+            .check(&pieces)
+            .map_err(|fault| TestCaseError::fail(format!("{fault}\n{:?}\n{pieces:#?}", model.history)))
+    };
+    fixed_case.into_iter().for_each(|case| check_case(case).unwrap());
+    runner.run(&(setups(), actions()), check_case).unwrap_or_else(|failure| panic!("{failure}"));
+    assert!(exact_gaps.get() > 0 && other_gaps.get() > 0, "the cases lost too little to test gaps");
+}
+
 #[test]
 fn what_was_written_arrives_once_and_in_order_and_every_loss_is_a_gap() {
-    let seeds = std::env::var("SIDELIGHT_MODEL_SEEDS").map_or(SEEDS, |count| count.parse().unwrap());
-    let (events, mut exact_gaps, mut other_gaps) = (FileEvents::start(), 0, 0);
-    for seed in 0..seeds {
-        let mut game = Game::new(seed, &events);
-        (0..ACTIONS).for_each(|_| game.act());
-        game.catch_up();
-        let pieces = game.rig.finish();
-        if let Err(fault) = game.judge(&pieces) {
-            panic!(
-                "seed {seed}: {fault}\n{:?}, {:?}\n{:?}\n{pieces:#?}",
-                game.options, game.content, game.history
-            );
-        }
-        exact_gaps += pieces.iter().filter(|piece| matches!(piece, Piece::Gap(_, Some(_)))).count();
-        other_gaps += pieces.iter().filter(|piece| matches!(piece, Piece::Gap(_, None))).count();
-    }
-    assert!(exact_gaps > 0 && other_gaps > 0, "the games lost too little to test gaps");
+    use Action::{CatchUp, LongOutage, Rotate, Write};
+
+    // A gap of known length is too rare for so few cases, so one case is made to have it.
+    let setup = Setup {
+        content: Content::Random,
+        options: Options::default(),
+        has_file_events: true,
+        max_open_files: 100,
+    };
+    let actions =
+        [Write, CatchUp, LongOutage, Write, Rotate, Write, LongOutage].into_iter().zip(1..).collect();
+    let cases = std::env::var("SIDELIGHT_MODEL_SEEDS").map_or(12, |count| count.parse().unwrap());
+    check_cases(cases, Some((setup, actions)));
+}
+
+#[test]
+#[ignore = "needs several seconds of CPU"]
+fn the_same_holds_over_many_more_cases() {
+    check_cases(200, None);
 }

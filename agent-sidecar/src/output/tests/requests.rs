@@ -11,8 +11,8 @@ use tonic::Code;
 use super::logger::{Logger, append, every_kind};
 use super::rig::{RUN, Rig, record};
 use super::store::{Piece, Stored, data};
+use crate::output::message::Message;
 use crate::output::on_demand;
-use crate::output::tailer::Message;
 
 pub(super) fn ask(rig: &Rig, run: &str, path: &str, action: Action) -> Answer {
     let request =
@@ -144,7 +144,7 @@ fn a_flush_is_answered_only_once_the_files_bytes_are_committed() {
     rig.settle();
     append(&stdout, "12345");
     for (request_id, container_id) in [(1, RUN), (2, "unknown")] {
-        rig.tell(Message::Flush { request_id, container_id: container_id.into(), file: "stdout".into() });
+        rig.send(Message::Flush { request_id, container_id: container_id.into(), file: "stdout".into() });
     }
     rig.work_unacknowledged();
     let refused = rig.replies.pop().unwrap();

@@ -18,9 +18,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use super::store::{Piece, Store, Stored};
 use crate::file_events::{FileEvents, Watch, WatchFlags};
 use crate::handoff::RunNotice;
+use crate::output::OutputConfig;
+use crate::output::message::Message;
 use crate::output::outbox::Uplink;
-use crate::output::tailer::{Message, Tailer};
-use crate::output::{OutputConfig, sandbox};
+use crate::output::tailer::Tailer;
+use crate::sandbox;
 
 /// The run of tests that need only one.
 pub(super) const RUN: &str = "run";
@@ -87,7 +89,7 @@ impl Rig {
         let path = self.work_dir.path().join(&sandbox);
         fs::create_dir_all(&path).unwrap();
         self.notices.push(RunNotice { record, sandbox });
-        self.tell_of(self.notices.len() - 1);
+        self.send_notice(self.notices.len() - 1);
         path
     }
 
@@ -95,16 +97,16 @@ impl Rig {
         let index = self.notices.iter().position(|notice| notice.record.container_id == run).unwrap();
         let at_ms = now_ms() - ago.as_millis() as i64;
         self.notices[index].record.end = Some(RunEnd { at_ms, ..RunEnd::default() });
-        self.tell_of(index);
+        self.send_notice(index);
     }
 
-    fn tell_of(&mut self, index: usize) {
+    fn send_notice(&mut self, index: usize) {
         let _permit = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
         let notice = Box::new(self.notices[index].clone());
-        self.tell(Message::Notice { notice, work_dir: self.work_dir.path().into(), _permit });
+        self.send(Message::Notice { notice, work_dir: self.work_dir.path().into(), _permit });
     }
 
-    pub(super) fn tell(&mut self, message: Message) {
+    pub(super) fn send(&mut self, message: Message) {
         self.sidecar.iter_mut().zip([message]).for_each(|(sidecar, it)| sidecar.tailer.handle(it, self.now));
     }
 
@@ -117,14 +119,17 @@ impl Rig {
         if self.sidecar.is_none() {
             let ((mailbox, messages), (published, findings)) = (mpsc::channel(), watch::channel(Vec::new()));
             let tailer = Tailer::new(Arc::new(self.config.clone()), self.events.clone(), mailbox, published);
-            self.sidecar = Some(Sidecar { tailer: tailer.unwrap(), messages, findings, uplink: None });
-            (0..self.notices.len()).for_each(|index| self.tell_of(index));
+            let mut tailer = tailer.unwrap();
+            // On a loaded machine, real time would end slices at random and make quiet files busy ones.
+            tailer.shared.slice_time = Duration::MAX;
+            self.sidecar = Some(Sidecar { tailer, messages, findings, uplink: None });
+            (0..self.notices.len()).for_each(|index| self.send_notice(index));
         }
         if let Some(sidecar) = self.sidecar.as_mut().filter(|sidecar| sidecar.uplink.is_none()) {
             let (sender, receiver) = unbounded_channel();
             sidecar.uplink = Some(receiver);
             let welcome = OutputWelcome { store_id: self.store.id.clone(), unfinished };
-            self.tell(Message::Connected {
+            self.send(Message::Connected {
                 uplink: Uplink(sender),
                 welcome,
                 work_dir: self.work_dir.path().into(),
@@ -136,7 +141,7 @@ impl Rig {
     pub(super) fn disconnect(&mut self) {
         self.in_flight.clear();
         self.sidecar.iter_mut().for_each(|sidecar| sidecar.uplink = None);
-        self.tell(Message::Disconnected { trouble: None });
+        self.send(Message::Disconnected { error: None });
     }
 
     pub(super) fn kill_sidecar(&mut self) {
@@ -147,7 +152,7 @@ impl Rig {
     /// One round of the tailer. Says whether anything happened.
     pub(super) fn work(&mut self) -> bool {
         let Some(sidecar) = &mut self.sidecar else { return false };
-        self.barrier.iter().for_each(Watch::catch_up);
+        self.barrier.iter().for_each(Watch::flush);
         sidecar.messages.try_iter().for_each(|message| sidecar.tailer.handle(message, self.now));
         let mut worked = sidecar.tailer.work(self.now);
         while let Some((up, _)) = sidecar.uplink.as_mut().and_then(|uplink| uplink.try_recv().ok()) {
@@ -174,16 +179,16 @@ impl Rig {
     pub(super) fn commit_one(&mut self) -> bool {
         let Some(batch) = self.in_flight.pop_front() else { return false };
         self.store.commit(batch.chunks);
-        self.tell(Message::Committed(batch.sequence));
+        self.send(Message::Committed(batch.sequence));
         true
     }
 
     pub(super) fn next_timer(&self) -> Option<Instant> {
-        self.sidecar.as_ref()?.tailer.next_timer()
+        self.sidecar.as_ref()?.tailer.schedule.next_timer()
     }
 
     /// Runs both sides while this much time passes.
-    pub(super) fn pass(&mut self, time: Duration) {
+    pub(super) fn advance(&mut self, time: Duration) {
         let until = self.now + time;
         loop {
             while self.work() | self.commit_one() {}
@@ -197,14 +202,14 @@ impl Rig {
     /// Connects, and delivers all that there is.
     pub(super) fn settle(&mut self) {
         self.connect();
-        self.pass(Duration::from_millis(300));
+        self.advance(Duration::from_millis(300));
     }
 
     /// Ends [`RUN`] and gives its whole stdout.
     pub(super) fn finish(&mut self) -> Vec<Piece> {
         self.connect();
         self.end_ago(RUN, Duration::ZERO);
-        self.pass(Duration::from_secs(40));
+        self.advance(Duration::from_secs(40));
         assert!(self.stdout().ended, "{:?}", self.stdout().pieces);
         self.stdout().pieces.clone()
     }

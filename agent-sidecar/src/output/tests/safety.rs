@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use sidelight_proto::v1::GapReason;
 use tonic::Code;
 
@@ -13,7 +14,7 @@ use super::logger::append;
 use super::requests::{ask, code, list, read};
 use super::rig::{RUN, Rig, record};
 use super::store::{Piece, data};
-use crate::output::sandbox::{self, Directory, OpenError};
+use crate::sandbox::{self, Directory, OpenError};
 
 const REFUSED: Piece = Piece::Gap(GapReason::Unreadable, None);
 
@@ -47,7 +48,17 @@ fn plant(kind: &str, secret: &Path, at: &Path) -> std::io::Result<()> {
 
 #[test]
 fn nothing_but_a_plain_file_is_read_under_any_name_that_is_followed() {
-    for kind in ["symlink", "hard link", "directory", "FIFO", "socket", "device"] {
+    assert_never_read(&["symlink", "hard link", "directory", "FIFO", "socket"]);
+}
+
+#[test]
+#[ignore = "needs the right to make device nodes"]
+fn no_device_is_read_under_any_name_that_is_followed() {
+    assert_never_read(&["device"]);
+}
+
+fn assert_never_read(kinds: &[&str]) {
+    for kind in kinds {
         let (mut rig, sandbox, outside) = beside_a_secret();
         let names = [
             "stdout",
@@ -57,12 +68,8 @@ fn nothing_but_a_plain_file_is_read_under_any_name_that_is_followed() {
             "stderr.1",
             "stderr.logrotate.conf",
         ];
-        if let Err(error) =
-            names.iter().try_for_each(|name| plant(kind, &outside.join("stdout"), &sandbox.join(name)))
-        {
-            assert_eq!(kind, "device", "{error}");
-            println!("skipped: cannot make a device node");
-            continue;
+        for name in names {
+            plant(kind, &outside.join("stdout"), &sandbox.join(name)).expect(kind);
         }
         append(&sandbox.join("stderr"), "its own");
         rig.settle();
@@ -142,7 +149,8 @@ fn what_is_private_to_another_user_is_not_read() {
     }
     let owner = sandbox.metadata().unwrap().uid();
     let allowed = |user| {
-        let directory = open(&rig).for_user(user);
+        let mut directory = open(&rig);
+        directory.user = user;
         [
             directory.child("locked".as_ref()).is_ok(),
             directory.file("private").is_ok(),
@@ -167,9 +175,10 @@ fn a_gzip_file_that_unpacks_to_nothing_is_given_up() {
 
 #[test]
 fn a_file_that_the_sidecar_may_not_read_is_a_finding_and_at_the_end_a_gap() {
-    if rustix::process::geteuid().is_root() {
-        return println!("skipped: root may read everything");
-    }
+    // Root would read everything. Capabilities belong to a thread, and the rig does its work on this one.
+    let mut sets = capabilities(None).unwrap();
+    sets.effective -= CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH;
+    set_capabilities(None, sets).unwrap();
     let (mut rig, sandbox, _) = beside_a_secret();
     let set_mode =
         |name, mode| fs::set_permissions(sandbox.join(name), Permissions::from_mode(mode)).unwrap();
@@ -186,19 +195,13 @@ fn a_file_that_the_sidecar_may_not_read_is_a_finding_and_at_the_end_a_gap() {
 
 /// Runs itself again in a mount namespace of its own.
 #[test]
+#[ignore = "needs unshare, mount and user namespaces"]
 fn no_mount_is_crossed_with_openat2_or_without() {
     const INSIDE: &str = "SIDELIGHT_TEST_IN_NAMESPACE";
     if std::env::var_os(INSIDE).is_none() {
-        let unshare = || {
-            let mut command = Command::new("unshare");
-            command.args(["--map-root-user", "--mount"]);
-            command
-        };
-        if !unshare().arg("true").output().is_ok_and(|output| output.status.success()) {
-            return println!("skipped: user namespaces are not available");
-        }
-        let this_test = std::env::current_exe().unwrap();
-        let output = unshare().arg(this_test).arg("no_mount_is_crossed").env(INSIDE, "1").output().unwrap();
+        let mut unshare = Command::new("unshare");
+        unshare.args(["--map-root-user", "--mount"]).arg(std::env::current_exe().unwrap());
+        let output = unshare.args(["--ignored", "no_mount_is_crossed"]).env(INSIDE, "1").output().unwrap();
         return assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
     }
     let (mut rig, sandbox, outside) = beside_a_secret();
@@ -218,7 +221,7 @@ fn no_mount_is_crossed_with_openat2_or_without() {
     }
     for (name, is_mount) in [("volume", true), ("stdout", true), ("plain", false)] {
         let file = fs::File::open(sandbox.join(name)).unwrap();
-        assert_eq!(crate::output::sandbox::is_listed_as_mount(&file).unwrap(), is_mount, "{name}");
+        assert_eq!(crate::sandbox::is_listed_as_mount(&file).unwrap(), is_mount, "{name}");
     }
     assert!(open(&rig).pin_without_openat2("plain".as_ref()).is_ok());
     assert_eq!(code(&ask(&rig, RUN, "volume/stdout", read())), Code::PermissionDenied);
@@ -237,8 +240,11 @@ fn a_search_for_a_nested_sandbox_that_is_cut_short_does_not_call_it_gone() {
     let mut run = rig.notices[0].record.clone();
     (run.parent_container_id, run.container_id) = (RUN.into(), "deep".into());
     assert!(sandbox::locate_for_certain(rig.work_dir.path(), &run).is_ok());
-    for child in 0..sandbox::MAX_NESTED_SEARCH {
-        std::fs::create_dir_all(nested.join(child.to_string())).unwrap();
+    // Every name counts against the limit, and links are the cheapest to make.
+    fs::create_dir(&nested).unwrap();
+    append(&nested.join("0"), "");
+    for child in 1..sandbox::MAX_NESTED_SEARCH {
+        fs::hard_link(nested.join("0"), nested.join(child.to_string())).unwrap();
     }
     assert!(matches!(sandbox::locate_for_certain(rig.work_dir.path(), &run), Err(OpenError::Unsafe(_))));
 }

@@ -8,7 +8,7 @@ use sidelight_proto::ingest::v1::chunk::Body;
 use super::logger::append;
 use super::rig::{RUN, Rig};
 use super::store::data;
-use crate::output::outbox::{HEADROOM, WIDEST};
+use crate::output::outbox::{HEADROOM, MAX_WINDOW};
 use crate::output::search::MAX_FILES;
 
 /// A gigabyte with no newline, which takes no room on disk.
@@ -32,7 +32,7 @@ fn an_endless_line_waits_for_acknowledgements_and_a_neighbour_does_not_wait_for_
     rig.connect();
     for _ in 0..8 {
         rig.work_unacknowledged();
-        assert!((1..WIDEST + HEADROOM).contains(&bytes_in_flight(&rig, "flood")));
+        assert!((1..MAX_WINDOW + HEADROOM).contains(&bytes_in_flight(&rig, "flood")));
         append(&neighbour, "line\n");
         rig.work_unacknowledged();
         assert_eq!(bytes_in_flight(&rig, RUN), 5);
@@ -80,7 +80,7 @@ fn a_long_backlog_is_taken_up_a_part_at_a_time_newest_first() {
     }
     rig.settle();
     assert!(rig.store.find("0", "stdout").is_some() && rig.store.find("299", "stdout").is_none());
-    rig.pass(Duration::from_secs(10));
+    rig.advance(Duration::from_secs(10));
     assert_eq!(rig.store.streams.iter().filter(|it| it.ended && it.pieces == [data("done")]).count(), 300);
     assert_eq!((rig.open_files(), rig.next_timer()), (0, None));
 }
@@ -95,6 +95,6 @@ fn too_many_matching_files_are_reported() {
     assert_eq!(rig.store.streams.len(), 2 + MAX_FILES);
     assert_eq!(rig.finding_codes(), ["output-too-many-files"]);
     rig.end_ago(RUN, Duration::ZERO);
-    rig.pass(Duration::from_secs(30));
+    rig.advance(Duration::from_secs(30));
     assert_eq!(rig.finding_codes(), ["output-too-many-files"]);
 }

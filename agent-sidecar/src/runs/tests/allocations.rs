@@ -32,12 +32,16 @@ fn a_command_task_is_charged_without_the_allowance_and_limited_as_the_agent_enfo
         (POSIX, cfs.clone(), "1.9.0", docker.clone(), 0.6, 160.0),
         (POSIX, cfs.clone(), "1.10.0", docker.clone(), 0.5, 128.0),
     ] {
-        let mut bench = Bench::new(isolation);
-        bench.flags = bench.flags.take().map(|known| with(known, flags));
+        let mut harness = Harness::new(isolation);
+        harness.flags = harness.flags.take().map(|known| with(known, flags));
         let executor = executor("web", "c", &[with(task("web", "", "TASK_RUNNING", 0.0), more.clone())]);
-        bench.poll_with(Ok(with(state(&[executor]), json!({ "version": version }))), Ok(json!([])));
+        harness.poll_with(Ok(with(state(&[executor]), json!({ "version": version }))), Ok(json!([])));
         let expected = [0.5, 128.0, cpu_limit, memory_limit].map(Some);
-        assert_eq!(figures(bench.record("c").allocation.unwrap()), expected, "{isolation} {version} {more}");
+        assert_eq!(
+            figures(harness.record("c").allocation.unwrap()),
+            expected,
+            "{isolation} {version} {more}"
+        );
     }
 }
 
@@ -60,18 +64,18 @@ fn statistics_alone_give_the_request_before_and_after_1_10() {
         (new, [Some(0.5), Some(128.0), None, Some(288.0)]),
         (json!({ "cpus_limit": 0.1, "mem_limit_bytes": 16.0 * MB }), [0.1, 16.0, 0.1, 16.0].map(Some)),
     ] {
-        let mut bench = Bench::new("");
-        bench.flags = None;
-        bench.poll_with(Err(Problem::Forbidden), Ok(json!([stating(statistics)])));
-        assert_eq!(figures(bench.record("c").allocation.unwrap()), expected);
+        let mut harness = Harness::new("");
+        harness.flags = None;
+        harness.poll_with(Err(Problem::Forbidden), Ok(json!([stating(statistics)])));
+        assert_eq!(figures(harness.record("c").allocation.unwrap()), expected);
     }
 }
 
 #[test]
 fn a_command_task_keeps_its_allocation_in_its_last_second() {
     for (has_state, has_flags) in [(true, true), (true, false), (false, false)] {
-        let mut bench = Bench::new(CGROUPS);
-        bench.flags = bench
+        let mut harness = Harness::new(CGROUPS);
+        harness.flags = harness
             .flags
             .take()
             .filter(|_| has_flags)
@@ -79,19 +83,19 @@ fn a_command_task_keeps_its_allocation_in_its_last_second() {
         let shrunk = executor("web", "c", &[task("web", "", "TASK_FINISHED", 5.0)]);
         for (executor, cpus, megabytes) in [(command("web", "c"), 0.6, 160.0), (shrunk, 0.1, 32.0)] {
             let state = if has_state { Ok(state(&[executor])) } else { Err(Problem::Forbidden) };
-            bench.poll_with(
+            harness.poll_with(
                 state,
                 Ok(json!([stating(json!({ "cpus_limit": cpus, "mem_limit_bytes": megabytes * MB }))])),
             );
         }
-        let sent: Vec<_> = bench.records().filter_map(|record| record.allocation).map(figures).collect();
+        let sent: Vec<_> = harness.records().filter_map(|record| record.allocation).map(figures).collect();
         assert_eq!(sent, [[0.5, 128.0, 0.6, 160.0].map(Some)], "state {has_state}, flags {has_flags}");
     }
 }
 
 #[test]
 fn a_custom_executor_that_crashes_keeps_the_allocation_of_its_last_tasks() {
-    let mut bench = Bench::new(CGROUPS);
+    let mut harness = Harness::new(CGROUPS);
     let earlier = task("earlier", "e", "TASK_FINISHED", 1.0);
     let crashed = |id| {
         with(
@@ -99,9 +103,9 @@ fn a_custom_executor_that_crashes_keeps_the_allocation_of_its_last_tasks() {
             json!({ "completed": true }),
         )
     };
-    bench.poll(&[executor("e", "seen", &[task("t", "e", "TASK_RUNNING", 5.0)])], &[]);
-    bench.poll(&[crashed("seen"), crashed("unseen")], &[]);
-    let sent: Vec<_> = bench
+    harness.poll(&[executor("e", "seen", &[task("t", "e", "TASK_RUNNING", 5.0)])], &[]);
+    harness.poll(&[crashed("seen"), crashed("unseen")], &[]);
+    let sent: Vec<_> = harness
         .records()
         .filter_map(|record| Some((&record.container_id[..], record.allocation?.cpus?)))
         .collect();

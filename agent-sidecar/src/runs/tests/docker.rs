@@ -39,14 +39,14 @@ fn exited(id: &str, code: i32) -> Value {
     ended_with(id, json!({ "message": format!("Container exited with status {code}") }))
 }
 
-impl Bench {
+impl Harness {
     /// An agent with both containerizers, on cgroups v2.
     fn with_docker() -> Self {
-        let mut bench = Self::new(POSIX);
-        bench.flags =
-            bench.flags.take().map(|flags| with(flags, json!({ "containerizers": "docker,mesos" })));
-        bench.write(&[("cgroup/cgroup.controllers", "cpu memory")]);
-        bench
+        let mut harness = Self::new(POSIX);
+        harness.flags =
+            harness.flags.take().map(|flags| with(flags, json!({ "containerizers": "docker,mesos" })));
+        harness.write(&[("cgroup/cgroup.controllers", "cpu memory")]);
+        harness
     }
 
     /// Starts a container in the cgroup `path`, where `ID` stands for Docker's id.
@@ -80,7 +80,7 @@ impl Bench {
     }
 
     fn until_exited(&mut self, run: &str) {
-        self.until(|bench| !bench.tracker.runs[&run_key(run)].is_live());
+        self.until(|harness| !harness.tracker.runs[&run_key(run)].is_live());
     }
 
     /// Those of the findings that neither this machine nor the made-up agent's clock and sandboxes cause.
@@ -102,160 +102,161 @@ fn a_container_is_found_under_any_parent_and_driver_before_and_after_a_restart()
         "mesos/ID",
     ];
     for hierarchy in ["", "cpuacct/"] {
-        let mut bench = Bench::with_docker();
+        let mut harness = Harness::with_docker();
         if !hierarchy.is_empty() {
-            fs::remove_file(bench.path("cgroup/cgroup.controllers")).unwrap();
+            fs::remove_file(harness.path("cgroup/cgroup.controllers")).unwrap();
         }
         let ids: Vec<_> = (0..paths.len()).map(|number| format!("c{number}")).collect();
         let runs: Vec<_> = ids.iter().map(|id| docker_run(id, "TASK_RUNNING")).collect();
-        bench.poll(&runs, &[]);
+        harness.poll(&runs, &[]);
         for ((pid, path), id) in (10..).zip(paths).zip(&ids) {
-            bench.start_container(
+            harness.start_container(
                 &format!("{hierarchy}{path}"),
                 pid,
                 pid as u64,
                 &sandbox_mount(id, SANDBOX_MOUNT),
             );
         }
-        bench.until(|bench| ids.iter().all(|id| bench.is_watched(id)));
-        bench.round();
-        bench.restart(|_| {});
-        bench.poll(&runs, &[]);
-        bench.round();
+        harness.until(|harness| ids.iter().all(|id| harness.is_watched(id)));
+        harness.round();
+        harness.restart(|_| {});
+        harness.poll(&runs, &[]);
+        harness.round();
         for (cpu_ms, id) in (10..).zip(&ids) {
             assert_eq!(
-                (bench.cpu_ms(id), bench.is_watched(id)),
+                (harness.cpu_ms(id), harness.is_watched(id)),
                 (vec![0, cpu_ms, cpu_ms], true),
                 "{hierarchy} {id}"
             );
         }
-        assert_eq!(bench.codes(), [""; 0]);
+        assert_eq!(harness.codes(), [""; 0]);
     }
 }
 
 #[test]
 fn a_short_run_after_a_long_pull_is_exact_and_ends_only_when_its_output_has_been_copied() {
-    let mut bench = Bench::with_docker();
-    bench.poll(&[], &[]);
-    bench.make_sandbox("c", "c");
-    bench.poll(&[docker_run("c", "TASK_STAGING")], &[]);
-    bench.pass(3600);
-    assert_eq!(bench.codes(), [""; 0]);
+    let mut harness = Harness::with_docker();
+    harness.poll(&[], &[]);
+    harness.make_sandbox("c", "c");
+    harness.poll(&[docker_run("c", "TASK_STAGING")], &[]);
+    harness.advance(3600);
+    assert_eq!(harness.codes(), [""; 0]);
 
-    let container = bench.start_run("c", 10, 1);
-    bench.until(|bench| bench.is_watched("c"));
-    bench.use_cpu(&container, 700);
-    bench.set_files(&container, &[("memory.peak", "4096"), ("memory.events", "oom_kill 1")]);
-    bench.exit(&container);
-    bench.until_exited("c");
-    bench.pass(120);
-    bench.poll(&[docker_run("c", "TASK_RUNNING")], &[]);
-    bench.poll_with(Err(Problem::Unavailable), Err(Problem::Unavailable));
-    assert!(!bench.has_ended("c") && bench.notices.iter().all(|notice| notice.record.end.is_none()));
+    let container = harness.start_run("c", 10, 1);
+    harness.until(|harness| harness.is_watched("c"));
+    harness.use_cpu(&container, 700);
+    harness.set_files(&container, &[("memory.peak", "4096"), ("memory.events", "oom_kill 1")]);
+    harness.exit(&container);
+    harness.until_exited("c");
+    harness.advance(120);
+    harness.poll(&[docker_run("c", "TASK_RUNNING")], &[]);
+    harness.poll_with(Err(Problem::Unavailable), Err(Problem::Unavailable));
+    assert!(!harness.has_ended("c") && harness.notices.iter().all(|notice| notice.record.end.is_none()));
 
-    bench.poll(&[exited("c", 137)], &[]);
-    let (run, end) = (bench.record("c"), bench.record("c").end.unwrap());
+    harness.poll(&[exited("c", 137)], &[]);
+    let (run, end) = (harness.record("c"), harness.record("c").end.unwrap());
     assert_eq!(
         (end.cpu_nanos, end.cpu_exact, run.source()),
         (Some(700_000_000), true, SampleSource::CgroupV2)
     );
     assert_eq!((run.peak_total_bytes, run.oom_killed, run.oom_unknown), (Some(4096), true, false));
-    assert_eq!(bench.cpu_ms("c").last(), Some(&700));
+    assert_eq!(harness.cpu_ms("c").last(), Some(&700));
 }
 
 #[test]
 fn without_the_kernels_count_a_memory_kill_is_unknown_and_a_missed_last_sample_is_a_lower_bound() {
-    let mut bench = Bench::with_docker();
-    let container = bench.start_run("c", 10, 500);
-    bench.poll(&[docker_run("c", "TASK_RUNNING")], &[]);
-    bench.use_cpu(&container, 600);
-    bench.round();
-    fs::rename(bench.path(&container.cgroup), bench.path("removed")).unwrap();
-    fs::remove_dir_all(bench.path("proc/10")).unwrap();
-    bench.until_exited("c");
-    bench.poll(&[exited("c", 137)], &[]);
-    let (run, end) = (bench.record("c"), bench.record("c").end.unwrap());
+    let mut harness = Harness::with_docker();
+    let container = harness.start_run("c", 10, 500);
+    harness.poll(&[docker_run("c", "TASK_RUNNING")], &[]);
+    harness.use_cpu(&container, 600);
+    harness.round();
+    fs::rename(harness.path(&container.cgroup), harness.path("removed")).unwrap();
+    fs::remove_dir_all(harness.path("proc/10")).unwrap();
+    harness.until_exited("c");
+    harness.poll(&[exited("c", 137)], &[]);
+    let (run, end) = (harness.record("c"), harness.record("c").end.unwrap());
     assert_eq!((end.cpu_nanos, end.cpu_exact, run.rejected_readings), (Some(600_000_000), false, 0));
     assert_eq!((run.oom_killed, run.oom_unknown), (false, true));
 }
 
 #[test]
 fn no_other_container_that_mounts_the_sandbox_is_taken_for_the_runs() {
-    let mut bench = Bench::with_docker();
+    let mut harness = Harness::with_docker();
     let own = sandbox_mount("c", SANDBOX_MOUNT);
     // The executor under `--docker_mesos_image`, a log shipper, and the container of the engine itself.
-    bench.start_container("docker/ID", 5, 5, &(sandbox_mount("c", "/work/runs/c") + &own));
-    bench.start_container("docker/ID", 6, 6, &sandbox_mount("c", "/logs"));
-    bench.start_container("docker/ID", 7, 7, "");
-    bench.write(&[("proc/7/mountinfo", "")]);
+    harness.start_container("docker/ID", 5, 5, &(sandbox_mount("c", "/work/runs/c") + &own));
+    harness.start_container("docker/ID", 6, 6, &sandbox_mount("c", "/logs"));
+    harness.start_container("docker/ID", 7, 7, "");
+    harness.write(&[("proc/7/mountinfo", "")]);
     // The task's own, which also mounts another run's sandbox, and one that it started with `--volumes-from`.
     let inner = format!("docker/{}/docker/ID", docker_id(7));
-    let container = bench.start_container(&inner, 10, 10, &(own.clone() + &sandbox_mount("other", "/data")));
-    bench.start_container("a/ID", 11, 11, &own);
-    bench.poll(&[docker_run("c", "TASK_RUNNING"), docker_run("other", "TASK_STAGING")], &[]);
-    bench.round();
-    assert_eq!([bench.cpu_ms("c"), bench.cpu_ms("other")], [vec![10], vec![]]);
+    let container =
+        harness.start_container(&inner, 10, 10, &(own.clone() + &sandbox_mount("other", "/data")));
+    harness.start_container("a/ID", 11, 11, &own);
+    harness.poll(&[docker_run("c", "TASK_RUNNING"), docker_run("other", "TASK_STAGING")], &[]);
+    harness.round();
+    assert_eq!([harness.cpu_ms("c"), harness.cpu_ms("other")], [vec![10], vec![]]);
 
-    bench.exit(&container);
-    bench.until_exited("c");
-    bench.poll(&[exited("c", 1)], &[]);
-    assert_eq!(bench.record("c").end.unwrap().cpu_nanos, Some(10_000_000));
+    harness.exit(&container);
+    harness.until_exited("c");
+    harness.poll(&[exited("c", 1)], &[]);
+    assert_eq!(harness.record("c").end.unwrap().cpu_nanos, Some(10_000_000));
 }
 
 #[test]
 fn the_agents_own_mount_point_is_used_and_a_first_process_that_called_chroot_is_passed_over() {
-    let mut bench = Bench::with_docker();
-    bench.flags = bench.flags.take().map(|flags| with(flags, json!({ "sandbox_directory": "/my box/" })));
-    let container = bench.start_container("docker/ID", 11, 5, &sandbox_mount("c", "/my\\040box"));
-    write_process(&bench.path("proc"), 10, 1, 'S', 1);
-    bench.write(&[("proc/10/mountinfo", "")]);
-    bench.set_files(&container, &[("cgroup.procs", "10\n11\n")]);
-    bench.poll(&[docker_run("c", "TASK_RUNNING")], &[]);
-    bench.round();
-    assert_eq!(bench.cpu_ms("c"), [5]);
+    let mut harness = Harness::with_docker();
+    harness.flags = harness.flags.take().map(|flags| with(flags, json!({ "sandbox_directory": "/my box/" })));
+    let container = harness.start_container("docker/ID", 11, 5, &sandbox_mount("c", "/my\\040box"));
+    write_process(&harness.path("proc"), 10, 1, 'S', 1);
+    harness.write(&[("proc/10/mountinfo", "")]);
+    harness.set_files(&container, &[("cgroup.procs", "10\n11\n")]);
+    harness.poll(&[docker_run("c", "TASK_RUNNING")], &[]);
+    harness.round();
+    assert_eq!(harness.cpu_ms("c"), [5]);
 }
 
 #[test]
 fn only_a_container_with_a_network_of_its_own_has_traffic() {
-    let mut bench = Bench::with_docker();
-    bench.set_traffic(1, 9000, 9000);
+    let mut harness = Harness::with_docker();
+    harness.set_traffic(1, 9000, 9000);
     let ids = ["bridge", "host", "joined"];
-    (10..).zip(ids).for_each(|(pid, id)| drop(bench.start_run(id, pid, 1)));
-    bench.set_traffic(10, 300, 40);
-    bench.join_network(11, 1);
-    bench.join_network(12, 10);
+    (10..).zip(ids).for_each(|(pid, id)| drop(harness.start_run(id, pid, 1)));
+    harness.set_traffic(10, 300, 40);
+    harness.join_network(11, 1);
+    harness.join_network(12, 10);
     let hostname = format!("9 8 8:1 /containers/{}/hostname /etc/hostname rw\n", docker_id(10));
-    bench.write(&[("proc/12/mountinfo", &(hostname + &sandbox_mount("joined", SANDBOX_MOUNT)))]);
-    bench.poll(&ids.map(|id| docker_run(id, "TASK_RUNNING")), &[]);
-    bench.round();
-    assert_eq!(ids.map(|id| bench.traffic(id)), [Some((600, 80)), None, None]);
+    harness.write(&[("proc/12/mountinfo", &(hostname + &sandbox_mount("joined", SANDBOX_MOUNT)))]);
+    harness.poll(&ids.map(|id| docker_run(id, "TASK_RUNNING")), &[]);
+    harness.round();
+    assert_eq!(ids.map(|id| harness.traffic(id)), [Some((600, 80)), None, None]);
 }
 
 #[test]
 fn a_custom_executor_in_docker_is_never_called_unlimited() {
-    let limits = |bench: &Bench| {
-        let allocation = bench.record("c").allocation.unwrap();
+    let limits = |harness: &Harness| {
+        let allocation = harness.record("c").allocation.unwrap();
         (allocation.memory_limit_bytes, allocation.memory_unlimited)
     };
-    let mut bench = Bench::with_docker();
+    let mut harness = Harness::with_docker();
     let thermos = [executor("thermos", "c", &[task("t", "thermos", "TASK_RUNNING", 0.0)])];
-    bench.poll(&thermos, &[]);
-    assert_eq!(limits(&bench), (None, false));
-    bench.start_run("c", 10, 1);
-    bench.until(|bench| bench.is_watched("c"));
-    bench.poll(&thermos, &[]);
-    assert_eq!(limits(&bench), (Some(160.0 * MB), false));
+    harness.poll(&thermos, &[]);
+    assert_eq!(limits(&harness), (None, false));
+    harness.start_run("c", 10, 1);
+    harness.until(|harness| harness.is_watched("c"));
+    harness.poll(&thermos, &[]);
+    assert_eq!(limits(&harness), (Some(160.0 * MB), false));
 }
 
 #[test]
 fn a_container_that_cannot_be_matched_has_the_true_reason_live_and_ended() {
-    type Obstacle = fn(&Bench);
-    let cases: [(Obstacle, _, _); 3] = [
+    type Fault = fn(&Harness);
+    let cases: [(Fault, _, _); 3] = [
         (|_| {}, "cgroups-not-found", UnmeasuredReason::CgroupsHidden),
         (
-            |bench| {
-                bench.set_files(
-                    &bench.start_run("live", 10, 5),
+            |harness| {
+                harness.set_files(
+                    &harness.start_run("live", 10, 5),
                     &[("cgroup.procs", ""), ("memory.stat", "anon 4096")],
                 )
             },
@@ -263,30 +264,30 @@ fn a_container_that_cannot_be_matched_has_the_true_reason_live_and_ended() {
             UnmeasuredReason::ProcessesHidden,
         ),
         (
-            |bench| {
-                bench.start_container("docker/ID", 10, 5, "");
-                bench.exit(&bench.start_container("docker/ID", 11, 5, ""));
+            |harness| {
+                harness.start_container("docker/ID", 10, 5, "");
+                harness.exit(&harness.start_container("docker/ID", 11, 5, ""));
             },
             "docker-unmatched",
             UnmeasuredReason::NotMatched,
         ),
     ];
-    for (obstacle, code, reason) in cases {
-        let mut bench = Bench::with_docker();
-        obstacle(&bench);
+    for (fault, code, reason) in cases {
+        let mut harness = Harness::with_docker();
+        fault(&harness);
         let runs =
             [docker_run("live", "TASK_RUNNING"), docker_run("short", "TASK_STARTING"), docker_run("bad", "")];
-        bench.poll(&runs, &[container("live", "live", 1.0, 2.0)]);
-        bench.round();
+        harness.poll(&runs, &[container("live", "live", 1.0, 2.0)]);
+        harness.round();
         assert_eq!(
-            (bench.codes(), bench.record("live").source()),
+            (harness.codes(), harness.record("live").source()),
             (vec![code.to_owned()], SampleSource::AgentApi)
         );
 
         let unpulled = ended_with("bad", json!({ "reason": "REASON_CONTAINER_LAUNCH_FAILED" }));
-        bench.poll(&[exited("short", 1), unpulled, exited("earlier", 1)], &[]);
+        harness.poll(&[exited("short", 1), unpulled, exited("earlier", 1)], &[]);
         assert_eq!(
-            ["short", "bad", "earlier"].map(|id| bench.record(id).unmeasured_reason()),
+            ["short", "bad", "earlier"].map(|id| harness.record(id).unmeasured_reason()),
             [reason, UnmeasuredReason::NeverStarted, UnmeasuredReason::NotSeen]
         );
     }
@@ -294,44 +295,44 @@ fn a_container_that_cannot_be_matched_has_the_true_reason_live_and_ended() {
 
 #[test]
 fn a_container_that_went_just_before_the_sidecar_started_was_not_seen_and_nothing_is_blamed() {
-    let mut bench = Bench::with_docker();
-    bench.poll(&[docker_run("c", "TASK_RUNNING")], &[]);
-    bench.poll(&[exited("c", 1)], &[]);
-    assert_eq!(bench.record("c").unmeasured_reason(), UnmeasuredReason::NotSeen);
+    let mut harness = Harness::with_docker();
+    harness.poll(&[docker_run("c", "TASK_RUNNING")], &[]);
+    harness.poll(&[exited("c", 1)], &[]);
+    assert_eq!(harness.record("c").unmeasured_reason(), UnmeasuredReason::NotSeen);
 }
 
 #[test]
 fn a_mount_point_that_a_link_in_the_image_has_moved_is_found() {
-    let mut bench = Bench::with_docker();
-    bench.start_container("docker/ID", 10, 5, &sandbox_mount("c", "/var/mnt/mesos/sandbox"));
-    bench.start_run("c", 11, 77);
-    bench.poll(&[docker_run("c", "TASK_RUNNING")], &[]);
-    bench.round();
-    assert_eq!(bench.cpu_ms("c"), [5]);
+    let mut harness = Harness::with_docker();
+    harness.start_container("docker/ID", 10, 5, &sandbox_mount("c", "/var/mnt/mesos/sandbox"));
+    harness.start_run("c", 11, 77);
+    harness.poll(&[docker_run("c", "TASK_RUNNING")], &[]);
+    harness.round();
+    assert_eq!(harness.cpu_ms("c"), [5]);
 }
 
 #[test]
 fn the_isolators_are_mentioned_only_once_the_mesos_containerizer_is_used() {
-    let mut bench = Bench::with_docker();
-    bench.start_run("c", 10, 1);
+    let mut harness = Harness::with_docker();
+    harness.start_run("c", 10, 1);
     let custom = executor("thermos", "pulling", &[]);
-    bench.poll(&[docker_run("c", "TASK_RUNNING"), custom], &[]);
-    bench.round();
-    assert_eq!(bench.codes(), ["containers-unmeasured"]);
-    bench.poll(&[docker_run("c", "TASK_RUNNING"), command("plain", "plain")], &[]);
-    assert!(bench.finding("no-cgroup-isolators").is_some());
+    harness.poll(&[docker_run("c", "TASK_RUNNING"), custom], &[]);
+    harness.round();
+    assert_eq!(harness.codes(), ["containers-unmeasured"]);
+    harness.poll(&[docker_run("c", "TASK_RUNNING"), command("plain", "plain")], &[]);
+    assert!(harness.finding("no-cgroup-isolators").is_some());
 }
 
 #[test]
 fn a_task_that_is_queued_while_its_image_is_pulled_is_no_problem() {
-    let mut bench = Bench::new("posix/cpu,posix/mem");
-    bench.flags.as_mut().unwrap()["containerizers"] = json!("docker,mesos");
+    let mut harness = Harness::new("posix/cpu,posix/mem");
+    harness.flags.as_mut().unwrap()["containerizers"] = json!("docker,mesos");
     // An agent does not say which containerizer a queued task is for.
     let mut queued = executor("t", "c", &[]);
     queued["queued_tasks"] = json!([{ "id": "t", "name": "t", "resources": { "cpus": 0.5, "mem": 128 } }]);
-    bench.poll(&[queued], &[]);
-    assert_eq!(bench.records().last().unwrap().tasks[0].name, "t");
+    harness.poll(&[queued], &[]);
+    assert_eq!(harness.records().last().unwrap().tasks[0].name, "t");
     for code in ["containers-unmeasured", "no-cgroup-isolators", "unreadable-runtime-dir"] {
-        assert_eq!(bench.finding(code), None);
+        assert_eq!(harness.finding(code), None);
     }
 }

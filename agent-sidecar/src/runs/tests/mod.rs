@@ -6,7 +6,10 @@ mod fixture;
 mod from_the_agent;
 mod from_the_kernel;
 mod limits;
+mod service;
+mod two_sidecars;
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -17,6 +20,7 @@ use sidelight_mesos::agent::{Listing, Settings, State, parse_containers};
 use sidelight_mesos::http::{Error, Problem};
 use sidelight_mesos::json::Document;
 use sidelight_mesos::layout::Sandbox;
+use sidelight_mesos::task::Task;
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{RunRecord, Sample, UsageBatch};
 use sidelight_proto::time::now_ms;
@@ -27,6 +31,8 @@ use super::ledger::Ledger;
 use super::*;
 use crate::delivery::Losses;
 use crate::handoff::RunNotice;
+use crate::kernel::ExitWatch;
+use crate::kernel::testing::EMPTY_TIMEOUT;
 
 const MB: f64 = 1_048_576.0;
 const CGROUPS: &str = "cgroups/cpu,cgroups/mem";
@@ -37,7 +43,7 @@ const T0: f64 = 1_700_000_000.0;
 
 type Reply = Result<Value, Problem>;
 
-struct Bench {
+struct Harness {
     dir: TempDir,
     tracker: Tracker,
     events: Events,
@@ -48,7 +54,7 @@ struct Bench {
     notices: Vec<RunNotice>,
 }
 
-impl Bench {
+impl Harness {
     fn new(isolation: &str) -> Self {
         Self::with(isolation, FileEvents::start())
     }
@@ -80,7 +86,9 @@ impl Bench {
     fn tracker(dir: &TempDir, file_events: FileEvents) -> (Tracker, Events) {
         let (inbox, events) = inbox();
         let (proc, exits) = (Proc::old_kernel(&dir.path().join("proc")), inbox.clone());
-        let exits = ExitWatch::start(proc.clone(), move |last| exits.send(Event::LastSample(Box::new(last))));
+        let exits = ExitWatch::start(proc.clone(), EMPTY_TIMEOUT, move |last| {
+            exits.send(Event::LastSample(Box::new(last)))
+        });
         let config = Config { cgroup_root: Some(dir.path().join("cgroup")), ..Config::new("", "", "") };
         (
             Tracker::new(config, "state-id", proc, Watches::new(file_events, inbox), Some(exits.unwrap())),
@@ -94,7 +102,7 @@ impl Bench {
         (self.tracker, self.events) = Self::tracker(&self.dir, FileEvents::start());
         meanwhile(self);
         self.notices = self.tracker.restore(Ledger::load(&self.path("ledger")).unwrap(), 3_600_000);
-        self.tracker.update_places();
+        self.tracker.update_paths();
     }
 
     fn path(&self, path: &str) -> PathBuf {
@@ -116,9 +124,26 @@ impl Bench {
     }
 
     fn poll_for(&mut self, state: Reply, containers: Option<Reply>) {
-        let document = |value: Value| Document::parse(value.to_string()).unwrap();
+        self.poll_parsed(state.and_then(|value| State::parse(&document(value))), containers);
+    }
+
+    /// Lists one executor with many tasks. They are copied after parsing, which is far quicker.
+    fn poll_tasks(&mut self, count: usize, task_state: &str) {
+        let listed = state(&[executor("big", "c", &[task("t", "big", task_state, 0.0)])]);
+        let mut state = State::parse(&document(listed)).unwrap();
+        let tasks = &mut state.frameworks[0].executors[0].tasks;
+        *tasks = (0..count).map(|number| Task { id: format!("t{number}"), ..tasks[0].clone() }).collect();
+        self.poll_parsed(Ok(state), Some(Ok(json!([]))));
+    }
+
+    fn poll_parsed(&mut self, state: Result<State, Problem>, containers: Option<Reply>) {
+        self.tracker.apply_poll(self.make_poll(state, containers));
+        self.settle();
+    }
+
+    fn make_poll(&self, state: Result<State, Problem>, containers: Option<Reply>) -> Poll {
         let error = |problem| Error::new(&Address::parse("box", Daemon::Agent).unwrap(), "/route", problem);
-        self.tracker.apply_poll(Poll {
+        Poll {
             began: Instant::now(),
             began_ms: now_ms(),
             settings: self
@@ -128,30 +153,28 @@ impl Bench {
             containers: containers
                 .map(|reply| reply.and_then(|value| parse_containers(&document(value))).map_err(error)),
             listing: self.listing,
-            state: state.and_then(|value| State::parse(&document(value))).map_err(error),
+            state: state.map_err(error),
             v1_refusal: None,
             withheld: None,
-        });
-        self.settle();
+        }
     }
 
     fn round(&mut self) {
-        self.tracker.look_around();
+        self.tracker.poll_directories();
         self.tracker.sample();
         self.settle();
     }
 
     /// Takes in the waiting events and sends what follows from them.
     fn settle(&mut self) {
-        for event in self.tracker.catch_up(&self.events) {
+        for event in self.tracker.drain_events(&self.events) {
             match event {
                 Event::LastSample(last) => self.tracker.apply_last_sample(*last),
                 Event::Docker(container) => self.tracker.apply_docker_container(*container),
                 _ => unreachable!(),
             }
         }
-        self.tracker.scan_history();
-        self.tracker.close_runs(false);
+        self.tracker.report_ends(true);
         self.sent.extend(self.tracker.take_batches(self.sent.len() as u64 + 1));
         self.notices.extend(self.tracker.take_notices());
         self.tracker.retire_runs();
@@ -167,13 +190,13 @@ impl Bench {
     }
 
     /// Makes every wait of the tracker's this much older.
-    fn pass(&mut self, seconds: u64) {
+    fn advance(&mut self, seconds: u64) {
         let age =
             |time: &mut Instant| *time = time.checked_sub(Duration::from_secs(seconds)).unwrap_or(*time);
         for run in self.tracker.runs.values_mut() {
-            age(&mut run.discovered);
+            age(&mut run.discovered.0);
             run.absent_since.iter_mut().for_each(age);
-            run.ending.iter_mut().for_each(|ending| age(&mut ending.noticed));
+            run.ending.iter_mut().for_each(|ending| age(&mut ending.detected_at));
         }
         self.settle();
     }
@@ -184,7 +207,7 @@ impl Bench {
 
     /// The ids of the runs that were described, in the order of their first record.
     fn ids(&self) -> Vec<String> {
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         self.records()
             .map(|record| record.container_id.clone())
             .filter(|id| seen.insert(id.clone()))
@@ -224,6 +247,10 @@ impl Bench {
             self.tracker.findings(Duration::ZERO).into_iter().find(|finding| finding.code == code)?;
         Some(format!("{}; {}", finding.problem, finding.remedy))
     }
+}
+
+fn document(value: Value) -> Document {
+    Document::parse(value.to_string()).unwrap()
 }
 
 /// An agent's state. An executor counts as completed if it has that key.

@@ -17,7 +17,7 @@ use super::{Access, browser};
 use crate::api::protocol::{Peer, is_grpc};
 use crate::api::reply::HttpError;
 use crate::api::request_body;
-use crate::model::caller::{Caller, Right};
+use crate::model::{Caller, Right};
 
 #[derive(Clone)]
 pub(crate) struct Gate {
@@ -70,7 +70,7 @@ async fn pass(gate: &Gate, mut request: Request, next: Next) -> Result<Response,
         Rule::Files => caller.require(Right::Files),
     }?;
     let is_query = matches!(rule, Rule::Usage | Rule::ClusterUsage);
-    let _place = is_query.then(|| access.calls.try_acquire(&caller)).transpose()?;
+    let _permit = is_query.then(|| access.calls.try_acquire(&caller)).transpose()?;
     // Only sidecars and reflection stream their requests.
     if !matches!(rule, Rule::Push | Rule::Known) {
         request = request_body::read_whole(request).await?;

@@ -14,18 +14,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sidelight_proto::reload::Reloaded;
-use sidelight_proto::v1::{Finding, Severity};
+use sidelight_common::reload::Reloaded;
+use sidelight_proto::v1::Finding;
 use tokio_rustls::TlsAcceptor;
-use tokio_util::sync::CancellationToken;
 
 use self::rate::RateLimit;
 pub use self::token_file::{NewToken, add_token};
 use self::tokens::Tokens;
-use crate::model::config::access::AccessConfig;
-use crate::model::error::Error;
-use crate::model::finding::finding;
+use crate::model::{AccessConfig, Error, finding};
 use crate::state::permits::Permits;
+use crate::store::offload;
 
 /// How often the token file and the certificates are looked at for changes.
 const RELOAD_EVERY: Duration = Duration::from_secs(1);
@@ -83,23 +81,19 @@ impl Access {
         failures.into_iter().flatten().map(|error| {
             let problem =
                 format!("A changed file cannot be used, so what it held before still holds: {error}.");
-            finding(
-                Severity::Warning,
-                "reload-failed",
-                problem,
-                "Mend the file. It is read again when it changes.",
-            )
+            finding::warning("reload-failed", problem, "Mend the file. It is read again when it changes.")
         })
     }
 }
 
-pub(crate) async fn reload_regularly(access: Arc<Access>, shutdown: CancellationToken) {
-    while shutdown.run_until_cancelled(tokio::time::sleep(RELOAD_EVERY)).await.is_some() {
+pub(crate) async fn reload_regularly(access: Arc<Access>) {
+    loop {
+        tokio::time::sleep(RELOAD_EVERY).await;
         let access = access.clone();
         let reload = move || {
             access.tokens.iter().for_each(Tokens::reload);
             access.tls.iter().for_each(|tls| drop(tls.reload()));
         };
-        let _ = tokio::task::spawn_blocking(reload).await;
+        let _ = offload(reload).await;
     }
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use rustls::ServerConfig;
 use rustls::server::WebPkiClientVerifier;
-use sidelight_proto::reload::Reloaded;
-use sidelight_proto::secret_file::{self, FileError};
+use sidelight_common::reload::Reloaded;
+use sidelight_common::secret_file::{self, FileError};
 use tokio_rustls::TlsAcceptor;
 
-use crate::model::config::access::AccessConfig;
+use crate::model::AccessConfig;
 
 pub(super) fn load(config: &AccessConfig) -> Result<Option<Reloaded<TlsAcceptor>>, FileError> {
     let Some(cert) = config.tls_cert.clone() else { return Ok(None) };

@@ -11,11 +11,10 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use sha2::{Digest as _, Sha256};
-use sidelight_proto::secret_file::{self, FileError};
+use sidelight_common::secret_file::{self, FileError};
 use toml::de::{DeTable, DeValue};
 
-use crate::model::caller::{Caller, Reach, Right};
-use crate::model::error::Error;
+use crate::model::{Caller, Error, Right, TokenScope};
 
 const KEYS: [&str; 6] = ["sha256", "rights", "framework_ids", "principals", "roles", "host"];
 /// Each becomes a value in every query of that token's.
@@ -44,7 +43,7 @@ pub struct NewToken {
 }
 
 /// A mistake, and where in the text it is.
-type Mistake = (Range<usize>, String);
+type SyntaxError = (Range<usize>, String);
 
 /// Makes a token, adds its hash to the file, and returns it. A running aggregator takes it up.
 pub fn add_token(path: &Path, token: &NewToken) -> Result<String, Error> {
@@ -105,7 +104,7 @@ fn render(token: &NewToken, digest: &str) -> String {
     table + &format!("sha256 = {}\n", json!(digest))
 }
 
-pub(crate) fn parse(text: &str) -> Result<HashMap<Digest, Entry>, Mistake> {
+pub(crate) fn parse(text: &str) -> Result<HashMap<Digest, Entry>, SyntaxError> {
     let tables = DeTable::parse(text).map_err(|error| {
         let span = error.span().unwrap_or_default();
         // Only a key of ours is named, as anything else on the line may be a token.
@@ -123,7 +122,8 @@ pub(crate) fn parse(text: &str) -> Result<HashMap<Digest, Entry>, Mistake> {
     })?;
     let mut entries = HashMap::new();
     for (name, table) in tables.get_ref() {
-        let in_token = |(span, problem): Mistake| (span, format!("token {:?}: {problem}", name.get_ref()));
+        let in_token =
+            |(span, problem): SyntaxError| (span, format!("token {:?}: {problem}", name.get_ref()));
         let DeValue::Table(table) = table.get_ref() else {
             return Err((name.span(), "each token is a table; begin it with a line like [scheduler]".into()));
         };
@@ -135,8 +135,8 @@ pub(crate) fn parse(text: &str) -> Result<HashMap<Digest, Entry>, Mistake> {
     Ok(entries)
 }
 
-fn parse_token(table: &DeTable, heading: Range<usize>) -> Result<(Digest, Caller), Mistake> {
-    let (mut digest, mut rights, mut host, mut reach) = (None, Vec::new(), None, None::<Reach>);
+fn parse_token(table: &DeTable, heading: Range<usize>) -> Result<(Digest, Caller), SyntaxError> {
+    let (mut digest, mut rights, mut host, mut token_scope) = (None, Vec::new(), None, None::<TokenScope>);
     for (key, value) in table {
         let name: &str = key.get_ref();
         let mistake = |problem: &str| (key.span(), format!("{name}: {problem}"));
@@ -156,9 +156,9 @@ fn parse_token(table: &DeTable, heading: Range<usize>) -> Result<(Digest, Caller
                 let parsed: Result<_, Error> = values()?.iter().map(|right| right.parse()).collect();
                 rights = parsed.map_err(|error| mistake(&error.0))?;
             }
-            "framework_ids" => reach.get_or_insert_default().framework_ids = values()?,
-            "principals" => reach.get_or_insert_default().principals = values()?,
-            "roles" => reach.get_or_insert_default().roles = values()?,
+            "framework_ids" => token_scope.get_or_insert_default().framework_ids = values()?,
+            "principals" => token_scope.get_or_insert_default().principals = values()?,
+            "roles" => token_scope.get_or_insert_default().roles = values()?,
             "host" => host = Some(one()?.into()),
             _ => return Err(mistake(&format!("no such key; the keys are {}", KEYS.join(", ")))),
         }
@@ -171,12 +171,12 @@ fn parse_token(table: &DeTable, heading: Range<usize>) -> Result<(Digest, Caller
         _ if host.is_some() && rights != [Right::Push] => {
             missing("host limits only pushing; give it the right push alone")
         }
-        _ if reach.is_some() && pushes => {
+        _ if token_scope.is_some() && pushes => {
             missing("pushing cannot be limited to frameworks; make a separate token for it")
         }
         Some(digest) => {
             let token = Some(digest.as_str().into());
-            Ok((digest, Caller { rights, reach: reach.map(Arc::new), host, token }))
+            Ok((digest, Caller { rights, token_scope: token_scope.map(Arc::new), host, token }))
         }
     }
 }

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
-use sidelight_proto::reload::Reloaded;
-use sidelight_proto::secret_file::FileError;
+use sidelight_common::reload::Reloaded;
+use sidelight_common::secret_file::FileError;
 use tokio_util::sync::CancellationToken;
 
 use super::token_file::{self, Digest, Entry};
-use crate::model::caller::Caller;
+use crate::model::Caller;
 
 pub(super) struct Tokens {
     file: Reloaded<HashMap<Digest, Entry>>,

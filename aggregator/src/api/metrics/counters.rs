@@ -7,14 +7,10 @@ use parking_lot::Mutex;
 use sidelight_proto::v1::Finding;
 
 use super::families::Scope;
-use super::{Exporter, Family, Labels, MAX_SERIES};
-use crate::model::error::CallError;
-use crate::model::finding::limit_reached;
-use crate::model::grouping::{self, GroupId};
-use crate::model::hash::HashMap;
-use crate::model::run::Run;
-use crate::model::selection::Selection;
-use crate::state::live::{Agent, CounterDelta};
+use super::family::{Labels, MAX_SERIES, MetricFamily};
+use crate::model::{GroupId, HashMap, Result, Run, Selection, grouping, limit_reached};
+use crate::state::live::CounterDelta;
+use crate::state::{Agent, Live};
 use crate::store::background;
 
 /// Memory holds an ended run until it is collected, so this goes on with no scrapes too.
@@ -22,7 +18,7 @@ const COLLECT_EVERY: Duration = Duration::from_secs(30);
 /// In a large cluster, only one of this many rounds takes in the agents whose runs can all wait.
 const ROUNDS_PER_WHOLE: u64 = 20;
 /// A series that has had no run for this long is dropped. If it returns, it starts from zero.
-const IDLE_LIFE: Duration = Duration::from_secs(3600);
+const IDLE_TTL: Duration = Duration::from_secs(3600);
 
 type Counter = (&'static str, &'static str, fn(&Totals) -> f64);
 
@@ -56,54 +52,13 @@ struct Totals {
 }
 
 impl Totals {
-    fn add(&mut self, growth: CounterDelta) {
-        self.cpu_nanos += u128::from(growth.cpu_nanos);
-        self.cpu_periods += u128::from(growth.cpu_periods);
-        self.cpu_throttled_periods += u128::from(growth.cpu_throttled_periods);
-        self.ends += u64::from(growth.ends);
-        self.oom_kills += u64::from(growth.oom_kills);
+    fn add(&mut self, counter_delta: CounterDelta) {
+        self.cpu_nanos += u128::from(counter_delta.cpu_nanos);
+        self.cpu_periods += u128::from(counter_delta.cpu_periods);
+        self.cpu_throttled_periods += u128::from(counter_delta.cpu_throttled_periods);
+        self.ends += u64::from(counter_delta.ends);
+        self.oom_kills += u64::from(counter_delta.oom_kills);
     }
-}
-
-pub(crate) async fn collect_regularly(service: Arc<Exporter>) {
-    let mut rounds = 0u64;
-    while service.queries.shutdown.run_until_cancelled(tokio::time::sleep(COLLECT_EVERY)).await.is_some() {
-        rounds += 1;
-        let _ =
-            collect(&service, rounds.is_multiple_of(ROUNDS_PER_WHOLE) || !service.queries.live.is_large())
-                .await;
-    }
-}
-
-pub(super) async fn families(service: &Arc<Exporter>) -> Result<Vec<Family>, CallError> {
-    collect(service, true).await?;
-    let tables = service.counters.0.lock();
-    let of_scope = |(scope, table): (Scope, &HashMap<_, Series>)| {
-        COUNTERS.map(|(name, help, figure)| {
-            let series = table.values().map(|series| (series.labels.clone(), figure(&series.sum))).collect();
-            Family { scope: scope.name(), name, help, series }
-        })
-    };
-    Ok(Scope::ALWAYS.into_iter().zip(tables.iter()).flat_map(of_scope).collect())
-}
-
-async fn collect(service: &Arc<Exporter>, is_whole: bool) -> Result<(), CallError> {
-    let service = service.clone();
-    let work = move || {
-        let now = Instant::now();
-        for agent in service.queries.live.agents() {
-            let mut agent = agent.lock();
-            if is_whole || agent.connection.is_none() || !agent.runs.values().all(|live| can_wait(&live.run))
-            {
-                service.counters.take_from(&mut agent, now);
-            }
-        }
-        for table in service.counters.0.lock().iter_mut() {
-            table.retain(|_, series| now.saturating_duration_since(series.seen) < IDLE_LIFE);
-        }
-        Ok(())
-    };
-    Ok(background::run(work).await?)
 }
 
 /// Whether a run stays in memory, and in the same series, for now.
@@ -112,6 +67,44 @@ fn can_wait(run: &Run) -> bool {
 }
 
 impl Counters {
+    pub(crate) async fn collect_regularly(self: Arc<Self>, live: Arc<Live>) {
+        for round in 1u64.. {
+            tokio::time::sleep(COLLECT_EVERY).await;
+            let _ = self.collect(&live, round.is_multiple_of(ROUNDS_PER_WHOLE) || !live.is_large()).await;
+        }
+    }
+
+    pub(super) async fn families(self: &Arc<Self>, live: &Live) -> Result<Vec<MetricFamily>> {
+        self.collect(live, true).await?;
+        let of_scope = |(scope, table): (Scope, &HashMap<_, Series>)| {
+            COUNTERS.map(|(name, help, figure)| {
+                let series =
+                    table.values().map(|series| (series.labels.clone(), figure(&series.sum))).collect();
+                MetricFamily { scope: scope.name(), name, help, series }
+            })
+        };
+        Ok(Scope::ALWAYS.into_iter().zip(self.0.lock().iter()).flat_map(of_scope).collect())
+    }
+
+    async fn collect(self: &Arc<Self>, live: &Live, is_whole: bool) -> Result<()> {
+        let (counters, agents, now) = (self.clone(), live.agents(), Instant::now());
+        let work = move || {
+            for mut agent in agents.iter().map(|agent| agent.lock()) {
+                if is_whole
+                    || agent.connection.is_none()
+                    || !agent.runs.values().all(|live| can_wait(&live.run))
+                {
+                    counters.take_from(&mut agent, now);
+                }
+            }
+            for table in counters.0.lock().iter_mut() {
+                table.retain(|_, series| now.saturating_duration_since(series.seen) < IDLE_TTL);
+            }
+            Ok(())
+        };
+        background::low_priority(work).await
+    }
+
     /// Says so if some series have no room, in a cluster of so many agents.
     pub(crate) fn limit_finding(&self, agents: usize) -> Option<Finding> {
         let is_full = agents > MAX_SERIES || self.0.lock().iter().any(|table| table.len() >= MAX_SERIES);
@@ -146,12 +139,12 @@ impl Counters {
                     if series.labels[0].1.is_empty() {
                         series.labels = labels();
                     }
-                    series.sum.add(family[placed.carrier].growth);
+                    series.sum.add(family[placed.measured_index].counter_delta);
                     series.seen = now;
                 }
             }
         });
-        agent.runs.values_mut().for_each(|live| live.growth = CounterDelta::default());
+        agent.runs.values_mut().for_each(|live| live.counter_delta = CounterDelta::default());
     }
 }
 

@@ -4,12 +4,9 @@ use std::sync::Arc;
 
 use sidelight_proto::v1::{Key, UsageRow};
 
-use super::{Exporter, Family, Labels, MAX_SERIES, MAX_TASK_SERIES};
-use crate::model::error::CallError;
-use crate::model::grouping::{Dimension, Grouping};
-use crate::model::selection::Selection;
-use crate::model::time::DEFAULT_WINDOW_MS;
-use crate::query::usage;
+use super::family::{Labels, MAX_SERIES, MAX_TASK_SERIES, MetricFamily};
+use crate::model::{CallError, DEFAULT_WINDOW_MS, Dimension, Grouping, Selection};
+use crate::query::{Queries, usage};
 
 /// What usage is exported by.
 #[derive(Clone, Copy, PartialEq)]
@@ -81,38 +78,31 @@ impl Scope {
     }
 }
 
-pub(super) async fn usage(service: &Arc<Exporter>, with_tasks: bool) -> Result<Vec<Family>, CallError> {
+pub(super) async fn usage(queries: &Arc<Queries>, with_tasks: bool) -> Result<Vec<MetricFamily>, CallError> {
     let mut families = Vec::new();
     let mut left_out = Vec::new();
     for scope in Scope::ALWAYS.into_iter().chain(with_tasks.then_some(Scope::Task)) {
         let usage =
-            usage::current(&service.queries, Selection::default(), scope.grouping(), DEFAULT_WINDOW_MS)
-                .await?;
+            usage::current(queries, Selection::default(), scope.grouping(), DEFAULT_WINDOW_MS).await?;
         if scope == Scope::Framework {
             let coverage = usage.coverage;
-            let of_cluster = |(name, help, figure): &Gauge| Family::single(name, help, figure(&usage.total));
-            families.extend(GAUGES.iter().map(|gauge| Family { scope: "cluster", ..of_cluster(gauge) }));
-            families.extend([
-                Family::single(
-                    "agents_expected",
-                    "Agents that should report.",
-                    Some(coverage.agents_expected.into()),
-                ),
-                Family::single(
-                    "agents_reporting",
-                    "Agents with fresh data.",
-                    Some(coverage.agents_reporting.into()),
-                ),
-            ]);
+            families.extend(GAUGES.map(|(name, help, figure)| {
+                MetricFamily::single("cluster", name, help, figure(&usage.total))
+            }));
+            let counts = [
+                ("agents_expected", "Agents that should report.", coverage.agents_expected),
+                ("agents_reporting", "Agents with fresh data.", coverage.agents_reporting),
+            ];
+            families.extend(
+                counts.map(|(name, help, count)| MetricFamily::single("", name, help, Some(count.into()))),
+            );
         }
         let mut rows: Vec<UsageRow> = usage.rows.into_iter().map(|(_, row)| row).collect();
         let cores = |row: &UsageRow| row.cpu.and_then(|cpu| cpu.used).unwrap_or(0.0);
         rows.sort_by(|a, b| cores(b).total_cmp(&cores(a)));
         let limit = if scope == Scope::Task { MAX_TASK_SERIES } else { MAX_SERIES };
-        left_out.push((
-            Arc::new(vec![("scope", scope.name().to_owned())]),
-            rows.len().saturating_sub(limit) as f64,
-        ));
+        let of_scope = Arc::new(vec![("scope", scope.name().to_owned())]);
+        left_out.push((of_scope, rows.len().saturating_sub(limit) as f64));
         rows.truncate(limit);
 
         let label = |row: &UsageRow| {
@@ -122,10 +112,10 @@ pub(super) async fn usage(service: &Arc<Exporter>, with_tasks: bool) -> Result<V
         families.extend(GAUGES.iter().map(|&(name, help, figure)| {
             let series =
                 rows.iter().zip(&labels).filter_map(|(row, labels)| Some((labels.clone(), figure(row)?)));
-            Family { scope: scope.name(), name, help, series: series.collect() }
+            MetricFamily { scope: scope.name(), name, help, series: series.collect() }
         }));
     }
     let help = "Groups that have no series because there are too many.";
-    families.push(Family { scope: "", name: "groups_left_out", help, series: left_out });
+    families.push(MetricFamily { scope: "", name: "groups_left_out", help, series: left_out });
     Ok(families)
 }

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sidelight_proto::time::now_ms;
-use sidelight_proto::v1::{Finding, Severity};
+use sidelight_proto::v1::Finding;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::MissedTickBehavior;
 
-use super::{Exporter, Family, Labels};
-use crate::model::config::graphite::GraphiteConfig;
-use crate::model::finding::finding;
+use super::Exporter;
+use super::family::{Labels, MetricFamily};
+use crate::model::{GraphiteConfig, finding};
 
 const DEFAULT_PORT: u16 = 2003;
 const PUSH_TIMEOUT: Duration = Duration::from_secs(20);
@@ -28,18 +28,23 @@ pub(crate) struct PushFailure(Mutex<Option<String>>);
 impl PushFailure {
     pub(crate) fn finding(&self) -> Option<Finding> {
         let remedy = "Check that carbon runs and that --graphite names its plaintext port, usually 2003.";
-        self.0.lock().clone().map(|problem| finding(Severity::Warning, "graphite-failing", problem, remedy))
+        self.0.lock().clone().map(|problem| finding::warning("graphite-failing", problem, remedy))
     }
 }
 
 /// A push that fails is not repeated: Graphite shows a hole, and the counters make up for it.
-pub(crate) async fn push_regularly(service: Arc<Exporter>, config: GraphiteConfig, address: String) {
+pub(crate) async fn push_regularly(
+    service: Arc<Exporter>,
+    config: GraphiteConfig,
+    address: String,
+    failure: Arc<PushFailure>,
+) {
     let mut ticks = tokio::time::interval(config.interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     let mut baseline = service.queries.store.is_shared().then(Baseline::default);
     let mut next_push = async || {
         ticks.tick().await;
-        let (mut families, seconds) = (super::gather(&service, false).await?, now_ms() / 1000);
+        let (mut families, seconds) = (service.gather(false).await?, now_ms() / 1000);
         baseline.iter_mut().for_each(|baseline| baseline.subtract(&mut families));
         let text = render(&families, &config.prefix, seconds);
         service.queries.store.confirm_term().await?;
@@ -52,7 +57,7 @@ pub(crate) async fn push_regularly(service: Arc<Exporter>, config: GraphiteConfi
     };
     while let Some(outcome) = service.queries.shutdown.run_until_cancelled(next_push()).await {
         let problem = outcome.err().map(|error| format!("Cannot push to Graphite at {address}: {error}."));
-        let before = std::mem::replace(&mut *service.graphite_failure.0.lock(), problem.clone());
+        let before = std::mem::replace(&mut *failure.0.lock(), problem.clone());
         if let (None, Some(problem)) = (before, problem) {
             tracing::warn!("{problem}");
         }
@@ -68,11 +73,12 @@ struct Baseline(Option<HashMap<SeriesId, f64>>);
 type SeriesId = (&'static str, &'static str, Arc<Labels>);
 
 impl Baseline {
-    fn subtract(&mut self, families: &mut [Family]) {
+    fn subtract(&mut self, families: &mut [MetricFamily]) {
         let mut kept = HashMap::new();
         // Sidecars keep their own counters.
-        let is_ours = |family: &&mut Family| family.name.ends_with("_total") && family.scope != "sidecar";
-        for Family { scope, name, series, .. } in families.iter_mut().filter(is_ours) {
+        let is_ours =
+            |family: &&mut MetricFamily| family.name.ends_with("_total") && family.scope != "sidecar";
+        for MetricFamily { scope, name, series, .. } in families.iter_mut().filter(is_ours) {
             for (labels, value) in series {
                 let key = (*scope, *name, labels.clone());
                 let start = self.0.as_ref().map_or(Some(*value), |starts| starts.get(&key).copied());
@@ -87,9 +93,9 @@ impl Baseline {
 }
 
 /// Paths hold names and not ids, so series with the same path are added together.
-pub(super) fn render(families: &[Family], prefix: &str, seconds: i64) -> String {
+pub(super) fn render(families: &[MetricFamily], prefix: &str, seconds: i64) -> String {
     let mut sums: BTreeMap<String, f64> = BTreeMap::new();
-    for Family { scope, name, series, .. } in families {
+    for MetricFamily { scope, name, series, .. } in families {
         for (labels, value) in series {
             let scope = Some(scope.to_string()).filter(|scope| !scope.is_empty());
             let path: Vec<_> = [prefix.to_owned()].into_iter().chain(scope).chain(names(labels)).collect();

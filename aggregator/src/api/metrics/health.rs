@@ -3,16 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use sidelight_common::process;
 use sidelight_proto::ingest::v1::SidecarHealth;
-use sidelight_proto::process;
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{GapReason, Severity};
 
-use super::{Exporter, Family, MAX_SERIES};
-use crate::model::error::CallError;
-use crate::query::queries::Queries;
-use crate::query::runs;
-use crate::state::live::Agent;
+use super::family::{MAX_SERIES, MetricFamily};
+use crate::model::CallError;
+use crate::query::{Queries, runs};
+use crate::state::{Agent, Output};
 
 type Figure = (&'static str, &'static str, &'static str, fn(&Agent, i64) -> Option<f64>);
 
@@ -50,11 +49,11 @@ const OF_AGENTS: [Figure; 11] = [
     }),
 ];
 
-pub(super) async fn families(service: &Exporter) -> Result<Vec<Family>, CallError> {
+pub(super) async fn families(queries: &Queries, output: &Output) -> Result<Vec<MetricFamily>, CallError> {
     let mut families =
-        OF_AGENTS.map(|(scope, name, help, _)| Family { scope, name, help, series: Vec::new() });
+        OF_AGENTS.map(|(scope, name, help, _)| MetricFamily { scope, name, help, series: Vec::new() });
     let now = now_ms();
-    for agent in service.queries.live.agents().into_iter().take(MAX_SERIES) {
+    for agent in queries.live.agents().into_iter().take(MAX_SERIES) {
         let agent = agent.lock();
         let labels =
             Arc::new(vec![("hostname", agent.hostname.clone()), ("agent_id", agent.agent_id.clone())]);
@@ -63,7 +62,7 @@ pub(super) async fn families(service: &Exporter) -> Result<Vec<Family>, CallErro
         }
     }
 
-    let crash_loops = runs::crash_loops(&service.queries).await?.into_iter().map(|found| {
+    let crash_loops = runs::crash_loops(queries).await?.into_iter().map(|found| {
         let labels = vec![
             ("framework_id", found.framework_id),
             ("executor_id", found.executor_id),
@@ -72,71 +71,58 @@ pub(super) async fn families(service: &Exporter) -> Result<Vec<Family>, CallErro
         (Arc::new(labels), found.failures.into())
     });
     let help = "Failures within the last ten minutes of each crash loop.";
-    let crash_loops = Family { scope: "", name: "crash_loop_failures", help, series: crash_loops.collect() };
+    let crash_loops =
+        MetricFamily { scope: "", name: "crash_loop_failures", help, series: crash_loops.collect() };
 
     let version = Arc::new(vec![("version", env!("CARGO_PKG_VERSION").to_owned())]);
+    let Queries { store, peers, history, .. } = queries;
+    let is_failing = store.write_failure().is_some() || peers.database_error().is_some();
+    let batches_read = history.batches_read.load(Ordering::Relaxed) as f64;
     let own = [
-        Family { scope: "", name: "info", help: "Always 1.", series: vec![(version, 1.0)] },
-        Family::single(
-            "store_failing",
-            "1 while commits fail.",
-            Some(
-                (service.queries.store.write_failure().is_some()
-                    || service.queries.fleet.trouble().is_some())
-                .into(),
-            ),
-        ),
-        Family::single(
-            "blocks_failing",
-            "1 while S3 is out of reach.",
-            Some(service.queries.store.blocks().failure().is_some().into()),
-        ),
-        Family::single(
-            "members",
-            "Aggregators at work on the store.",
-            service.queries.fleet.size().map(|size| size as f64),
-        ),
-        Family::single(
+        ("store_failing", "1 while commits fail.", Some(is_failing.into())),
+        ("blocks_failing", "1 while S3 is out of reach.", Some(store.blocks().failure().is_some().into())),
+        ("members", "Aggregators at work on the store.", peers.size().map(|size| size as f64)),
+        (
             "batches_read_total",
             "Unsealed batches of usage that queries of history have read.",
-            Some(service.queries.history.batches_read.load(Ordering::Relaxed) as f64),
+            Some(batches_read),
         ),
-        Family::single("cpu_seconds_total", "Its own CPU time.", Some(process::cpu_seconds())),
-        Family::single(
-            "resident_bytes",
-            "Its own resident memory.",
-            process::resident_bytes().map(|bytes| bytes as f64),
-        ),
+        ("cpu_seconds_total", "Its own CPU time.", Some(process::cpu_seconds())),
+        ("resident_bytes", "Its own resident memory.", process::resident_bytes().map(|n| n as f64)),
     ];
-    let own = own.map(|family| Family { scope: "aggregator", ..family });
-    Ok(families.into_iter().chain([crash_loops]).chain(own).chain(of_output(service).await).collect())
+    let info =
+        MetricFamily { scope: "aggregator", name: "info", help: "Always 1.", series: vec![(version, 1.0)] };
+    let own = own.map(|(name, help, value)| MetricFamily::single("aggregator", name, help, value));
+    Ok(families
+        .into_iter()
+        .chain([crash_loops, info])
+        .chain(own)
+        .chain(of_output(queries, output).await)
+        .collect())
 }
 
-async fn of_output(service: &Exporter) -> Vec<Family> {
-    let (output, Queries { config, store, .. }) = (&service.output, &*service.queries);
+async fn of_output(queries: &Queries, output: &Output) -> Vec<MetricFamily> {
+    let Queries { config, store, .. } = queries;
     let stored = store.output_state().await.ok().map(|state| state.bytes());
-    let intake = *output.intake.lock();
+    let counters = *output.counters.lock();
     let figures = [
         ("stored_bytes", "The disk that the archive takes.", stored),
         ("stored_limit_bytes", "The disk that it may take.", Some(config.output_bytes_allowed())),
         ("readers", "Open reads and subscriptions.", Some(output.readers(&config.output))),
         ("readers_limit", "How many may be open.", Some(config.output.max_readers.into())),
         ("damaged_blocks", "Blocks that were found damaged or missing.", Some(output.damage.count())),
-        ("received_bytes_total", "Bytes from sidecars, uncompressed.", Some(intake.bytes)),
+        ("received_bytes_total", "Bytes from sidecars, uncompressed.", Some(counters.bytes)),
     ];
-    let single =
-        |(name, help, figure): (_, _, Option<u64>)| Family::single(name, help, figure.map(|n| n as f64));
+    let single = |(name, help, figure): (_, _, Option<u64>)| {
+        MetricFamily::single("output", name, help, figure.map(|n| n as f64))
+    };
     let by_reason = |(reason, count): (GapReason, u64)| {
         (Arc::new(vec![("reason", reason.as_str_name().to_lowercase())]), count as f64)
     };
-    let series = intake.gaps().map(by_reason).collect();
-    let gaps = Family {
-        scope: "",
-        name: "gaps_total",
-        help: "Gaps that sidecars reported, or that were made for space.",
-        series,
-    };
-    figures.into_iter().map(single).chain([gaps]).map(|family| Family { scope: "output", ..family }).collect()
+    let series = counters.gaps().map(by_reason).collect();
+    let help = "Gaps that sidecars reported, or that were made for space.";
+    let gaps = MetricFamily { scope: "output", name: "gaps_total", help, series };
+    figures.into_iter().map(single).chain([gaps]).collect()
 }
 
 /// A sidecar that has gone has no present figures.

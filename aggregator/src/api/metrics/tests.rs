@@ -4,8 +4,8 @@ use sidelight_proto::time::now_ms;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpListener;
 
-use super::MAX_TASK_SERIES;
-use crate::model::config::graphite::GraphiteConfig;
+use super::family::MAX_TASK_SERIES;
+use crate::model::GraphiteConfig;
 use crate::state::live::CounterDelta;
 use crate::testing::*;
 
@@ -58,7 +58,7 @@ async fn counters_go_on_past_the_range_of_one_runs_figures() {
         CounterDelta { ends: u32::MAX, oom_kills: u32::MAX, cpu_nanos: u64::MAX, ..CounterDelta::default() };
     for _ in 0..2 {
         let agent = server.queries().live.by_id("s0").unwrap();
-        agent.lock().runs.values_mut().for_each(|live| live.growth = most);
+        agent.lock().runs.values_mut().for_each(|live| live.counter_delta = most);
         scrape(&server, "").await;
     }
     assert_eq!(server.metric_sum("app_runs_ended_total").await, 2.0 * f64::from(u32::MAX));
@@ -137,6 +137,6 @@ fn graphite_settings_are_checked() {
 #[test]
 fn agents_that_have_no_series_are_reported() {
     let counters = super::Counters::default();
-    assert_eq!(counters.limit_finding(super::MAX_SERIES), None);
-    assert_eq!(counters.limit_finding(super::MAX_SERIES + 1).unwrap().code, "limit-reached");
+    assert_eq!(counters.limit_finding(super::family::MAX_SERIES), None);
+    assert_eq!(counters.limit_finding(super::family::MAX_SERIES + 1).unwrap().code, "limit-reached");
 }

@@ -2,15 +2,13 @@
 
 use std::path::Path;
 
-use sidelight_proto::v1::{Finding, Severity};
+use sidelight_proto::v1::Finding;
 
 use super::CompactionRound;
-use crate::model::config::history::HistoryConfig;
-use crate::model::error::StoreError;
-use crate::model::finding::finding;
-use crate::model::time::{HOUR_MS, MINUTE_MS, Tier, length_ms, round_up, show};
-use crate::store::snapshot::Snapshot;
-use crate::store::{Result, blocking};
+use crate::model::{
+    HOUR_MS, HistoryConfig, MINUTE_MS, Result, StoreError, Tier, finding, length_ms, round_up, show,
+};
+use crate::store::{Snapshot, blocking};
 
 /// The budget leaves each tier at least this long.
 const LEAST_KEPT_MS: [i64; 3] = [10 * MINUTE_MS, 2 * HOUR_MS, 24 * HOUR_MS];
@@ -43,7 +41,7 @@ impl CompactionRound {
             }
         }
         // The next minute's batches will take the place of those just sealed, in pages that are part empty.
-        while self.service.store.give_space_back(3 * sealed_bytes).await? {}
+        while self.service.store.reclaim_space(3 * sealed_bytes).await? {}
         self.budget_finding(own_bytes + other_bytes > budget).await
     }
 
@@ -138,7 +136,7 @@ impl CompactionRound {
         let remedy = "Raise --disk-budget, or keep less history or task output.";
         if is_over {
             let problem = "The data directory is over its disk budget, and no more history can be given up.";
-            return Ok(Some(finding(Severity::Error, "over-disk-budget", problem.into(), remedy)));
+            return Ok(Some(finding::error("over-disk-budget", problem, remedy)));
         }
         let floors = self.service.store.snapshot(|db| db.floors()).await?;
         let is_cut =
@@ -146,7 +144,7 @@ impl CompactionRound {
         Ok(Tier::ALL.into_iter().rfind(is_cut).map(|tier| {
             let (name, floor) = (["samples", "minutes", "hours"][tier as usize], show(floors[tier as usize]));
             let problem = format!("History has {name} only since {floor}, which is less than is asked for.");
-            finding(Severity::Warning, "history-cut-short", problem, remedy)
+            finding::warning("history-cut-short", problem, remedy)
         }))
     }
 }

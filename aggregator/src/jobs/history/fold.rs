@@ -1,12 +1,11 @@
 //! Moves ingest's sums to their series, and folds what was added to series into their hours.
 
 use super::{ALL_TIME, CompactionRound};
-use crate::codec::framework_sums::{self, FrameworkSums};
 use crate::codec::series::{Hour, Kind};
-use crate::model::time::{HOUR_MS, MINUTE_MS};
-use crate::store::Result;
+use crate::codec::{FrameworkSums, framework_sums};
+use crate::model::{HOUR_MS, MINUTE_MS, Result};
+use crate::store::Snapshot;
 use crate::store::history_series::FoldedHour;
-use crate::store::snapshot::Snapshot;
 
 /// An hour is folded this long after its start, or once it has this many additions.
 const FOLD_AFTER_MS: i64 = HOUR_MS + 5 * MINUTE_MS;

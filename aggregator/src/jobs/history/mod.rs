@@ -13,15 +13,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sidelight_proto::time::now_ms;
-use sidelight_proto::v1::Severity;
 use tokio::time::MissedTickBehavior;
 
-use super::compactor::Compactor;
-use crate::codec::history_block::{Draft, Listing};
-use crate::model::error::StoreError;
-use crate::model::finding::finding;
-use crate::model::time::{Span, Tier};
-use crate::store::{Result, history_blocks};
+use super::Compactor;
+use crate::codec::{BlockMeta, UnwrittenBlock};
+use crate::model::{Result, Span, Tier, finding};
+use crate::store::history_blocks;
 
 const EVERY: Duration = Duration::from_secs(60);
 /// Rounds come sooner if samples are kept for only a few minutes.
@@ -91,7 +88,7 @@ impl CompactionRound {
             tracing::error!(%error, "cannot seal or expire history");
             let problem = format!("History cannot be sealed or expired, so the database grows: {error}.");
             let remedy = "Mend the data directory's disk. Nothing is lost meanwhile.";
-            findings.push(finding(Severity::Error, "history-failing", problem, remedy));
+            findings.push(finding::error("history-failing", problem, remedy));
         }
         *self.service.history.compaction_findings.lock() = findings;
         outcome
@@ -110,11 +107,11 @@ impl CompactionRound {
         Ok(())
     }
 
-    async fn blocks(&self, tier: Tier) -> Result<Vec<Listing>> {
+    async fn blocks(&self, tier: Tier) -> Result<Vec<BlockMeta>> {
         self.service.store.snapshot(move |db| db.blocks(tier, &ALL_TIME)).await
     }
 
-    async fn write(&self, draft: Option<Draft>) -> Result<Option<(Listing, Vec<u8>)>, StoreError> {
+    async fn write(&self, draft: Option<UnwrittenBlock>) -> Result<Option<(BlockMeta, Vec<u8>)>> {
         match draft {
             Some(draft) => draft.write(&self.service.store, self.now_ms).await.map(Some),
             None => Ok(None),

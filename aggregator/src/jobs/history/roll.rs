@@ -1,10 +1,10 @@
 //! Rolls blocks of samples up into minutes, and blocks of minutes into hours.
 
 use super::CompactionRound;
-use crate::codec::history_block::{self, Draft, Listing, Row, RunId, StepDrafter};
-use crate::model::amounts::{RunUse, StepSums};
-use crate::model::time::{HOUR_MS, MINUTE_MS, Tier, round_down};
-use crate::store::{Result, background};
+use crate::codec::history_block::{self, Row, StepBlockBuilder};
+use crate::codec::{BlockMeta, RunId, UnwrittenBlock};
+use crate::model::{HOUR_MS, MINUTE_MS, Result, RunUse, StepSums, Tier, round_down};
+use crate::store::background;
 
 /// How long blocks of samples, and of minutes, gather before they are rolled up together.
 const GATHER_MS: [i64; 2] = [30 * MINUTE_MS, 12 * HOUR_MS];
@@ -24,7 +24,7 @@ impl CompactionRound {
         // A damaged block stays as it is, so that queries read what is left of it and warn of the rest.
         sources.retain(|block| !block.rolled && !self.service.history.is_damaged(&block.title()));
         let gathered_ms = self.now_ms - GATHER_MS[tier as usize];
-        let is_due = |block: &Listing| block.written_ms <= gathered_ms || block.newest_ms() <= floor_ms;
+        let is_due = |block: &BlockMeta| block.written_ms <= gathered_ms || block.newest_ms() <= floor_ms;
         let bytes: i64 = sources.iter().map(|block| block.bytes).sum();
         if bytes < GATHER_BYTES[tier as usize] && !sources.iter().any(is_due) {
             return Ok(());
@@ -40,11 +40,12 @@ impl CompactionRound {
             let add =
                 move || round.add_block(&source, &directory, coarser, &mut rows).map(|whole| (rows, whole));
             let is_whole;
-            (rows, is_whole) = background::run(add).await?;
+            (rows, is_whole) = background::low_priority(add).await?;
             names.extend(is_whole.then_some(name));
             if rows.len() >= ROWS_AT_ONCE || position + 1 == count {
                 let full = std::mem::take(&mut rows);
-                let block = self.write(background::run(move || draft(coarser, &full)).await?).await?;
+                let block =
+                    self.write(background::low_priority(move || draft(coarser, &full)).await?).await?;
                 self.service.store.roll(std::mem::take(&mut names), block).await?;
             }
         }
@@ -52,7 +53,7 @@ impl CompactionRound {
     }
 
     /// Adds all of a block to the rows, or none of it if it is damaged. It leaves them in order.
-    fn add_block(&self, source: &Listing, directory: &[u8], tier: Tier, rows: &mut Rows) -> Result<bool> {
+    fn add_block(&self, source: &BlockMeta, directory: &[u8], tier: Tier, rows: &mut Rows) -> Result<bool> {
         let count_before = rows.len();
         let damaged = |rows: &mut Rows| {
             rows.truncate(count_before);
@@ -60,19 +61,19 @@ impl CompactionRound {
             Ok(false)
         };
         let Ok(chunks) = history_block::chunks(directory) else { return damaged(rows) };
-        for chunks in history_block::side_by_side(&chunks) {
+        for chunks in history_block::adjacent(&chunks) {
             let Some(packed) = source.fetch(chunks, &self.service.store)? else { return damaged(rows) };
             for chunk in packed {
                 let Ok(found) = source.unpack(&chunk) else { return damaged(rows) };
                 found.chunk_by(|a, b| a.0 == b.0).for_each(|of_run| add_run(of_run, tier, rows));
             }
         }
-        rows.sort_unstable_by_key(|(place, _)| *place);
-        rows.dedup_by(|(place, used), (kept_place, kept)| {
-            if place == kept_place {
+        rows.sort_unstable_by_key(|(key, _)| *key);
+        rows.dedup_by(|(key, used), (kept_key, kept)| {
+            if key == kept_key {
                 *kept += *used;
             }
-            place == kept_place
+            key == kept_key
         });
         Ok(true)
     }
@@ -81,7 +82,7 @@ impl CompactionRound {
 fn add_run(found: &[(RunId, Row)], tier: Tier, rows: &mut Rows) {
     let run = found[0].0;
     let mut take = |start_ms, used| match rows.last_mut() {
-        Some((place, sum)) if *place == (run, start_ms) => *sum += used,
+        Some((key, sum)) if *key == (run, start_ms) => *sum += used,
         _ => rows.push(((run, start_ms), used)),
     };
     let mut sums = StepSums::new(tier.grain_ms());
@@ -94,8 +95,8 @@ fn add_run(found: &[(RunId, Row)], tier: Tier, rows: &mut Rows) {
     sums.flush(take);
 }
 
-fn draft(tier: Tier, rows: &Rows) -> Result<Option<Draft>> {
-    let mut drafter = StepDrafter::new(tier);
-    rows.iter().try_for_each(|((run, start_ms), used)| drafter.add(*run, *start_ms, used))?;
-    drafter.finish()
+fn draft(tier: Tier, rows: &Rows) -> Result<Option<UnwrittenBlock>> {
+    let mut builder = StepBlockBuilder::new(tier);
+    rows.iter().try_for_each(|((run, start_ms), used)| builder.add(*run, *start_ms, used))?;
+    builder.finish()
 }

@@ -1,15 +1,13 @@
 //! Turns batches into blocks of samples and additions to series.
 
 use super::{ALL_TIME, CompactionRound};
-use crate::codec::history_block::{SampleDrafter, agent_hash, run_id};
-use crate::codec::series::{Additions, Kind};
-use crate::model::family::Family;
-use crate::model::interval::{ByRun, Interval};
-use crate::model::time::{MAX_WINDOW_MS, MINUTE_MS, SLOT_MS, Span, Tier, hull};
+use crate::codec::Additions;
+use crate::codec::history_block::{SampleBlockBuilder, agent_hash, run_id};
+use crate::codec::series::Kind;
+use crate::model::{ByRun, Family, Interval, MAX_WINDOW_MS, MINUTE_MS, Result, SLOT_MS, Span, Tier, hull};
 use crate::state::families;
-use crate::store::history::{SealedBatches, Sender};
-use crate::store::snapshot::Snapshot;
-use crate::store::{Result, background};
+use crate::store::history::{AgentWithBatches, SealedBatches};
+use crate::store::{Snapshot, background};
 
 /// Batches stay this long, as a restart refills the live window from them. By then the tasks of
 /// nearly all runs are known, so their usage goes to the right app.
@@ -28,7 +26,7 @@ const SAMPLES_PER_SLOT: i64 = 10;
 /// What one transaction seals.
 struct Sealing {
     batches: Vec<SealedBatches>,
-    samples: SampleDrafter,
+    samples: SampleBlockBuilder,
     additions: Additions,
     weight: i64,
     bytes: i64,
@@ -37,31 +35,31 @@ struct Sealing {
 impl CompactionRound {
     /// Gives the size of the batches that it has sealed.
     pub(crate) async fn seal(&self) -> Result<i64> {
-        self.service.store.settle_silent_agents(self.now_ms - UNSEALED_MS).await?;
-        let mut senders = self.service.store.snapshot(|db| db.senders()).await?;
+        self.service.store.flush_silent_agents(self.now_ms - UNSEALED_MS).await?;
+        let mut agents_with_batches = self.service.store.snapshot(|db| db.agents_with_batches()).await?;
         // In the order of a block's rows, so that each block holds a narrow range of agents.
-        senders.sort_by_cached_key(|sender| std::cmp::Reverse(agent_hash(&sender.agent_id)));
+        agents_with_batches.sort_by_cached_key(|sender| std::cmp::Reverse(agent_hash(&sender.agent_id)));
         let mut sealed_bytes = 0;
-        while !senders.is_empty() {
-            let (samples, additions) = (SampleDrafter::new(Tier::Samples), Additions::default());
+        while !agents_with_batches.is_empty() {
+            let (samples, additions) = (SampleBlockBuilder::new(Tier::Samples), Additions::default());
             let mut sealing = Sealing { batches: Vec::new(), samples, additions, weight: 0, bytes: 0 };
-            while !senders.is_empty() && sealing.weight < SAMPLES_AT_ONCE {
+            while !agents_with_batches.is_empty() && sealing.weight < SAMPLES_AT_ONCE {
                 let (round, most) = (self.clone(), sealing.weight + SAMPLES_PER_SNAPSHOT);
                 let take = self.service.store.background_snapshot(move |db| {
-                    while let Some(sender) = senders.last().filter(|_| sealing.weight < most) {
+                    while let Some(sender) = agents_with_batches.last().filter(|_| sealing.weight < most) {
                         if round.take_batches(db, sender, &mut sealing)? {
-                            senders.pop();
+                            agents_with_batches.pop();
                         }
                     }
-                    Ok((senders, sealing))
+                    Ok((agents_with_batches, sealing))
                 });
-                (senders, sealing) = take.await?;
+                (agents_with_batches, sealing) = take.await?;
             }
             let Sealing { batches, samples, additions, bytes, .. } = sealing;
             sealed_bytes += bytes;
             if !batches.is_empty() {
                 let (draft, additions) =
-                    background::run(|| Ok((samples.finish()?, additions.pack()?))).await?;
+                    background::low_priority(|| Ok((samples.finish()?, additions.pack()?))).await?;
                 self.service.store.seal(batches, self.write(draft).await?, additions).await?;
             }
         }
@@ -69,14 +67,14 @@ impl CompactionRound {
     }
 
     /// Adds an agent's next batches that are ready. False if there may be more.
-    fn take_batches(&self, db: Snapshot, sender: &Sender, sealing: &mut Sealing) -> Result<bool> {
+    fn take_batches(&self, db: Snapshot, sender: &AgentWithBatches, sealing: &mut Sealing) -> Result<bool> {
         let recent = self.now_ms - UNSEALED_MS..self.now_ms + MAX_AHEAD_MS;
         let after_id = sealing.batches.last().filter(|it| it.agent == sender.row).map_or(0, |it| it.last_id);
         let mut taken = SealedBatches { agent: sender.row, last_id: after_id, count: 0 };
         let (mut by_run, mut weight) = (ByRun::default(), 0);
         let mut during: Option<Span> = None;
         db.batches(sender.row, after_id, &ALL_TIME, |batch| {
-            if batch.id > sender.tallied_batch || recent.contains(&batch.span.end) {
+            if batch.id > sender.summed_batch || recent.contains(&batch.span.end) {
                 return false;
             }
             if batch.intervals.is_none() {
@@ -85,7 +83,7 @@ impl CompactionRound {
             (taken.last_id, taken.count) = (batch.id, taken.count + 1);
             sealing.bytes += batch.bytes as i64;
             during = Some(hull(during.as_ref().unwrap_or(&batch.span), &batch.span));
-            for interval in batch.intervals.into_iter().flatten().map(Interval::within_reach) {
+            for interval in batch.intervals.into_iter().flatten().map(Interval::clamp_length) {
                 weight += 1 + interval.length_ms / SLOT_MS * SAMPLES_PER_SLOT;
                 by_run.entry(interval.run_key).or_insert_with(|| Vec::with_capacity(16)).push(interval);
             }

@@ -2,11 +2,10 @@
 
 use sidelight_proto::v1::GapReason;
 
-use super::BLOCK_KIND;
-use crate::codec::output_block::{HEADER, Segment};
-use crate::jobs::compactor::Compactor;
-use crate::model::error::StoreError;
-use crate::store::Result;
+use crate::codec::output_block::HEADER;
+use crate::codec::{BLOCK_KIND, Segment};
+use crate::jobs::Compactor;
+use crate::model::Result;
 
 /// The runs that hold least are spared while together they take no more than this fraction of the limit.
 const SPARED_DIVISOR: u64 = 2;
@@ -41,33 +40,26 @@ pub(super) async fn oldest_block(service: &Compactor) -> Result<bool> {
 async fn replace(service: &Compactor, name: String, successor: Option<(String, Vec<Segment>)>) -> Result<()> {
     // If this fails the successor stays for the sweep, as only the database can say whether it is listed.
     let streams = service.store.evict_output_block(name.clone(), successor).await?;
-    service.output.intake.lock().count_gaps(GapReason::Evicted, streams);
+    service.output.counters.lock().count_gaps(GapReason::Evicted, streams);
     service.output.damage.forget(&name);
     service.store.blocks().delete(&name).await
 }
 
-/// Writes segments of a block into a new one, unchanged, and gives its name and their places in it.
+/// Writes segments of a block into a new one, unchanged, and gives its name and their offsets in it.
 async fn copy(service: &Compactor, name: &str, mut kept: Vec<Segment>) -> Result<(String, Vec<Segment>)> {
     let end = kept.iter().map(|segment| segment.position as usize + segment.length as usize).max();
-    let whole = read(service, name, 0, end.unwrap_or(0)).await?;
+    let blocks = service.store.blocks();
+    let whole = blocks.read_intact(name, 0, end.unwrap_or(0)).await?;
     let mut content = HEADER.to_vec();
     for segment in &mut kept {
         let (position, length) = (segment.position as usize, segment.length as usize);
         let bytes = match &whole {
             Some(whole) => Some(whole[position..position + length].to_vec()),
-            None => read(service, name, position, length).await?,
+            None => blocks.read_intact(name, position as u64, length).await?,
         };
         segment.position = content.len() as u32;
         // Zeros fail the checksum, so a segment that was lost still reads as damaged.
         content.extend(bytes.unwrap_or_else(|| vec![0; length]));
     }
-    Ok((service.store.blocks().put(BLOCK_KIND, content).await?, kept))
-}
-
-/// Part of a block, unless the block is missing or too short.
-async fn read(service: &Compactor, name: &str, position: usize, length: usize) -> Result<Option<Vec<u8>>> {
-    match service.store.blocks().read(name, position as u64, length).await {
-        Err(StoreError::Damaged(_)) => Ok(None),
-        outcome => outcome.map(Some),
-    }
+    Ok((blocks.put(BLOCK_KIND, content).await?, kept))
 }

@@ -9,14 +9,13 @@ use std::time::Duration;
 use sidelight_proto::time::now_ms;
 use tokio::time::Instant;
 
-use super::compactor::Compactor;
-use super::disk;
-use crate::codec::output_block;
-use crate::model::error::StoreError;
-use crate::store::{Result, blocking};
+use super::{Compactor, disk};
+use crate::codec::{BLOCK_KIND, output_block};
+use crate::model::{Result, StoreError};
+use crate::state::Output;
+use crate::store::{Store, blocking};
 
-pub(super) const BLOCK_KIND: &str = "output";
-const TIDY_EVERY: Duration = Duration::from_millis(250);
+const CHECK_EVERY: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 const SWEEP_EVERY: Duration = Duration::from_secs(3600);
 /// Output waits this long for a block to fill.
@@ -27,13 +26,13 @@ const BLOCKS_PER_LIMIT: u32 = 8;
 pub(crate) async fn run(service: Arc<Compactor>) {
     let mut next_sweep = Instant::now();
     loop {
-        let mut outcome = tidy(&service, now_ms()).await;
+        let mut outcome = run_due_work(&service, now_ms()).await;
         if outcome.is_err() || Instant::now() >= next_sweep {
             next_sweep = Instant::now() + SWEEP_EVERY;
             outcome = outcome.and(sweep(&service).await);
         }
         let pause = match outcome {
-            Ok(()) => TIDY_EVERY,
+            Ok(()) => CHECK_EVERY,
             Err(error) => {
                 tracing::warn!(%error, "cannot seal or expire output; trying again shortly");
                 PAUSE_AFTER_FAILURE
@@ -46,7 +45,7 @@ pub(crate) async fn run(service: Arc<Compactor>) {
 }
 
 /// Does all that is due at `now_ms`. Expiry goes first, as it makes room on a full disk.
-pub(crate) async fn tidy(service: &Arc<Compactor>, now_ms: i64) -> Result<()> {
+pub(crate) async fn run_due_work(service: &Arc<Compactor>, now_ms: i64) -> Result<()> {
     let config = &service.config.output;
     let is_older = |time_ms: Option<i64>, age: Duration| {
         time_ms.is_some_and(|time_ms| i128::from(now_ms - time_ms) >= age.as_millis() as i128)
@@ -161,4 +160,19 @@ pub(super) async fn sweep(service: &Compactor) -> Result<()> {
     service.store.confirm_term().await?;
     listed.iter().for_each(|name| service.output.damage.note(name));
     Ok(())
+}
+
+const DAMAGE_CHECK_EVERY: Duration = Duration::from_secs(60);
+
+/// A damaged block is no longer worth a finding once it has expired, whoever expired it.
+pub(crate) async fn forget_expired_damage(output: Arc<Output>, store: Store) {
+    let damage = &output.damage;
+    loop {
+        tokio::time::sleep(DAMAGE_CHECK_EVERY).await;
+        if damage.count() > 0
+            && let Ok(listed) = store.output_block_names().await
+        {
+            damage.keep_only(&listed.into_iter().collect());
+        }
+    }
 }

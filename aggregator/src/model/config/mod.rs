@@ -14,6 +14,7 @@ use sidelight_mesos::credentials::Credentials;
 use sidelight_proto::address::DEFAULT_PORT;
 
 use self::history::HistoryConfig;
+use self::output::OutputConfig;
 
 /// How an aggregator runs. [`Config::new`] fills in the defaults.
 #[derive(Clone, Debug)]
@@ -32,7 +33,7 @@ pub struct Config {
     /// How long a silent agent goes on lowering the coverage. Default one hour.
     pub forget_agents_after: Duration,
     /// What is archived of tasks' output, and for how long.
-    pub output: output::OutputConfig,
+    pub output: OutputConfig,
     pub history: HistoryConfig,
     /// Who may reach it.
     pub access: access::AccessConfig,
@@ -62,26 +63,17 @@ impl Config {
 
     /// Zero reads as "no limit" to many, and would delete what is stored.
     pub(crate) fn check_limits(&self) -> Result<(), String> {
+        let OutputConfig { max_bytes, max_readers, run_cap_bytes, .. } = self.output;
         let limits = [
             ("--disk-budget", self.history.disk_budget_bytes, ""),
-            (
-                "--output-max-bytes",
-                self.output.max_bytes,
-                ", or archive nothing with --output-policy on-demand",
-            ),
-            (
-                "--output-max-readers",
-                self.output.max_readers.into(),
-                ", or show nothing with --output-policy off",
-            ),
-            ("--output-run-cap", self.output.run_cap_bytes.unwrap_or(1), ", or `none` for no cap"),
+            ("--output-max-bytes", max_bytes, ", or archive nothing with --output-policy on-demand"),
+            ("--output-max-readers", max_readers.into(), ", or show nothing with --output-policy off"),
+            ("--output-run-cap", run_cap_bytes.unwrap_or(1), ", or `none` for no cap"),
         ];
-        match limits.into_iter().find(|(_, limit, _)| *limit == 0) {
-            Some((flag, _, instead)) => {
-                Err(format!("{flag} is 0, which allows nothing; give a larger value{instead}"))
-            }
-            None => Ok(()),
-        }
+        let Some((flag, _, instead)) = limits.into_iter().find(|(_, limit, _)| *limit == 0) else {
+            return Ok(());
+        };
+        Err(format!("{flag} is 0, which allows nothing; give a larger value{instead}"))
     }
 
     /// The disk that output may take. It leaves history its share of the disk budget, and room to work.

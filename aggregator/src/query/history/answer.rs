@@ -5,20 +5,18 @@ use std::sync::Arc;
 use sidelight_proto::time::{from_ms, now_ms, to_ms};
 use sidelight_proto::v1::{GetHistoryRequest, GetHistoryResponse, Series};
 
+use super::aggregation::execution::Reader;
+use super::aggregation::request::{MAX_SERIES, Query, QueryError};
+use super::aggregation::{Group, MAX_ROWS, MAX_RUNS, kind_of};
 use super::point::Points;
-use super::query::{Group, MAX_ROWS, MAX_RUNS, Query, Reader, Refusal, kind_of};
-use crate::model::caller::Caller;
-use crate::model::error::{self, CallError};
-use crate::model::grouping::Grouping;
-use crate::model::selection::Selection;
-use crate::model::time::{
-    DAY_MS, HOUR_MS, SECOND_MS, SLOT_MS, Span, Steps, Tier, round_down, round_up, show, show_length,
+use crate::model::{
+    CallError, Caller, DAY_MS, Grouping, HOUR_MS, SECOND_MS, SLOT_MS, Selection, Span, Steps, Tier, error,
+    round_down, round_up, show, show_length,
 };
-use crate::query::queries::Queries;
+use crate::query::Queries;
 
 /// The points of all series together. With more, a reply could pass gRPC's usual limit of 4 MiB.
 pub(super) const MAX_POINTS: usize = 25_000;
-pub(super) const MAX_SERIES: usize = 1000;
 /// The default step gives at most this many points a series.
 const DEFAULT_POINTS: usize = 400;
 /// The longest range and step, unless hours are kept for longer.
@@ -38,7 +36,7 @@ pub(crate) async fn get(
     let until_ms = request.until.map_or_else(now_ms, to_ms);
     let range = check_range(service, request.since.map_or((until_ms - HOUR_MS).max(0), to_ms)..until_ms)?;
     let step_ms = request.step_seconds.map(check_step).transpose()?;
-    Ask { selection, grouping, range, with_levels: true }.answer(service, step_ms).await
+    HistoryRequest { selection, grouping, range, with_levels: true }.answer(service, step_ms).await
 }
 
 pub(crate) fn check_range(service: &Queries, range: Span) -> Result<Span, CallError> {
@@ -67,7 +65,7 @@ fn check_step(seconds: f64) -> Result<i64, CallError> {
 }
 
 /// A request for history, apart from its step.
-pub(super) struct Ask {
+pub(super) struct HistoryRequest {
     pub(crate) selection: Selection,
     pub(crate) grouping: Grouping,
     pub(crate) range: Span,
@@ -75,12 +73,12 @@ pub(super) struct Ask {
 }
 
 /// Why a step will not do, and a step that is better, if a step can help.
-struct Objection {
+struct StepRejection {
     problem: String,
     better_ms: Option<i64>,
 }
 
-impl Ask {
+impl HistoryRequest {
     /// With no step given, it takes the finest round one that is within every limit.
     pub(crate) async fn answer(
         self,
@@ -90,9 +88,9 @@ impl Ask {
         let reader = Reader::begin(service, &self.selection).await?;
         let mut tried_ms = step_ms.unwrap_or_else(|| self.round_step(&reader, 0, DEFAULT_POINTS));
         loop {
-            let Objection { problem, better_ms } = match self.attempt(&reader, tried_ms).await? {
+            let StepRejection { problem, better_ms } = match self.attempt(&reader, tried_ms).await? {
                 Ok(response) => return Ok(response),
-                Err(objection) => objection,
+                Err(rejection) => rejection,
             };
             match (better_ms, step_ms) {
                 (Some(better_ms), None) => tried_ms = better_ms,
@@ -109,7 +107,7 @@ impl Ask {
         &self,
         reader: &Arc<Reader>,
         step_ms: i64,
-    ) -> Result<Result<GetHistoryResponse, Objection>, CallError> {
+    ) -> Result<Result<GetHistoryResponse, StepRejection>, CallError> {
         let (span, step_count) = (self.widened(step_ms), self.step_count(step_ms));
         if !self.is_kept(reader, step_ms) || step_count > MAX_POINTS {
             let fitting_ms = self.round_step(reader, step_ms, MAX_POINTS);
@@ -124,14 +122,14 @@ impl Ask {
         let query = self.query(step_ms, MAX_SERIES.min(MAX_POINTS / step_count));
         let mut answer = match reader.run(query.clone()).await {
             Ok(answer) => answer,
-            Err(refusal) => return self.object(reader, &query, refusal).map(Err),
+            Err(refusal) => return self.reject(reader, &query, refusal).map(Err),
         };
         if self.grouping.dimensions.is_empty() && answer.groups.is_empty() {
             answer.groups.push((Vec::new(), Group::empty(step_count)));
         }
         answer.warnings.extend(not_kept_at_all(reader, self.range.start));
         let build = move || {
-            let points = Points::new(&query, &answer.presence);
+            let points = Points::new(&query, &answer.agent_coverage);
             let series = |(_, group): (_, Group)| {
                 let points = points.of(&group);
                 Series { points, key: Some(group.key), name: group.name, shared: group.shared }
@@ -144,7 +142,7 @@ impl Ask {
                 warnings: answer.warnings,
             })
         };
-        Ok(Ok(crate::store::blocking(build).await?))
+        Ok(Ok(crate::store::background::blocking(build).await?))
     }
 
     fn query(&self, step_ms: i64, max_groups: usize) -> Query {
@@ -167,47 +165,52 @@ impl Ask {
             return Ok(1);
         }
         match reader.run(self.query(step_ms, 0)).await {
-            Err(Refusal::Groups(count)) => Ok(count),
-            Err(Refusal::Store(error)) => Err(error.into()),
+            Err(QueryError::Groups(count)) => Ok(count),
+            Err(QueryError::Store(error)) => Err(error.into()),
             _ => Ok(1),
         }
     }
 
-    fn object(&self, reader: &Reader, query: &Query, refusal: Refusal) -> Result<Objection, CallError> {
+    fn reject(
+        &self,
+        reader: &Reader,
+        query: &Query,
+        refusal: QueryError,
+    ) -> Result<StepRejection, CallError> {
         let (step_ms, points) = (query.steps.step_ms, query.step_count);
         let has_series = kind_of(&self.selection, &self.grouping).is_some();
         let coarser_ms = match query.series {
             None if has_series => Some(SLOT_MS),
             None => {
-                tier_of(step_ms).coarser().filter(|_| matches!(refusal, Refusal::Rows)).map(Tier::grain_ms)
+                tier_of(step_ms).coarser().filter(|_| matches!(refusal, QueryError::Rows)).map(Tier::grain_ms)
             }
             Some(_) => (tier_of(step_ms) < Tier::Hours).then_some(HOUR_MS),
         };
         let better_ms = coarser_ms.map(|ms| self.round_step(reader, round_up(step_ms, ms), MAX_POINTS));
         let problem = match refusal {
-            Refusal::Groups(series) => {
+            QueryError::Groups(series) => {
                 let problem = format!(
                     "that is {series} series of {points} points, and the limit is {MAX_POINTS} in all"
                 );
                 return Ok(self.for_series(reader, step_ms + 1, series, problem));
             }
-            refusal => too_much(refusal, better_ms.is_none())?,
+            refusal => describe_limit(refusal, better_ms.is_none())?,
         };
-        Ok(Objection { problem, better_ms })
+        Ok(StepRejection { problem, better_ms })
     }
 
     /// Adds the finest step from `least_ms` on that leaves room for so many series.
-    fn for_series(&self, reader: &Reader, least_ms: i64, series: usize, problem: String) -> Objection {
+    fn for_series(&self, reader: &Reader, least_ms: i64, series: usize, problem: String) -> StepRejection {
         if series > MAX_SERIES {
             let problem = format!(
                 "that is at least {series} series, and the limit is {MAX_SERIES}; select less, ask for a shorter time, \
                  or group by something coarser, such as app or framework"
             );
-            return Objection { problem, better_ms: None };
+            return StepRejection { problem, better_ms: None };
         }
         // Coarser steps widen the range, which can bring in a few more series.
         let points = MAX_POINTS / (series + series / 10).max(1);
-        Objection { problem, better_ms: Some(self.round_step(reader, least_ms, points)) }
+        StepRejection { problem, better_ms: Some(self.round_step(reader, least_ms, points)) }
     }
 
     /// The finest round step from `least_ms` on that is kept and gives at most so many points.
@@ -251,15 +254,15 @@ pub(crate) fn not_kept_at_all(reader: &Reader, since_ms: i64) -> Option<String> 
 }
 
 /// Says what limit a query has passed, and what to do about it if asked `with_remedy`.
-pub(crate) fn too_much(refusal: Refusal, with_remedy: bool) -> Result<String, CallError> {
+pub(crate) fn describe_limit(refusal: QueryError, with_remedy: bool) -> Result<String, CallError> {
     let problem = match refusal {
-        Refusal::Store(error) => return Err(error.into()),
-        Refusal::Overtaken => {
+        QueryError::Store(error) => return Err(error.into()),
+        QueryError::ExpiredMeanwhile => {
             return Err(CallError::unavailable("history expired while it was read; try again"));
         }
-        Refusal::Groups(count) => format!("{count} groups are too many"),
-        Refusal::Runs => format!("that covers more runs than the limit of {MAX_RUNS}"),
-        Refusal::Rows => format!("that would read more stored figures than the limit of about {MAX_ROWS}"),
+        QueryError::Groups(count) => format!("{count} groups are too many"),
+        QueryError::Runs => format!("that covers more runs than the limit of {MAX_RUNS}"),
+        QueryError::Rows => format!("that would read more stored figures than the limit of about {MAX_ROWS}"),
     };
     let remedy = "; ask for a shorter time, or select and group only by framework and app, or only by agent";
     Ok(problem + if with_remedy { remedy } else { "" })

@@ -12,10 +12,10 @@
 //! All figures are amounts that add up, so late data is only more of the same. A [`query`]
 //! reads one of the two forms, and the batches that are not sealed yet.
 
+pub(crate) mod aggregation;
 pub(crate) mod answer;
 mod planning;
 pub(crate) mod point;
-pub(crate) mod query;
 #[cfg(test)]
 mod tests;
 

@@ -6,15 +6,16 @@ use std::sync::Arc;
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{Key, Point, Selector};
 
-use super::answer::{Ask, MAX_POINTS, too_much};
-use super::query::{Group, Query, Reader};
+use super::aggregation::Group;
+use super::aggregation::execution::Reader;
+use super::aggregation::request::Query;
+use super::answer::{HistoryRequest, MAX_POINTS, describe_limit};
 use crate::codec::series::Kind;
-use crate::model::distribution::Distribution;
-use crate::model::error::{CallError, ErrorKind};
-use crate::model::grouping::{Dimension, Grouping};
-use crate::model::selection::Selection;
-use crate::model::time::{HOUR_MS, Span, Steps, Tier, round_down, round_up};
-use crate::query::queries::Queries;
+use crate::model::{
+    CallError, Dimension, Distribution, ErrorKind, Grouping, HOUR_MS, Selection, Span, Steps, Tier,
+    round_down, round_up,
+};
+use crate::query::Queries;
 
 const MAX_APPS: usize = 50_000;
 
@@ -27,7 +28,7 @@ pub(crate) async fn trace(
     step_ms: i64,
 ) -> Result<Vec<Point>, CallError> {
     let range = since_ms.clamp(0, until_ms)..until_ms;
-    let ask = Ask { selection, grouping: Grouping::default(), range, with_levels: false };
+    let ask = HistoryRequest { selection, grouping: Grouping::default(), range, with_levels: false };
     if ask.range.is_empty() {
         return Ok(Vec::new());
     }
@@ -60,7 +61,7 @@ pub(crate) async fn app_traces<T>(
     let mut traces = Vec::new();
     while let Some(some) = pending.pop() {
         let (selection, range) = (of_apps(selection, some), range.clone());
-        match (Ask { selection, grouping: by_app(), range, with_levels: false })
+        match (HistoryRequest { selection, grouping: by_app(), range, with_levels: false })
             .answer(service, Some(step_ms))
             .await
         {
@@ -133,7 +134,7 @@ pub(crate) async fn apps(
     match reader.run(query).await {
         Ok(answer) => Ok(answer.groups.into_iter().filter_map(|(_, group)| app_usage(group)).collect()),
         Err(refusal) => {
-            let problem = too_much(refusal, false)?;
+            let problem = describe_limit(refusal, false)?;
             Err(CallError::invalid_argument(format!(
                 "{problem}; look back less far, or select a framework or an app"
             )))

@@ -3,32 +3,34 @@
 use sidelight_proto::time::from_ms;
 use sidelight_proto::v1::{Coverage, Point, PointValue};
 
-use super::query::{Cell, Group, Known, Presence, Query, is_one_series};
-use crate::codec::series::Summary;
-use crate::model::amounts::Amounts;
-use crate::model::distribution::Distribution;
-use crate::model::grouping::Dimension;
-use crate::model::time::SLOT_MS;
+use super::aggregation::request::Query;
+use super::aggregation::{AgentCoverage, Cell, Group, StepCoverage, is_one_series};
+use crate::codec::Summary;
+use crate::model::{Amounts, Dimension, Distribution, SLOT_MS};
 
 /// Makes the points of an answer's groups.
 pub(super) struct Points<'a> {
     query: &'a Query,
-    presence: &'a Presence,
-    of_all_agents: Vec<Known>,
+    agent_coverage: &'a AgentCoverage,
+    of_all_agents: Vec<StepCoverage>,
 }
 
 impl<'a> Points<'a> {
-    pub(crate) fn new(query: &'a Query, presence: &'a Presence) -> Self {
-        Self { query, presence, of_all_agents: presence.by_step(query.steps, query.step_count, None) }
+    pub(crate) fn new(query: &'a Query, agent_coverage: &'a AgentCoverage) -> Self {
+        Self {
+            query,
+            agent_coverage,
+            of_all_agents: agent_coverage.by_step(query.steps, query.step_count, None),
+        }
     }
 
     pub(crate) fn of(&self, group: &Group) -> Vec<Point> {
         let Query { steps, step_count, grouping, selection, with_levels, series, .. } = self.query;
         let is_by_agent = grouping.dimensions.contains(&Dimension::Agent);
-        let of_own_agent = is_by_agent.then(|| self.presence.by_step(*steps, *step_count, Some(group)));
+        let of_own_agent = is_by_agent.then(|| self.agent_coverage.by_step(*steps, *step_count, Some(group)));
         let is_series = *with_levels && is_one_series(selection, grouping);
         let known = of_own_agent.as_ref().unwrap_or(&self.of_all_agents);
-        let point = |(index, (cell, known)): (usize, (&Cell, &Known))| {
+        let point = |(index, (cell, known)): (usize, (&Cell, &StepCoverage))| {
             let sums = &cell.sums;
             let (mut cpu, mut memory) = means(sums, known, steps.step_ms as u64);
             let is_short = known.measured_ms <= SLOT_MS as u64 && steps.step_ms <= SLOT_MS;
@@ -57,7 +59,7 @@ impl<'a> Points<'a> {
 }
 
 /// The means of CPU and memory over the part of a step of which anything is known.
-fn means(sums: &Summary, known: &Known, step_ms: u64) -> (PointValue, PointValue) {
+fn means(sums: &Summary, known: &StepCoverage, step_ms: u64) -> (PointValue, PointValue) {
     let amounts = &sums.amounts;
     if amounts.present_ms == 0 {
         let zero = known.can_be_idle.then_some(0.0);
@@ -80,7 +82,7 @@ fn means(sums: &Summary, known: &Known, step_ms: u64) -> (PointValue, PointValue
 }
 
 /// The counts of containers are means over the step, rounded up.
-pub(crate) fn coverage(amounts: &Amounts, known: &Known, step_ms: u64) -> Coverage {
+pub(crate) fn coverage(amounts: &Amounts, known: &StepCoverage, step_ms: u64) -> Coverage {
     let over_ms = if known.listed_ms > 0 { known.listed_ms } else { step_ms };
     // Runs are sampled at slightly different moments, which must not make one more of them.
     let mean = |container_ms: u64| (container_ms as f64 / over_ms as f64 - 0.05).ceil().max(1.0);

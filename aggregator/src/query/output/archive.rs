@@ -3,12 +3,10 @@
 use sidelight_proto::v1::GapReason;
 
 use super::OutputQueries;
-use crate::codec::output_block::Segment;
-use crate::codec::output_entry::{self, Entry};
-use crate::model::error::StoreError;
-use crate::store::output_read::Stretch;
-use crate::store::output_streams::Stream;
-use crate::store::{Result, blocking};
+use crate::codec::{Entry, Segment, output_entry};
+use crate::model::{Result, StoreError};
+use crate::store::output_read::Extent;
+use crate::store::{Stream, blocking};
 
 /// A stream and its next entries, of which the first may begin before `offset`. There are none at
 /// the stream's present end, and no stream once its run has been deleted.
@@ -17,15 +15,15 @@ pub(crate) async fn page(
     stream: i64,
     offset: u64,
 ) -> Result<Option<(Stream, Vec<Entry>)>> {
-    let Some((stream, stretch)) = service.store.output_stretch(stream, offset).await? else {
+    let Some((stream, extent)) = service.store.output_extent(stream, offset).await? else {
         return Ok(None);
     };
-    let mut entries = match stretch {
-        Stretch::Expired { until, reason } => vec![Entry::gap(0, reason, Some(until))],
-        Stretch::Sealed(segment) => {
+    let mut entries = match extent {
+        Extent::Expired { until, reason } => vec![Entry::gap(0, reason, Some(until))],
+        Extent::Sealed(segment) => {
             load(service, &segment).await?.unwrap_or_else(|reason| vec![segment.as_gap(reason)])
         }
-        Stretch::Recent(entries) => entries,
+        Extent::Recent(entries) => entries,
     };
     entries.retain(|entry| entry.end() > offset);
     if offset < stream.size && entries.first().is_none_or(|first| first.offset > offset) {
@@ -58,11 +56,9 @@ pub(crate) async fn load(
 }
 
 async fn read(service: &OutputQueries, segment: Segment) -> Result<Option<Vec<Entry>>> {
-    let bytes =
-        service.store.blocks().read(&segment.block, segment.position.into(), segment.length as usize).await;
-    match bytes {
-        Ok(bytes) => blocking(move || Ok(segment.decode(&bytes))).await,
-        Err(StoreError::Damaged(_)) => Ok(None),
-        Err(error) => Err(error),
-    }
+    let (offset, length) = (segment.position.into(), segment.length as usize);
+    let Some(bytes) = service.store.blocks().read_intact(&segment.block, offset, length).await? else {
+        return Ok(None);
+    };
+    blocking(move || segment.check_version(&bytes).map(|()| segment.decode(&bytes))).await
 }

@@ -4,9 +4,8 @@ use sidelight_proto::ingest::v1::{RunKind, TaskRecord};
 use sidelight_proto::time::from_ms;
 use sidelight_proto::v1::{End, EndReason, Source};
 
-use crate::model::run::{Run, task_to_api};
-use crate::model::selection::Selection;
-use crate::store::{Result, Store};
+use crate::model::{Result, Run, Selection, task_to_api};
+use crate::store::Store;
 
 #[derive(Clone)]
 pub(super) struct Attempt {

@@ -9,12 +9,10 @@ use sidelight_proto::v1::{EndReason, Selector, Task};
 use tokio::time::{Instant, timeout_at};
 
 use super::attempt::Attempt;
-use super::state::State;
-use super::{OutputQueries, presence};
-use crate::model::error::CallError;
-use crate::model::run::Run;
-use crate::model::selection::Selection;
-use crate::store::run_search::RunSearch;
+use super::task_phase::TaskPhase;
+use super::{OutputQueries, agent_watch};
+use crate::model::{CallError, Run, Selection};
+use crate::store::RunSearch;
 
 /// A status can be stamped this long after its run ended: the agent makes that of a crashed executor
 /// only once it has noticed the exit and destroyed the container.
@@ -27,20 +25,22 @@ const SEARCH_PAGE: usize = 100;
 /// The runs that one choice looks through.
 const MAX_SEARCHED: usize = 10_000;
 const MAX_LISTED: usize = 10;
-/// News of a run need not repeat the ids that a waiting reader watches, so it also looks this often.
-const LOOK_EVERY: Duration = Duration::from_secs(5);
+/// An update of a run need not repeat the ids that a waiting reader watches, so it also polls this often.
+const POLL_EVERY: Duration = Duration::from_secs(5);
 
-pub(super) struct Wanted {
+#[derive(Default)]
+pub(super) struct RunRequest {
     pub(crate) selection: Selection,
     pub(super) when: When,
-    pub(crate) state: State,
+    pub(crate) state: TaskPhase,
     pub(super) state_name: String,
     /// How long to wait for the run to appear.
     pub(super) wait: Duration,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) enum When {
+    #[default]
     Newest,
     At(i64),
     StartedAfter(i64),
@@ -49,7 +49,7 @@ pub(super) enum When {
 /// The run, or why there is none.
 pub(super) type Choice = Result<Attempt, EndReason>;
 
-pub(super) async fn choose(service: &OutputQueries, wanted: &Wanted) -> Result<Choice, CallError> {
+pub(super) async fn choose(service: &OutputQueries, wanted: &RunRequest) -> Result<Choice, CallError> {
     let selector = &wanted.selection.selector;
     if wanted.selection.value_count() == 0 {
         return Err(CallError::invalid_argument(
@@ -57,17 +57,15 @@ pub(super) async fn choose(service: &OutputQueries, wanted: &Wanted) -> Result<C
         ));
     }
     let names_run = !selector.run.is_empty();
-    if wanted.state == State::Refused && !names_run {
+    if wanted.state == TaskPhase::Refused && !names_run {
         return Ok(Err(EndReason::NeverLaunched));
     }
     let deadline = Instant::now() + wanted.wait;
     let watcher = service.output.feed.watch(selector);
     loop {
-        let is_last_look = Instant::now() >= deadline;
+        let is_last_try = Instant::now() >= deadline;
         let choice = match wanted.when {
-            When::At(at_ms) if !names_run => {
-                choose_at(service, wanted, at_ms, deadline, is_last_look).await?
-            }
+            When::At(at_ms) if !names_run => choose_at(service, wanted, at_ms, deadline, is_last_try).await?,
             When::At(_) | When::Newest => {
                 let newest = only(wanted, candidates(service, wanted).await?)?.pop();
                 newest
@@ -80,36 +78,36 @@ pub(super) async fn choose(service: &OutputQueries, wanted: &Wanted) -> Result<C
                 only(wanted, later)?.into_iter().next().map(Ok)
             }
         };
-        if let Some(choice) = choice.or(is_last_look.then_some(Err(EndReason::NeverSeen))) {
+        if let Some(choice) = choice.or(is_last_try.then_some(Err(EndReason::NeverSeen))) {
             return Ok(choice);
         }
-        let news = async {
+        let notification = async {
             while !watcher.take().run_changed {
                 watcher.notified().await;
             }
         };
-        let _ = timeout_at(deadline.min(Instant::now() + LOOK_EVERY), news).await;
+        let _ = timeout_at(deadline.min(Instant::now() + POLL_EVERY), notification).await;
     }
 }
 
 /// The master's account of the wanted task, if that says that it never reached an executor.
-pub(super) fn refused_task(service: &OutputQueries, wanted: &Wanted) -> Option<Task> {
+pub(super) fn refused_task(service: &OutputQueries, wanted: &RunRequest) -> Option<Task> {
     let Selector { framework, task, run, .. } = &wanted.selection.selector;
     let ([framework_id], [task_id], []) = (&framework[..], &task[..], &run[..]) else { return None };
     let task = service
         .cluster
         .ended_task(framework_id, task_id)
-        .filter(|_| wanted.selection.reaches_framework(framework_id))?;
-    State::parse(&task.state).is_ok_and(|state| state == State::Refused).then_some(task)
+        .filter(|_| wanted.selection.may_see_framework(framework_id))?;
+    TaskPhase::parse(&task.state).is_ok_and(|state| state == TaskPhase::Refused).then_some(task)
 }
 
-/// The choice for a status's timestamp, unless it is worth waiting for more news.
+/// The choice for a status's timestamp, unless it is worth waiting for more updates.
 async fn choose_at(
     service: &OutputQueries,
-    wanted: &Wanted,
+    wanted: &RunRequest,
     at_ms: i64,
     deadline: Instant,
-    is_last_look: bool,
+    is_last_try: bool,
 ) -> Result<Option<Choice>, CallError> {
     let mut known = candidates(service, wanted).await?;
     if let Some(own) = ended_at(&known, at_ms) {
@@ -118,7 +116,7 @@ async fn choose_at(
     let had_started = |attempt: &Attempt| attempt.started_ms() <= at_ms + ROUNDING_MS;
     known.retain(had_started);
     let agent_has_reported =
-        presence::await_reports(service, &wanted.selection, known.last(), at_ms, deadline).await?;
+        agent_watch::await_reports(service, &wanted.selection, known.last(), at_ms, deadline).await?;
 
     let known = candidates(service, wanted).await?;
     if let Some(own) = ended_at(&known, at_ms) {
@@ -132,15 +130,16 @@ async fn choose_at(
     }
     // A task id that an executor has used again has only its later start, but the same file. And a
     // status of a task that is still to run can come before its sandbox.
-    let fits = |attempt: &Attempt| attempt.run.record.started_at_ms <= at_ms || wanted.state == State::Active;
+    let fits =
+        |attempt: &Attempt| attempt.run.record.started_at_ms <= at_ms || wanted.state == TaskPhase::Active;
     if let Some(attempt) = only(wanted, later.into_iter().filter(fits).collect())?.into_iter().next() {
         return Ok(Some(Ok(attempt)));
     }
 
-    let is_final = agent_has_reported && !matches!(wanted.state, State::NotGiven | State::Active);
+    let is_final = agent_has_reported && !matches!(wanted.state, TaskPhase::NotGiven | TaskPhase::Active);
     let past = past.pop();
     if is_final
-        && wanted.state == State::Stopped
+        && wanted.state == TaskPhase::Stopped
         && now_ms() - at_ms < RECENT_STATUS_MS
         && past
             .as_ref()
@@ -149,7 +148,7 @@ async fn choose_at(
         return Ok(Some(Err(EndReason::NeverLaunched)));
     }
     match past {
-        Some(past) if is_last_look || (wanted.state != State::Active && agent_has_reported) => {
+        Some(past) if is_last_try || (wanted.state != TaskPhase::Active && agent_has_reported) => {
             Err(CallError::not_found(format!(
                 "no run was under way at {}; the one before had ended at {}: {}. To read it, select that run",
                 from_ms(at_ms),
@@ -170,10 +169,10 @@ fn ended_at(attempts: &[Attempt], at_ms: i64) -> Option<Attempt> {
 }
 
 /// Whether a status of this time can be about an attempt that had started by then.
-fn can_be_meant(attempt: &Attempt, wanted: &Wanted, at_ms: i64) -> bool {
+fn can_be_meant(attempt: &Attempt, wanted: &RunRequest, at_ms: i64) -> bool {
     let ended_otherwise = attempt.task.as_ref().is_some_and(|task| {
         let is_other = match wanted.state {
-            State::Active => true,
+            TaskPhase::Active => true,
             state => state.is_over() && task.state != wanted.state_name,
         };
         is_other && (1..at_ms - ROUNDING_MS).contains(&task.ended_at_ms)
@@ -182,7 +181,7 @@ fn can_be_meant(attempt: &Attempt, wanted: &Wanted, at_ms: i64) -> bool {
 }
 
 /// The attempts that may be meant, oldest first.
-async fn candidates(service: &OutputQueries, wanted: &Wanted) -> Result<Vec<Attempt>, CallError> {
+async fn candidates(service: &OutputQueries, wanted: &RunRequest) -> Result<Vec<Attempt>, CallError> {
     let selection = &wanted.selection.renewed(&service.store).await?;
     let selector = &selection.selector;
     let mut runs = service.store.runs_by_key(selector.run.iter().map(|id| run_key(id)).collect()).await?;
@@ -205,21 +204,21 @@ async fn candidates(service: &OutputQueries, wanted: &Wanted) -> Result<Vec<Atte
 async fn search(
     service: &OutputQueries,
     selection: &Selection,
-    wanted: &Wanted,
+    wanted: &RunRequest,
 ) -> Result<Vec<Run>, CallError> {
     let mut search = RunSearch { selection: selection.clone(), ..RunSearch::default() };
     let mut reach_ms = i64::MAX;
     match wanted.when {
         When::Newest => {}
-        When::At(at_ms) if wanted.state == State::Active => reach_ms = at_ms,
+        When::At(at_ms) if wanted.state == TaskPhase::Active => reach_ms = at_ms,
         When::At(at_ms) => search.until_ms = Some(at_ms + ROUNDING_MS + 1),
         When::StartedAfter(after_ms) => (search.since_ms, reach_ms) = (Some(after_ms), i64::MIN),
     }
-    let (mut runs, mut place) = (Vec::new(), None);
+    let (mut runs, mut position) = (Vec::new(), None);
     for _ in 0..MAX_SEARCHED / SEARCH_PAGE {
-        let page = service.store.find_runs(search.clone(), place, SEARCH_PAGE).await?;
+        let page = service.store.find_runs(search.clone(), position, SEARCH_PAGE).await?;
         let is_last = page.len() < SEARCH_PAGE;
-        place = page.last().map(|(place, _)| *place);
+        position = page.last().map(|(position, _)| *position);
         // Without a task, it is an executor's own file that is meant.
         runs.extend(
             page.into_iter().map(|(_, run)| run).filter(|run| selection.needs_task() || !run.is_nested()),
@@ -234,18 +233,18 @@ async fn search(
 }
 
 /// Passes the attempts on if they are all of one task, or one executor, or one run.
-fn only(wanted: &Wanted, attempts: Vec<Attempt>) -> Result<Vec<Attempt>, CallError> {
+fn only(wanted: &RunRequest, attempts: Vec<Attempt>) -> Result<Vec<Attempt>, CallError> {
     let selection = &wanted.selection;
     let by_task = selection.needs_task();
     // An executor id is unique only on its agent, so those that run side by side are different ones.
-    let side_by_side = !by_task && attempts.iter().filter(|attempt| attempt.run.is_live()).count() > 1;
+    let adjacent = !by_task && attempts.iter().filter(|attempt| attempt.run.is_live()).count() > 1;
     let mut seen = HashSet::new();
     let distinct = attempts.iter().rev().filter(|attempt| {
         let record = &attempt.run.record;
         let (name, agent) = match attempt.task_id() {
             _ if !selection.selector.run.is_empty() => (&*record.container_id, ""),
             task_id if by_task && !task_id.is_empty() => (task_id, ""),
-            _ => (&*record.executor_id, if side_by_side { &*record.agent_id } else { "" }),
+            _ => (&*record.executor_id, if adjacent { &*record.agent_id } else { "" }),
         };
         seen.insert((&record.framework_id, name, agent))
     });

@@ -1,8 +1,8 @@
-//! A subscriber's place in the sequence of all output.
+//! A subscriber's position in the sequence of all output.
 
 use super::{OutputQueries, archive};
-use crate::model::error::CallError;
-use crate::store::output_read::Moment;
+use crate::model::CallError;
+use crate::store::output_read::TimePosition;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Cursor {
@@ -63,9 +63,9 @@ impl Cursor {
 
     /// Just before the first output that was archived at or after this time.
     pub(super) async fn since(service: &OutputQueries, time_ms: i64) -> Result<Self, CallError> {
-        let (after, segments) = match service.store.output_moment(time_ms).await? {
-            Moment::After(sequence) => return Ok(Self::after(sequence)),
-            Moment::InBlock(after, segments) => (after, segments),
+        let (after, segments) = match service.store.output_position(time_ms).await? {
+            TimePosition::After(sequence) => return Ok(Self::after(sequence)),
+            TimePosition::InBlock(after, segments) => (after, segments),
         };
         let mut last_older = after;
         for segment in segments {

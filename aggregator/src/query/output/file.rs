@@ -10,21 +10,18 @@ use sidelight_proto::ingest::v1::{FilePart, ReadFile};
 use sidelight_proto::v1::GapReason;
 use tokio::time::{Instant, timeout_at};
 
+use super::agent_watch::AgentWatch;
 use super::attempt::Attempt;
-use super::presence::Presence;
-use super::refill::Refill;
+use super::sandbox_fallback::SandboxFallback;
 use super::{OutputQueries, archive, run_deleted};
-use crate::codec::output_entry::{self, Entry, MAX_DATA_BYTES};
-use crate::model::config::output::OutputPolicy;
-use crate::model::error::{CallError, ErrorKind};
-use crate::model::sandbox_path::STANDARD_FILES;
-use crate::model::selection::Selection;
-use crate::state::output::feed::Watcher;
-use crate::state::output::news::Lookahead;
+use crate::codec::{Entry, MAX_DATA_BYTES, output_entry};
+use crate::model::{CallError, ErrorKind, OutputPolicy, STANDARD_FILES, Selection};
+use crate::state::Watcher;
+use crate::state::output::notification::Lookahead;
 
 /// How long a connected sidecar gets to begin archiving a file before the sandbox is read instead.
 const OPEN_WAIT: Duration = Duration::from_secs(10);
-/// A run that started or ended longer ago than this has no more news on its way.
+/// A run that started or ended longer ago than this has no more updates on their way.
 const FRESH: Duration = Duration::from_secs(30);
 /// A logger can drain its pipe for a moment after the container has gone.
 const DRAIN_TIME: Duration = Duration::from_secs(2);
@@ -41,8 +38,8 @@ pub(super) struct RunFile {
     follow: bool,
     watcher: Watcher,
     lookahead: Lookahead,
-    refill: Refill,
-    pub(super) presence: Presence,
+    sandbox_fallback: SandboxFallback,
+    pub(super) agent_watch: AgentWatch,
     origin: Origin,
 }
 
@@ -50,7 +47,7 @@ enum Origin {
     Archive {
         stream: i64,
     },
-    /// The sidecar's place in the file, and the offset that it stands for.
+    /// The sidecar's position in the file, and the offset that it stands for.
     Sandbox {
         checkpoint: Bytes,
         offset: u64,
@@ -81,7 +78,8 @@ impl RunFile {
         follow: bool,
     ) -> Result<Self, CallError> {
         let key = attempt.run.key();
-        let (watcher, presence) = (service.output.feed.watch_run(key), Presence::new(service, key).await?);
+        let (watcher, agent_watch) =
+            (service.output.feed.watch_run(key), AgentWatch::new(service, key).await?);
         let mut file = Self {
             service: service.clone(),
             selection,
@@ -90,8 +88,8 @@ impl RunFile {
             follow,
             watcher,
             lookahead: Lookahead::default(),
-            refill: Refill::default(),
-            presence,
+            sandbox_fallback: SandboxFallback::default(),
+            agent_watch,
             origin: Origin::Awaited,
         };
         // The run may have changed before the watcher was there to hear it.
@@ -110,9 +108,10 @@ impl RunFile {
                 return Ok(Origin::Archive { stream: stream.id });
             }
             let run = &self.attempt.run;
-            let is_fresh = self.presence.age(run.ended_at_ms().unwrap_or(run.record.started_at_ms)) < FRESH;
+            let is_fresh =
+                self.agent_watch.age(run.ended_at_ms().unwrap_or(run.record.started_at_ms)) < FRESH;
             let is_due = policy == OutputPolicy::Archive && self.is_standard() && is_fresh;
-            if !self.presence.is_connected() {
+            if !self.agent_watch.is_connected() {
                 connected_since = Instant::now();
             }
             if !is_due || connected_since.elapsed() > OPEN_WAIT {
@@ -165,13 +164,13 @@ impl RunFile {
                 let evicted = page.entries.first().filter(|entry| entry.reason() == GapReason::Evicted);
                 let Some(until) = evicted.map(Entry::end) else { return Ok(page) };
                 let run = &self.attempt.run.record;
-                Ok(match self.refill.page(&mut self.presence, run, &self.name, stream, offset, until).await {
-                    Some(entries) => Page { entries, whole_from: stream.gap_until, ..page },
-                    None => page,
-                })
+                let copy =
+                    self.sandbox_fallback.page(&mut self.agent_watch, run, &self.name, stream, offset..until);
+                let Some(entries) = copy.await else { return Ok(page) };
+                Ok(Page { entries, whole_from: stream.gap_until, ..page })
             }
-            Origin::Sandbox { checkpoint, offset: place } => {
-                let checkpoint = if *place == offset { checkpoint.clone() } else { Bytes::new() };
+            Origin::Sandbox { checkpoint, offset: position } => {
+                let checkpoint = if *position == offset { checkpoint.clone() } else { Bytes::new() };
                 self.sandbox_page(ReadFile { checkpoint, offset, max_bytes: MAX_DATA_BYTES }).await
             }
             Origin::Awaited => Ok(Page::default()),
@@ -193,7 +192,7 @@ impl RunFile {
         let mut entries = Vec::new();
         for chunk in part.chunks {
             let entry = chunk.body.and_then(|body| Entry::from_body(chunk.offset, body));
-            let entry = entry.filter(|entry| entry.offset >= offset).ok_or_else(odd_answer)?;
+            let entry = entry.filter(|entry| entry.offset >= offset).ok_or_else(invalid_answer)?;
             if entry.offset > offset {
                 entries.push(Entry::gap(offset, GapReason::NotArchived, Some(entry.offset - offset)));
             }
@@ -207,9 +206,9 @@ impl RunFile {
     }
 
     async fn read_sandbox(&mut self, read: ReadFile) -> Result<FilePart, CallError> {
-        match self.presence.ask(&self.attempt.run.record, &self.name, Action::Read(read)).await? {
+        match self.agent_watch.ask(&self.attempt.run.record, &self.name, Action::Read(read)).await? {
             Answer::Part(part) => Ok(part),
-            _ => Err(odd_answer()),
+            _ => Err(invalid_answer()),
         }
     }
 
@@ -218,7 +217,7 @@ impl RunFile {
     }
 
     fn is_drained(&self) -> bool {
-        self.attempt.run.ended_at_ms().is_some_and(|ms| self.presence.age(ms) >= DRAIN_TIME)
+        self.attempt.run.ended_at_ms().is_some_and(|ms| self.agent_watch.age(ms) >= DRAIN_TIME)
     }
 
     /// The offset after all that has been written by now, if the sidecar can say.
@@ -229,7 +228,7 @@ impl RunFile {
             Origin::Awaited => return Ok(None),
             Origin::Archive { .. } | Origin::Lost => {}
         }
-        match self.presence.try_ask(&self.attempt.run.record, &self.name, Action::Flush(true)).await {
+        match self.agent_watch.try_ask(&self.attempt.run.record, &self.name, Action::Flush(true)).await {
             Ok(Some(Answer::Flushed(offset))) => Ok(Some(offset)),
             // It has yet to open the file again, or has just ended it.
             Err(refusal) if matches!(refusal.kind(), ErrorKind::NotFound | ErrorKind::ResourceExhausted) => {
@@ -239,11 +238,11 @@ impl RunFile {
         }
     }
 
-    /// Takes in any news of the run, and says whether anything has changed.
+    /// Applies any update of the run, and says whether anything has changed.
     pub(super) async fn catch_up(&mut self) -> Result<bool, CallError> {
         let changes = self.watcher.take();
-        if let (Some(news), Origin::Archive { stream }) = (&changes.output, &self.origin) {
-            self.lookahead.hear(news, *stream);
+        if let (Some(notification), Origin::Archive { stream }) = (&changes.output, &self.origin) {
+            self.lookahead.receive(notification, *stream);
         }
         if changes.run_changed {
             self.reload().await?;
@@ -262,12 +261,14 @@ impl RunFile {
     pub(super) async fn wait(&mut self, until: Option<Instant>) -> Result<(), CallError> {
         let is_polled = matches!(self.origin, Origin::Sandbox { .. });
         loop {
-            let look = Instant::now() + POLL;
-            let _ = timeout_at(until.map_or(look, |until| until.min(look)), self.watcher.notified()).await;
+            let next_poll = Instant::now() + POLL;
+            let _ =
+                timeout_at(until.map_or(next_poll, |until| until.min(next_poll)), self.watcher.notified())
+                    .await;
             if self.catch_up().await? {
                 return Ok(());
             }
-            self.presence.check().await?;
+            self.agent_watch.check().await?;
             if is_polled || until.is_some_and(|until| Instant::now() >= until) {
                 return Ok(());
             }
@@ -282,7 +283,7 @@ impl RunFile {
             let Attempt { run, task, .. } = &self.attempt;
             let task_is_known = task.as_ref().is_none_or(|task| task.ended_at_ms != 0);
             let is_settled = match run.ended_at_ms() {
-                Some(ended_ms) => task_is_known || self.presence.age(ended_ms) > FRESH,
+                Some(ended_ms) => task_is_known || self.agent_watch.age(ended_ms) > FRESH,
                 None => task_is_known && !of_run,
             };
             if is_settled || timeout_at(deadline, self.watcher.notified()).await.is_err() {
@@ -292,7 +293,7 @@ impl RunFile {
     }
 }
 
-pub(super) fn odd_answer() -> CallError {
+pub(super) fn invalid_answer() -> CallError {
     CallError::internal(
         "the agent's sidecar gave an answer that makes no sense; upgrade it and the aggregator",
     )

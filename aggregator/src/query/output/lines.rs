@@ -4,8 +4,9 @@ use bytes::Bytes;
 use regex::bytes::{Regex, RegexBuilder};
 use sidelight_proto::v1::Data;
 
-use crate::codec::output_entry::Piece;
-use crate::model::error::CallError;
+use crate::codec::Piece;
+use crate::model::CallError;
+use crate::store::offload;
 
 /// A longer line is cut into pieces of this size, counted from its start.
 pub(super) const MAX_LINE_BYTES: u64 = 128 << 10;
@@ -26,7 +27,7 @@ pub(super) async fn compile(filter: String) -> Result<Regex, CallError> {
     let build = move || {
         RegexBuilder::new(&filter).size_limit(MAX_COMPILED_BYTES).dfa_size_limit(MAX_COMPILED_BYTES).build()
     };
-    off_thread(build).await?.map_err(|error| {
+    offload(build).await?.map_err(|error| {
         CallError::invalid_argument(format!(
             "the filter is not a regular expression that can be used; mend it: {error}"
         ))
@@ -55,7 +56,7 @@ pub(crate) fn join(pieces: Vec<Piece>) -> Vec<Piece> {
 }
 
 /// Bytes that begin at the start of a line or piece.
-pub(super) struct Cutter {
+pub(super) struct LineSplitter {
     pub(crate) offset: u64,
     pub(crate) bytes: Bytes,
     /// A gap or the end follows, so the last line needs no newline.
@@ -63,7 +64,7 @@ pub(super) struct Cutter {
     pub(crate) filter: Option<Regex>,
 }
 
-impl Cutter {
+impl LineSplitter {
     /// The next lines that pass the filter. There are none once only an unfinished one is left.
     pub(crate) async fn next(mut self) -> Result<(Self, Vec<Data>), CallError> {
         let is_small = self.bytes.len() <= INLINE_BYTES;
@@ -71,7 +72,7 @@ impl Cutter {
             let lines = std::iter::from_fn(|| self.next_match()).take(LINES_AT_ONCE).collect();
             (self, lines)
         };
-        if is_small { Ok(cut()) } else { off_thread(cut).await }
+        if is_small { Ok(cut()) } else { Ok(offload(cut).await?) }
     }
 
     fn next_match(&mut self) -> Option<Data> {
@@ -91,8 +92,4 @@ impl Cutter {
             }
         }
     }
-}
-
-async fn off_thread<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'static) -> Result<T, CallError> {
-    Ok(crate::store::blocking(|| Ok(job())).await?)
 }

@@ -1,7 +1,6 @@
 //! `ListFiles`: one directory of a run's sandbox, as its sidecar sees it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use sidelight_proto::ingest::v1::ListDirectory;
 use sidelight_proto::ingest::v1::sandbox_reply::Result as Answer;
@@ -9,14 +8,10 @@ use sidelight_proto::ingest::v1::sandbox_request::Action;
 use sidelight_proto::v1::{ListFilesRequest, ListFilesResponse};
 
 use super::OutputQueries;
-use super::choose::{Wanted, When, choose};
-use super::file::odd_answer;
-use super::presence::Presence;
-use super::state::State;
-use crate::model::caller::Caller;
-use crate::model::error::CallError;
-use crate::model::paging;
-use crate::model::selection::Selection;
+use super::agent_watch::AgentWatch;
+use super::choose::{RunRequest, choose};
+use super::file::invalid_answer;
+use crate::model::{CallError, Caller, Selection, check_path, paging};
 
 const PAGE_SIZE: usize = 1000;
 
@@ -25,7 +20,7 @@ pub(crate) async fn list_files(
     caller: &Caller,
     request: ListFilesRequest,
 ) -> Result<ListFilesResponse, CallError> {
-    let _place = service.output.admit(caller)?;
+    let _permit = service.output.admit(caller)?;
     super::unless_stopping(&service.shutdown, list(service, caller, request)).await
 }
 
@@ -36,29 +31,23 @@ async fn list(
 ) -> Result<ListFilesResponse, CallError> {
     let ListFilesRequest { selector, path, page_size, page_token } = request;
     if !path.is_empty() {
-        crate::model::sandbox_path::check_path(&path)?;
+        check_path(&path)?;
     }
     let mut selection = Selection::new(selector, caller, &service.store).await?;
     // Later pages stay with the first page's run, even if the task has been tried again since.
     let mut after = String::new();
-    if let Some((container_id, name)) = paging::place::<(String, String)>(&page_token)? {
+    if let Some((container_id, name)) = paging::parse_token::<(String, String)>(&page_token)? {
         (selection.selector.run, after) = (vec![container_id], name);
     }
-    let wanted = Wanted {
-        selection,
-        when: When::Newest,
-        state: State::NotGiven,
-        state_name: String::new(),
-        wait: Duration::ZERO,
-    };
+    let wanted = RunRequest { selection, ..RunRequest::default() };
     let attempt = choose(service, &wanted).await?.map_err(|_| super::no_run())?;
     super::readable(service, &attempt.run)?;
 
     let limit = paging::size(page_size, PAGE_SIZE, PAGE_SIZE);
     let action = Action::List(ListDirectory { after, limit: limit as u32 });
-    let mut presence = Presence::new(service, attempt.run.key()).await?;
-    let Answer::Listing(mut listing) = presence.ask(&attempt.run.record, &path, action).await? else {
-        return Err(odd_answer());
+    let mut agent_watch = AgentWatch::new(service, attempt.run.key()).await?;
+    let Answer::Listing(mut listing) = agent_watch.ask(&attempt.run.record, &path, action).await? else {
+        return Err(invalid_answer());
     };
     let fitting = paging::fitting(&listing.files, limit);
     let has_more = listing.more || fitting < listing.files.len();

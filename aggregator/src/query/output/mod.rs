@@ -1,5 +1,6 @@
 //! The calls that read task output.
 
+mod agent_watch;
 mod archive;
 mod attempt;
 mod choose;
@@ -8,13 +9,12 @@ mod file;
 mod lines;
 mod listing;
 mod piece;
-mod presence;
 pub(crate) mod read;
-mod refill;
+mod sandbox_fallback;
 mod scan;
-mod state;
 mod subscribe;
 mod tail;
+mod task_phase;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -27,15 +27,9 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::listing::list_files;
 pub(crate) use self::subscribe::subscribe;
-use crate::model::config::Config;
-use crate::model::config::output::OutputPolicy;
-use crate::model::error::{CallError, StoreError};
-use crate::model::run::Run;
-use crate::state::cluster::Cluster;
-use crate::state::fleet::Fleet;
-use crate::state::live::Live;
-use crate::state::output::Output;
+use crate::model::{CallError, Config, OutputPolicy, Run, StoreError};
 use crate::state::permits::Permit;
+use crate::state::{Cluster, Live, Output, Peers};
 use crate::store::Store;
 
 /// What reads and subscriptions are served from.
@@ -44,7 +38,7 @@ pub(crate) struct OutputQueries {
     pub(crate) store: Store,
     pub(crate) live: Arc<Live>,
     pub(crate) cluster: Arc<Cluster>,
-    pub(crate) fleet: Arc<Fleet>,
+    pub(crate) peers: Arc<Peers>,
     pub(crate) output: Arc<Output>,
     pub(crate) shutdown: CancellationToken,
 }
@@ -89,8 +83,8 @@ fn until_stopping<T: Send + 'static>(
             yield item;
         }
     };
-    match service.fleet.tether() {
-        Ok(tether) => tether.hold(guarded),
+    match service.peers.stream_guard() {
+        Ok(stream_guard) => stream_guard.hold(guarded),
         Err(away) => futures_util::stream::iter([Err(away)]).boxed(),
     }
 }

@@ -2,7 +2,8 @@
 
 use sidelight_proto::v1::{Data, Gap, GapReason};
 
-use crate::codec::output_entry::{Entry, Piece, SMALL_BYTES};
+use crate::codec::{Entry, Piece, SMALL_BYTES};
+use crate::store::offload;
 
 impl Entry {
     /// The part of it between two offsets, if there is any.
@@ -16,7 +17,7 @@ impl Entry {
             return Some(Piece::Gap(Gap { offset, reason: self.reason, length }));
         }
         let bytes = match self.compressed && self.span > SMALL_BYTES as u64 {
-            true => tokio::task::spawn_blocking(move || self.unpack()).await.ok().flatten(),
+            true => offload(move || self.unpack()).await.ok().flatten(),
             false => self.unpack(),
         };
         Some(match bytes {

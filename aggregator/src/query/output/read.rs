@@ -12,15 +12,12 @@ use sidelight_proto::v1::read_output_response::Event;
 use sidelight_proto::v1::{End, EndReason, ReadOutputRequest, ReadOutputResponse, Start, Task};
 use tokio::time::Instant;
 
-use super::choose::{Wanted, When, choose, refused_task};
+use super::choose::{RunRequest, When, choose, refused_task};
 use super::file::RunFile;
-use super::state::State;
+use super::task_phase::TaskPhase;
 use super::{OutputQueries, tail};
-use crate::codec::output_entry::Piece;
-use crate::model::caller::Caller;
-use crate::model::error::CallError;
-use crate::model::sandbox_path::{STANDARD_FILES, check_path};
-use crate::model::selection::Selection;
+use crate::codec::Piece;
+use crate::model::{CallError, Caller, STANDARD_FILES, Selection, bounded, check_path};
 
 const DEFAULT_WAIT_SECONDS: f64 = 60.0;
 const MAX_WAIT_SECONDS: f64 = 86_400.0;
@@ -32,20 +29,20 @@ const MAX_SETTLING: Duration = Duration::from_secs(5);
 /// A request that has been checked and admitted.
 pub(crate) struct Read {
     service: Arc<OutputQueries>,
-    wanted: Wanted,
+    wanted: RunRequest,
     file: String,
     follow: bool,
     from: Option<From>,
-    place: super::Permit,
+    permit: super::Permit,
 }
 
 pub(crate) enum Opened {
-    Found(Reading),
+    Found(OpenRead),
     /// There is no run to read, and this is the whole answer.
     Nothing(End),
 }
 
-pub(crate) struct Reading {
+pub(crate) struct OpenRead {
     pub(crate) start: Start,
     /// The end is settled, so nothing can follow what this call gives.
     pub(crate) is_final: bool,
@@ -62,7 +59,7 @@ impl Read {
     ) -> Result<Self, CallError> {
         let ReadOutputRequest { selector, file, follow, at, state, started_after, wait_seconds, from } =
             request;
-        let place = service.output.admit(caller)?;
+        let permit = service.output.admit(caller)?;
         let file = if file.is_empty() { STANDARD_FILES[0].into() } else { file };
         check_path(&file)?;
         caller.require_file(&file)?;
@@ -77,19 +74,15 @@ impl Read {
             }
         };
         let wait_seconds = wait_seconds.unwrap_or(DEFAULT_WAIT_SECONDS);
-        if !(0.0..=MAX_WAIT_SECONDS).contains(&wait_seconds) {
-            return Err(CallError::invalid_argument(format!(
-                "wait_seconds must be from 0 to {MAX_WAIT_SECONDS}"
-            )));
-        }
-        let wanted = Wanted {
+        bounded("wait_seconds", wait_seconds, 0.0, MAX_WAIT_SECONDS)?;
+        let wanted = RunRequest {
             selection: Selection::new(selector, caller, &service.store).await?,
             when,
-            state: State::parse(&state)?,
+            state: TaskPhase::parse(&state)?,
             state_name: state,
             wait: Duration::from_secs_f64(if follow { wait_seconds } else { 0.0 }),
         };
-        Ok(Self { service, wanted, file, follow, from, place })
+        Ok(Self { service, wanted, file, follow, from, permit })
     }
 
     /// The whole answer. Nothing waits until it is polled, so a call's headers can go out first.
@@ -105,14 +98,14 @@ impl Read {
         events.try_flatten().map_ok(|event| ReadOutputResponse { event: Some(event) })
     }
 
-    /// Picks the run and the place to start.
+    /// Picks the run and the offset to start at.
     pub(crate) async fn open(self) -> Result<Opened, CallError> {
         let shutdown = self.service.shutdown.clone();
         super::unless_stopping(&shutdown, self.find()).await
     }
 
     async fn find(self) -> Result<Opened, CallError> {
-        let Self { service, wanted, file, follow, from, place } = self;
+        let Self { service, wanted, file, follow, from, permit } = self;
         let attempt = match choose(&service, &wanted).await? {
             Ok(attempt) => attempt,
             Err(reason) => return Ok(Opened::Nothing(end_without_run(&service, &wanted, reason))),
@@ -140,11 +133,11 @@ impl Read {
         };
         let has_known_gap = reader.file.has_gap_from(reader.offset, &extent).await?;
         let source = Some(reader.file.attempt.source(&reader.file.name));
-        Ok(Opened::Found(Reading {
+        Ok(Opened::Found(OpenRead {
             start: Start { source, offset: reader.offset, size },
             is_final: reader.stop.is_some_and(|(_, reason)| reason != EndReason::MoreMayFollow),
             has_known_gap,
-            events: super::until_stopping(&service, place, reader.events()),
+            events: super::until_stopping(&service, permit, reader.events()),
         }))
     }
 }
@@ -180,7 +173,7 @@ impl Reader {
                     };
                 }
                 if self.offset > before {
-                    self.file.presence.heard();
+                    self.file.agent_watch.heard();
                 }
                 self.go_on(page.size, page.ended, self.offset > before).await?;
             };
@@ -201,7 +194,7 @@ impl Reader {
             None if ended => self.stop = Some((size, EndReason::RunEnded)),
             None => {
                 let has_changed = self.file.catch_up().await?;
-                let next_probe = self.settle().await?;
+                let next_probe = self.end_when_quiet().await?;
                 if self.stop.is_none() && self.offset >= size && !has_changed {
                     self.file.wait(next_probe).await?;
                 }
@@ -213,7 +206,7 @@ impl Reader {
     /// How long a task that shares its file has been over.
     fn over_for(&mut self) -> Option<Duration> {
         let attempt = Some(&self.file.attempt).filter(|attempt| attempt.ends_with_task)?;
-        let recorded = attempt.task_ended_ms().map(|ms| self.file.presence.age(ms));
+        let recorded = attempt.task_ended_ms().map(|ms| self.file.agent_watch.age(ms));
         if recorded.is_some() {
             self.over_since.get_or_insert_with(Instant::now);
         }
@@ -221,7 +214,7 @@ impl Reader {
     }
 
     /// Ends a shared file once it is quiet after its task's end. Until then it says when to ask again.
-    async fn settle(&mut self) -> Result<Option<Instant>, CallError> {
+    async fn end_when_quiet(&mut self) -> Result<Option<Instant>, CallError> {
         let Some(over_for) = self.over_for() else { return Ok(None) };
         if self.probe.is_none_or(|(at, _)| at.elapsed() >= QUIET) {
             let written = self.file.written().await?;
@@ -244,11 +237,11 @@ impl Reader {
     }
 }
 
-fn end_without_run(service: &OutputQueries, wanted: &Wanted, reason: EndReason) -> End {
+fn end_without_run(service: &OutputQueries, wanted: &RunRequest, reason: EndReason) -> End {
     let never_launched = reason == EndReason::NeverLaunched;
     let task = match &wanted.selection.selector.task[..] {
         [task_id] if never_launched => refused_task(service, wanted)
-            .filter(|task| wanted.state == State::NotGiven || task.state == wanted.state_name)
+            .filter(|task| wanted.state == TaskPhase::NotGiven || task.state == wanted.state_name)
             .or_else(|| {
                 Some(Task { task_id: task_id.clone(), state: wanted.state_name.clone(), ..Task::default() })
             }),

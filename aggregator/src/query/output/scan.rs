@@ -7,14 +7,13 @@ use sidelight_proto::v1::Source;
 
 use super::cursor::Cursor;
 use super::{OutputQueries, archive};
-use crate::codec::output_entry::{Entry, PAGE_BYTES};
-use crate::model::config::output::OutputPolicy;
-use crate::model::run::Run;
-use crate::model::selection::Selection;
-use crate::state::output::news::{Chunk, ENTRY_BYTES, Origin};
+use crate::codec::{Entry, PAGE_BYTES};
+use crate::model::{OutputPolicy, Result, Run, Selection};
+use crate::state::Origin;
+use crate::state::output::notification::{Chunk, ENTRY_BYTES};
 use crate::state::output::older_tasks;
-use crate::store::Result;
-use crate::store::output_read::{Item, ItemKind, Naming};
+use crate::store::LateTask;
+use crate::store::output_read::{Item, ItemKind};
 
 /// A page from a block is larger, as each page may have to read all of the block again.
 const MAX_BYTES: usize = 4 * PAGE_BYTES;
@@ -22,7 +21,7 @@ const MAX_BYTES: usize = 4 * PAGE_BYTES;
 pub(super) enum ScanEvent {
     Entry(Arc<Origin>, Entry),
     End(Arc<Origin>),
-    Naming(Arc<Origin>, Naming),
+    LateTask(Arc<Origin>, LateTask),
     /// Runs have been deleted with their output. At most their framework is still known.
     Forgotten(Option<Source>),
 }
@@ -46,8 +45,8 @@ pub(super) async fn scan(
 ) -> Result<Scan> {
     let mut index = service.store.output_index(cursor.done(), until).await?;
     index.items.retain(|item| files.contains(&item.file));
-    let namings = index.items.iter().filter(|item| matches!(item.kind, ItemKind::Naming(_)));
-    service.output.feed.forget(namings.map(|item| item.run_key));
+    let late_tasks = index.items.iter().filter(|item| matches!(item.kind, ItemKind::LateTask(_)));
+    service.output.feed.forget(late_tasks.map(|item| item.run_key));
     let mut runs = service
         .output
         .feed
@@ -77,7 +76,9 @@ pub(super) async fn scan(
         let origin = Arc::new(Origin { stream, run: run.clone(), file });
         match kind {
             ItemKind::End => drop(scan.events.insert(sequence, ScanEvent::End(origin))),
-            ItemKind::Naming(naming) => drop(scan.events.insert(sequence, ScanEvent::Naming(origin, naming))),
+            ItemKind::LateTask(late_task) => {
+                drop(scan.events.insert(sequence, ScanEvent::LateTask(origin, late_task)))
+            }
             ItemKind::Expired { first_sequence, until, reason } => {
                 let gap = Entry { sequence, ..Entry::gap(0, reason, Some(until)) };
                 scan.add(&origin, loss(gap, first_sequence, cursor));

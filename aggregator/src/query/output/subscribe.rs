@@ -1,12 +1,14 @@
 //! `SubscribeOutput`: a cursor over all committed output, so catching up and following are one loop.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_stream::try_stream;
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
+use lru::LruCache;
 use regex::bytes::Regex;
 use sidelight_proto::time::to_ms;
 use sidelight_proto::v1::subscribe_output_response::Event;
@@ -15,22 +17,19 @@ use sidelight_proto::v1::{
 };
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::agent_watch::AgentWatch;
 use super::attempt::{self, Attempt};
 use super::cursor::Cursor;
 use super::file::STATE_WAIT;
-use super::lines::{self, Cutter, MAX_LINE_BYTES};
-use super::presence::Presence;
+use super::lines::{self, LineSplitter, MAX_LINE_BYTES};
 use super::scan::{ScanEvent, filter_cached, scan};
 use super::{OutputQueries, archive};
-use crate::codec::output_entry::{Entry, Piece};
-use crate::model::caller::Caller;
-use crate::model::error::CallError;
-use crate::model::sandbox_path::STANDARD_FILES;
-use crate::model::selection::Selection;
-use crate::state::output::feed::Watcher;
-use crate::state::output::news::{Chunk, Origin};
+use crate::codec::{Entry, Piece};
+use crate::model::{CallError, Caller, STANDARD_FILES, Selection};
+use crate::state::output::notification::Chunk;
 use crate::state::output::{older_tasks, paths};
-use crate::store::output_read::Naming;
+use crate::state::{Origin, Watcher};
+use crate::store::LateTask;
 
 const MAX_FILES: usize = 100;
 /// A quiet subscription is sent its cursor this often, so that resuming has little to pass over.
@@ -38,7 +37,7 @@ const HEARTBEAT: Duration = Duration::from_secs(10);
 /// Data is sent in parts of this size, since a stalled subscriber's connection holds several copies of one.
 const MAX_RESPONSE_BYTES: usize = 64 << 10;
 /// Streams whose last gap and first naming a subscription caches.
-const MAX_REMEMBERED: usize = 1000;
+const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(1000).unwrap();
 /// Once this many open streams have had damage, a subscription calls no stream complete.
 const MAX_DAMAGED: usize = 100_000;
 
@@ -51,7 +50,7 @@ pub(crate) async fn subscribe(
 ) -> Result<BoxStream<'static, Result<Response, CallError>>, CallError> {
     let SubscribeOutputRequest { selector, file: mut files, cursor, since, lines, filter, catch_up_only } =
         request;
-    let place = service.output.admit(caller)?;
+    let permit = service.output.admit(caller)?;
     if files.len() > MAX_FILES {
         return Err(CallError::invalid_argument(format!(
             "a subscription may name {MAX_FILES} files; split it"
@@ -81,13 +80,13 @@ pub(crate) async fn subscribe(
         filter,
         catch_up_only,
         cursor,
-        gaps: HashMap::new(),
+        gaps: LruCache::sparse(MAX_REMEMBERED),
         damaged: HashSet::new(),
-        namings: HashMap::new(),
+        late_tasks: LruCache::sparse(MAX_REMEMBERED),
         page_began: Instant::now(),
         last_sent: Instant::now(),
     };
-    Ok(super::until_stopping(&service, place, subscription.responses(watcher, until)))
+    Ok(super::until_stopping(&service, permit, subscription.responses(watcher, until)))
 }
 
 struct Subscription {
@@ -99,11 +98,11 @@ struct Subscription {
     catch_up_only: bool,
     cursor: Cursor,
     /// By stream, the offset after the last gap that was sent, so as not to report it twice.
-    gaps: HashMap<i64, u64>,
+    gaps: LruCache<i64, u64>,
     /// The open streams in which it has met damage. The store knows of every other kind of gap.
     damaged: HashSet<i64>,
     /// By stream, the sequence number from which a task of its run is selected.
-    namings: HashMap<i64, i64>,
+    late_tasks: LruCache<i64, i64>,
     page_began: Instant,
     last_sent: Instant,
 }
@@ -141,8 +140,7 @@ impl Subscription {
                     };
                     self.page_began = Instant::now();
                     for (sequence, scanned) in page.events {
-                        let mut responses = self.tell(sequence, scanned).boxed();
-                        while let Some(response) = responses.next().await {
+                        for await response in self.responses_for(sequence, scanned).boxed() {
                             yield response?;
                         }
                     }
@@ -154,8 +152,8 @@ impl Subscription {
                 } else {
                     let _ = timeout_at(self.last_sent + HEARTBEAT, watcher.notified()).await;
                     let changes = watcher.take();
-                    let (first, last) = changes.output.as_ref().map_or((changes.head + 1, until), |news| (news.first, news.last));
-                    at_hand = changes.output.and_then(|news| news.chunks);
+                    let (first, last) = changes.output.as_ref().map_or((changes.head + 1, until), |notification| (notification.first, notification.last));
+                    at_hand = changes.output.and_then(|notification| notification.chunks);
                     self.cursor.pass(first - 1);
                     until = until.max(last);
                     if changes.run_changed && !self.selection.framework_names.is_empty() {
@@ -178,10 +176,14 @@ impl Subscription {
     ///
     /// What comes before a selected task is named is passed over, and given at that naming. So it
     /// comes once, whether the subscriber follows or catches up.
-    fn tell(&mut self, sequence: i64, scanned: ScanEvent) -> impl Stream<Item = Result<Response, CallError>> {
+    fn responses_for(
+        &mut self,
+        sequence: i64,
+        scanned: ScanEvent,
+    ) -> impl Stream<Item = Result<Response, CallError>> {
         try_stream! {
             let done = Cursor::after(sequence);
-            let mut responses = match scanned {
+            let responses = match scanned {
                 ScanEvent::Entry(origin, entry) => {
                     if sequence < self.selected_from(&origin).await? {
                         return;
@@ -197,11 +199,11 @@ impl Subscription {
                     let Some(step) = self.end(&origin).await? else { return };
                     self.send(origin, step, done).boxed()
                 }
-                ScanEvent::Naming(origin, naming) => {
+                ScanEvent::LateTask(origin, late_task) => {
                     if sequence != self.selected_from(&origin).await? {
                         return;
                     }
-                    self.replay(sequence, origin, naming).boxed()
+                    self.replay(sequence, origin, late_task).boxed()
                 }
                 ScanEvent::Forgotten(source) => {
                     self.cursor = done;
@@ -210,7 +212,7 @@ impl Subscription {
                     return;
                 }
             };
-            while let Some(response) = responses.next().await {
+            for await response in responses {
                 yield response?;
             }
         }
@@ -220,11 +222,11 @@ impl Subscription {
         if !self.selection.needs_task() {
             return Ok(0);
         }
-        if let Some(sequence) = self.namings.get(&origin.stream) {
+        if let Some(sequence) = self.late_tasks.get(&origin.stream) {
             return Ok(*sequence);
         }
-        let sequence = self.service.store.first_naming(origin.stream, self.selection.clone()).await?;
-        remember(&mut self.namings, origin.stream, sequence);
+        let sequence = self.service.store.first_late_task(origin.stream, self.selection.clone()).await?;
+        self.late_tasks.put(origin.stream, sequence);
         Ok(sequence)
     }
 
@@ -237,25 +239,23 @@ impl Subscription {
         &mut self,
         sequence: i64,
         origin: Arc<Origin>,
-        naming: Naming,
+        late_task: LateTask,
     ) -> impl Stream<Item = Result<Response, CallError>> {
         try_stream! {
             let mut offset = self.sent_until(sequence);
-            while offset < naming.size {
-                for entry in self.entries(&origin, offset, naming.size).await? {
+            while offset < late_task.size {
+                for entry in self.entries(&origin, offset, late_task.size).await? {
                     let from = if self.lines && entry.is_data() { 0 } else { offset };
-                    offset = entry.end().min(naming.size);
-                    let Some(step) = Step::of(entry, from, naming.size).await else { continue };
-                    let mut responses = self.send(origin.clone(), step, Cursor { sequence, offset: Some(offset) }).boxed();
-                    while let Some(response) = responses.next().await {
+                    offset = entry.end().min(late_task.size);
+                    let Some(step) = Step::of(entry, from, late_task.size).await else { continue };
+                    for await response in self.send(origin.clone(), step, Cursor { sequence, offset: Some(offset) }).boxed() {
                         yield response?;
                     }
                 }
             }
-            let end = if naming.ended { self.end(&origin).await? } else { None };
+            let end = if late_task.ended { self.end(&origin).await? } else { None };
             if let Some(step) = end {
-                let mut responses = self.send(origin, step, Cursor::after(sequence)).boxed();
-                while let Some(response) = responses.next().await {
+                for await response in self.send(origin, step, Cursor::after(sequence)).boxed() {
                     yield response?;
                 }
             }
@@ -278,7 +278,7 @@ impl Subscription {
             for (index, piece) in pieces.into_iter().enumerate() {
                 let Piece::Data(Data { offset, data: bytes }) = piece else {
                     self.cursor = Cursor { sequence, offset: Some(piece.end()) };
-                    remember(&mut self.gaps, origin.stream, piece.end());
+                    self.gaps.put(origin.stream, piece.end());
                     if let Piece::Gap(gap) = &piece {
                         self.note_damage(origin.stream, gap);
                     }
@@ -286,13 +286,13 @@ impl Subscription {
                     continue;
                 };
                 let is_closed = index + 1 < count || !matches!(step.event, Event::Data(_));
-                let mut cutter = Cutter { offset, bytes, is_closed, filter: self.filter.clone() };
+                let mut splitter = LineSplitter { offset, bytes, is_closed, filter: self.filter.clone() };
                 loop {
-                    let (rest, lines) = cutter.next().await?;
+                    let (rest, lines) = splitter.next().await?;
                     if lines.is_empty() {
                         break;
                     }
-                    cutter = rest;
+                    splitter = rest;
                     for line in lines {
                         self.cursor = Cursor { sequence, offset: Some(line.offset + line.data.len() as u64) };
                         yield self.respond(Some(&source), Some(Event::Data(line)));
@@ -313,11 +313,11 @@ impl Subscription {
                     }
                 }
                 Event::Gap(gap) => {
-                    remember(&mut self.gaps, origin.stream, gap.offset + gap.length.unwrap_or(1));
+                    self.gaps.put(origin.stream, gap.offset + gap.length.unwrap_or(1));
                     self.note_damage(origin.stream, gap);
                 }
                 Event::End(end) => {
-                    end.complete &= self.gaps.remove(&origin.stream).is_none();
+                    end.complete &= self.gaps.pop(&origin.stream).is_none();
                     end.complete &= self.damaged.len() < MAX_DAMAGED && !self.damaged.remove(&origin.stream);
                 }
             }
@@ -355,8 +355,10 @@ impl Subscription {
                 if attempt.task.is_none() || attempt.task_ended_ms().is_some() {
                     return Ok(Some(attempt));
                 }
-                let Ok(presence) = Presence::new(&self.service, key).await else { return Ok(Some(attempt)) };
-                wait = wait.min(STATE_WAIT.saturating_sub(presence.age(ended_ms)));
+                let Ok(agent_watch) = AgentWatch::new(&self.service, key).await else {
+                    return Ok(Some(attempt));
+                };
+                wait = wait.min(STATE_WAIT.saturating_sub(agent_watch.age(ended_ms)));
             }
             if wait.is_zero() || timeout(wait, watcher.notified()).await.is_err() {
                 return Ok(Some(attempt));
@@ -373,7 +375,7 @@ impl Subscription {
         sent_until: u64,
     ) -> Result<Vec<Piece>, CallError> {
         let line_start = lines::piece_start(step.line_start, step.offset);
-        let mut offset = line_start.max(sent_until).max(self.gaps.get(&origin.stream).copied().unwrap_or(0));
+        let mut offset = line_start.max(sent_until).max(self.gaps.peek(&origin.stream).copied().unwrap_or(0));
         let data = match &step.event {
             Event::Data(Data { data, .. }) => {
                 let fills_a_piece = step.offset + data.len() as u64 - line_start >= MAX_LINE_BYTES;
@@ -403,13 +405,6 @@ impl Subscription {
         let page = archive::page(&self.service, origin.stream, offset).await?;
         Ok(page.map_or_else(|| vec![Entry::gap(0, GapReason::Expired, Some(until))], |(_, entries)| entries))
     }
-}
-
-fn remember<T>(by_stream: &mut HashMap<i64, T>, stream: i64, value: T) {
-    if by_stream.len() >= MAX_REMEMBERED {
-        by_stream.clear();
-    }
-    by_stream.insert(stream, value);
 }
 
 fn event(piece: Piece) -> Event {

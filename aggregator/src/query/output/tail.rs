@@ -1,8 +1,8 @@
 //! Finds where a file's last lines begin, by reading it backwards in windows.
 
 use super::file::RunFile;
-use crate::codec::output_entry::{MAX_DATA_BYTES, Piece};
-use crate::model::error::CallError;
+use crate::codec::{MAX_DATA_BYTES, Piece};
+use crate::model::CallError;
 
 /// Most tails are short. Windows double from this size up to that of a chunk.
 const FIRST_WINDOW: u64 = 64 << 10;

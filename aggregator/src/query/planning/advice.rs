@@ -9,20 +9,16 @@ use sidelight_proto::v1::{
 };
 
 use super::forecast::quantile;
-use super::past::{Past, Resource};
+use super::past_usage::{PastUsage, Resource};
 use super::rules::{self, CpuEvidence, Demand, MemoryEvidence, Need};
 use super::{DAY_SECONDS, compute, horizon_seconds, is_covered};
-use crate::model::caller::Caller;
-use crate::model::error::{CallError, bounded};
-use crate::model::grouping::{Dimension, Grouping};
-use crate::model::run::{Run, percent};
-use crate::model::selection::Selection;
-use crate::model::tally::LifetimeUsage;
-use crate::model::time::DEFAULT_WINDOW_MS;
+use crate::model::{
+    CallError, Caller, DEFAULT_WINDOW_MS, Dimension, Grouping, LifetimeUsage, Run, Selection, bounded,
+    percent,
+};
 use crate::query::history::{self, App, AppUsage};
-use crate::query::queries::Queries;
-use crate::query::{cluster, usage, words};
-use crate::store::run_search::RunSearch;
+use crate::query::{Queries, cluster, display, usage};
+use crate::store::RunSearch;
 
 /// Apps that one answer covers: those that are allocated most CPU.
 const MAX_APPS: usize = 200;
@@ -88,7 +84,7 @@ pub(crate) async fn advise(
     let of_chosen = if chosen.is_empty() { selection.clone() } else { history::of_apps(&selection, &chosen) };
     let all_used = history::apps(service, of_chosen, adviser.since_ms()).await?;
     let pasts =
-        Past::of_apps(service, &selection, &chosen, adviser.lookback_seconds, adviser.horizon_seconds)
+        PastUsage::of_apps(service, &selection, &chosen, adviser.lookback_seconds, adviser.horizon_seconds)
             .await?;
     for ((row, name), past) in apps.iter().zip(chosen).zip(pasts) {
         let of_app = history::of_apps(&selection, std::slice::from_ref(&name));
@@ -108,7 +104,7 @@ pub(crate) async fn advise(
             apps.len()
         )));
     }
-    if selection.value_count() == 0 && selection.reach.is_none() {
+    if selection.value_count() == 0 && selection.token_scope.is_none() {
         match adviser.agents().await? {
             Ok(agents) => answer.agents = Some(agents),
             Err(reason) => answer.declined.push(in_general(reason)),
@@ -122,7 +118,7 @@ impl Adviser<'_> {
         &self,
         row: &UsageRow,
         used: Option<&AppUsage>,
-        past: &Past,
+        past: &PastUsage,
         selection: Selection,
     ) -> Result<Verdict<(SizeAdvice, InstanceAdvice)>, CallError> {
         let (instances, cpu) = (row.containers, row.cpu.unwrap_or_default());
@@ -153,7 +149,7 @@ impl Adviser<'_> {
             return Ok(Err("It has no known CPU allocation.".into()));
         };
 
-        let span = words::duration(span_seconds.floor());
+        let span = display::duration(span_seconds.floor());
         let demand = self.demand(past, Resource::Cpu, cpu.used).await?;
         let (recommended, reason) = rules::instances(instances, cores_each, &demand, self.target_percent);
         let key = row.key.clone().unwrap_or_default();
@@ -189,7 +185,7 @@ impl Adviser<'_> {
             return Ok(Err(format!("Only {measured} of {running} running containers are measured.")));
         }
         let past =
-            Past::read(self.service, &Selection::default(), self.lookback_seconds, self.horizon_seconds)
+            PastUsage::read(self.service, &Selection::default(), self.lookback_seconds, self.horizon_seconds)
                 .await?;
         if past.measured_seconds() < self.history_needed() {
             return Ok(Err(self.too_short(past.measured_seconds())));
@@ -198,8 +194,8 @@ impl Adviser<'_> {
         let [cpu, memory, disk, gpus] =
             [cluster.cpu, cluster.memory, cluster.disk, cluster.gpus].map(Option::unwrap_or_default);
         for (resource, total, show) in [
-            (Resource::Cpu, cpu, words::cores as fn(f64) -> String),
-            (Resource::Memory, memory, words::bytes),
+            (Resource::Cpu, cpu, display::cores as fn(f64) -> String),
+            (Resource::Memory, memory, display::bytes),
         ] {
             let demand = self.demand(&past, resource, total.used).await?;
             let amount = demand.amount * 100.0 / self.target_percent;
@@ -213,7 +209,7 @@ impl Adviser<'_> {
             needs.push(Need { amount, capacity: total.capacity.unwrap_or(0.0), what });
             needs.push(allocation_need(total, show));
         }
-        needs.push(allocation_need(disk, |bytes| format!("{} of disk", words::bytes(bytes))));
+        needs.push(allocation_need(disk, |bytes| format!("{} of disk", display::bytes(bytes))));
         needs.push(allocation_need(gpus, |count| format!("{count} GPUs")));
         let is_counted = |agent: &&sidelight_proto::v1::Agent| {
             cluster.master.is_none() || agent.active.is_some() && agent.replaced_by.is_empty()
@@ -238,19 +234,19 @@ impl Adviser<'_> {
     fn too_short(&self, measured_seconds: f64) -> String {
         format!(
             "The history is too short: {} is measured, and advice needs {}. Wait, or give a shorter lookback.",
-            words::duration(measured_seconds.floor()),
-            words::duration(self.history_needed())
+            display::duration(measured_seconds.floor()),
+            display::duration(self.history_needed())
         )
     }
 
     /// The top of the forecast's band, and never less than what is used now.
     async fn demand(
         &self,
-        past: &Past,
+        past: &PastUsage,
         resource: Resource,
         used_now: Option<f64>,
     ) -> Result<Demand, CallError> {
-        let (values, horizon) = (past.values(resource), words::duration(self.horizon_seconds));
+        let (values, horizon) = (past.values(resource), display::duration(self.horizon_seconds));
         let steps = (self.horizon_seconds / past.step_seconds).ceil() as usize;
         let forecast = compute(values.to_vec(), past.step_seconds, steps).await?;
         let (amount, basis) = if forecast.backtest.is_some() {
@@ -280,18 +276,12 @@ impl Adviser<'_> {
         let freshen = |(_, mut run): (_, Run)| {
             if live {
                 let agent = self.service.live.by_id(&run.record.agent_id)?;
-                run.tally = agent.lock().runs.get(&run.key())?.run.tally;
+                run.lifetime = agent.lock().runs.get(&run.key())?.run.lifetime;
             }
             Some(run)
         };
-        Ok(self
-            .service
-            .store
-            .find_runs(search, None, MAX_RUNS)
-            .await?
-            .into_iter()
-            .filter_map(freshen)
-            .collect())
+        let stored = self.service.store.find_runs(search, None, MAX_RUNS).await?;
+        Ok(stored.into_iter().filter_map(freshen).collect())
     }
 }
 
@@ -314,8 +304,9 @@ fn share_containers(live: &[Run]) -> bool {
 /// The throttling of ended runs counts only if the app has kept its size.
 fn cpu_evidence(allocated: f64, used: &AppUsage, live: &[Run]) -> Option<CpuEvidence> {
     let periods =
-        |count: fn(&LifetimeUsage) -> u64| Some(live.iter().map(|run| count(&run.tally) as f64).sum());
-    let throttled = percent(periods(|tally| tally.cpu_throttled_periods), periods(|tally| tally.cpu_periods));
+        |count: fn(&LifetimeUsage) -> u64| Some(live.iter().map(|run| count(&run.lifetime) as f64).sum());
+    let throttled =
+        percent(periods(|lifetime| lifetime.cpu_throttled_periods), periods(|lifetime| lifetime.cpu_periods));
     let kept_size =
         used.mean_allocated_cpus.is_some_and(|mean| (mean / allocated - 1.0).abs() <= SAME_SIZE_SHARE);
     let earlier = used.throttled_percent.filter(|_| kept_size);

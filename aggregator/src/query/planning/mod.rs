@@ -2,15 +2,16 @@
 
 mod advice;
 mod forecast;
-mod outlook;
-mod past;
+mod forecast_call;
+mod past_usage;
 mod rules;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use self::advice::advise;
-pub(crate) use self::outlook::{forecast, request_from_json};
-use crate::model::error::{CallError, bounded};
+pub(crate) use self::forecast_call::{forecast, request_from_json};
+use crate::model::{CallError, bounded};
+use crate::store::offload;
 
 const DAY_SECONDS: f64 = 86_400.0;
 const DEFAULT_HORIZON_SECONDS: f64 = 3_600.0;
@@ -28,6 +29,5 @@ fn is_covered(measured: u32, expected: u32) -> bool {
 
 /// Runs the forecaster away from the async threads.
 async fn compute(values: Vec<f64>, step_seconds: f64, steps: usize) -> Result<forecast::Forecast, CallError> {
-    let work = tokio::task::spawn_blocking(move || forecast::forecast(&values, step_seconds, steps));
-    work.await.map_err(|error| CallError::internal(error.to_string()))
+    Ok(offload(move || forecast::forecast(&values, step_seconds, steps)).await?)
 }

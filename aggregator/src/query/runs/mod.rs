@@ -6,14 +6,11 @@ mod tests;
 use sidelight_proto::time::{from_ms, now_ms, to_ms};
 use sidelight_proto::v1::{self, CpuAccuracy, CrashLoop, ListRunsRequest, ListRunsResponse, RunTotals};
 
-use super::queries::Queries;
-use crate::model::caller::Caller;
-use crate::model::error::{CallError, StoreError};
-use crate::model::paging;
-use crate::model::run::Run;
-use crate::model::selection::Selection;
+use super::Queries;
+use crate::model::{CallError, Caller, Run, Selection, StoreError, paging};
+use crate::store::RunSearch;
 use crate::store::run_search::failures::MAX_CRASH_LOOPS;
-use crate::store::run_search::{Listing, Matches, RunSearch};
+use crate::store::run_search::{Matches, RunPage};
 use crate::store::runs::signed;
 
 const DEFAULT_PAGE: usize = 100;
@@ -46,15 +43,17 @@ pub(crate) async fn list(
         return Err(CallError::invalid_argument("since is later than until; swap them"));
     }
     let size = paging::size(request.page_size, DEFAULT_PAGE, MAX_PAGE);
-    let Listing { runs: found, stopped_at, matches } =
-        service.store.list_runs(search, paging::place(&request.page_token)?, size + 1, MAX_EXAMINED).await?;
+    let RunPage { runs: found, stopped_at, matches } = service
+        .store
+        .list_runs(search, paging::parse_token(&request.page_token)?, size + 1, MAX_EXAMINED)
+        .await?;
 
     let loops = crash_loops(service).await?;
-    let (places, mut runs): (Vec<_>, Vec<_>) =
-        found.into_iter().map(|(place, run)| (place, show(service, run))).unzip();
+    let (positions, mut runs): (Vec<_>, Vec<_>) =
+        found.into_iter().map(|(position, run)| (position, show(service, run))).unzip();
     let fitting = paging::fitting(&runs, size);
-    let next_place = if fitting < runs.len() { Some(places[fitting - 1]) } else { stopped_at };
-    let next_page_token = next_place.as_ref().map(paging::token).unwrap_or_default();
+    let next_position = if fitting < runs.len() { Some(positions[fitting - 1]) } else { stopped_at };
+    let next_page_token = next_position.as_ref().map(paging::token).unwrap_or_default();
     runs.truncate(fitting);
     for run in &mut runs {
         run.crash_looping = loops.iter().any(|crash_loop| is_part_of(run, crash_loop));
@@ -110,7 +109,7 @@ fn show(service: &Queries, mut run: Run) -> v1::Run {
     let mut agent_silent = run.is_live();
     if let Some(agent) = service.live.by_id(&run.record.agent_id).filter(|_| run.is_live()) {
         let agent = agent.lock();
-        run.tally = agent.runs.get(&run.key()).map_or(run.tally, |live| live.run.tally);
+        run.lifetime = agent.runs.get(&run.key()).map_or(run.lifetime, |live| live.run.lifetime);
         agent_silent = agent.is_silent(now_ms());
     }
     v1::Run { agent_silent, ..run.to_api() }
@@ -121,9 +120,10 @@ fn totals(service: &Queries, matches: Matches) -> RunTotals {
     for stored in &matches.live {
         let mut figures = stored.figures;
         let agent = service.live.by_row(stored.agent);
-        if let Some(tally) = agent.and_then(|agent| Some(agent.lock().runs.get(&stored.key)?.run.tally)) {
+        if let Some(lifetime) = agent.and_then(|agent| Some(agent.lock().runs.get(&stored.key)?.run.lifetime))
+        {
             (figures.cpu_nanos, figures.peak_rss_bytes) =
-                (signed(tally.cpu_nanos), signed(tally.peak_rss_bytes));
+                (signed(lifetime.cpu_nanos), signed(lifetime.peak_rss_bytes));
         }
         sums += figures.sums(stored.is_counted);
     }

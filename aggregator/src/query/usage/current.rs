@@ -5,18 +5,14 @@ use std::sync::Arc;
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{Coverage, UsageRow};
 
-use super::Usage;
-use super::page::{Groups, Page};
+use super::page::{Groups, Page, Usage};
 use super::unreported::{Unreported, holds_nothing};
-use crate::model::caller::Caller;
-use crate::model::error::CallError;
-use crate::model::grouping::{Dimension, GroupId, Grouping};
-use crate::model::run::Run;
-use crate::model::selection::Selection;
-use crate::query::queries::Queries;
-use crate::state::live::{Agent, LiveRun};
-use crate::state::overview::Round;
-use crate::state::usage_sums::{Figures, Sums, Total};
+use crate::model::{CallError, Caller, Dimension, GroupId, Grouping, Run, Selection};
+use crate::query::Queries;
+use crate::state::usage_cache::Round;
+use crate::state::usage_sums::{Figures, Total};
+use crate::state::{Agent, LiveRun, Sums};
+use crate::store::offload;
 
 /// What the selected runs use in the window that ends at each agent's newest sample, with every row.
 pub(crate) async fn current(
@@ -28,7 +24,7 @@ pub(crate) async fn current(
     current_page(service, &Caller::unlimited(), selection, grouping, window_ms, Page::default()).await
 }
 
-/// The same with the rows of one page, and perhaps some from before it.
+/// Like [`current`], for one page. The caller must drop any rows from before its cursor.
 pub(super) async fn current_page(
     service: &Arc<Queries>,
     caller: &Caller,
@@ -37,7 +33,7 @@ pub(super) async fn current_page(
     window_ms: i64,
     page: Page,
 ) -> Result<Usage, CallError> {
-    let round = service.overview.answering(&selection, &grouping, window_ms);
+    let round = service.usage_cache.answering(&selection, &grouping, window_ms);
     let mut table = Table { selection, grouping, window_ms, groups: Groups::new(page), ..Table::default() };
     if let Some(round) = round {
         table.fill(service, |table| table.add_round(&round));
@@ -51,7 +47,7 @@ pub(super) async fn current_page(
         });
         table.into_usage(&service)
     };
-    tokio::task::spawn_blocking(gather).await.map_err(|error| CallError::internal(error.to_string()))
+    Ok(offload(gather).await?)
 }
 
 #[derive(Default)]
@@ -105,22 +101,23 @@ impl Table {
 
     fn add_family(&mut self, family: &[&LiveRun], runs: &[&Run], agent: &Agent, until_ms: i64) {
         let placements = self.grouping.place(&self.selection, runs, until_ms - self.window_ms);
-        let has_parent = placements.iter().any(|placed| placed.carrier == 0);
+        let has_parent = placements.iter().any(|placed| placed.measured_index == 0);
         // With no task selected, the total has the executor's own share too, which no task's row has.
         let is_whole =
             has_parent || (!self.selection.needs_task() && self.selection.matches_run_fields(runs[0]));
         let mut counted =
-            if is_whole { vec![0] } else { placements.iter().map(|placed| placed.carrier).collect() };
+            if is_whole { vec![0] } else { placements.iter().map(|placed| placed.measured_index).collect() };
         counted.sort_unstable();
         counted.dedup();
         let (window_ms, now_ms) = (self.window_ms, self.now_ms);
-        let figures = |carrier: usize| Figures::of(family[carrier], agent, window_ms, until_ms, now_ms);
+        let figures =
+            |measured_index: usize| Figures::of(family[measured_index], agent, window_ms, until_ms, now_ms);
         for figures in counted.into_iter().filter_map(figures) {
             self.total.add(&figures, agent);
             self.unreported.subtract(&runs[0].record.framework_id, figures.allocation());
         }
         for placed in &placements {
-            if let Some(figures) = figures(placed.carrier) {
+            if let Some(figures) = figures(placed.measured_index) {
                 let mut part = Sums::default();
                 part.add(&figures);
                 self.groups.add(&self.grouping, placed, &part);
@@ -131,7 +128,7 @@ impl Table {
     /// In an answer by framework alone, a framework that holds nothing gets a row of zeros.
     fn add_unreported(&mut self) {
         let (unreported, everything) = (std::mem::take(&mut self.unreported), Selection::default());
-        for run in unreported.stand_ins() {
+        for run in unreported.placeholders() {
             let held = run.record.allocation.filter(|_| !holds_nothing(run));
             held.into_iter().for_each(|held| self.total.sums.add_unreported(held));
             if unreported.has_rows
@@ -150,7 +147,7 @@ impl Table {
         coverage.agents_expected = (coverage.agents_expected
             + service.cluster.agents_without_sidecar(&service.live, &selection))
         .saturating_sub(service.cluster.replaced_agents_in_memory(&service.live, &selection));
-        coverage.outage = service.fleet.outage(&service.store).map(Into::into);
+        coverage.outage = service.peers.outage(&service.store).map(Into::into);
         coverage.containers_starting = total.starting;
         coverage.oldest_sample_age_seconds =
             total.oldest_heard_ms.map(|ms| (now_ms - ms).max(0) as f64 / 1e3);

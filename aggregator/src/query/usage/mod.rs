@@ -1,7 +1,7 @@
 //! `GetUsage` and `WatchUsage`.
 
 mod current;
-mod page;
+pub(crate) mod page;
 mod period;
 #[cfg(test)]
 mod tests;
@@ -12,36 +12,21 @@ use std::time::Duration;
 
 use futures_util::Stream;
 use sidelight_proto::time::{from_ms, now_ms, to_ms};
-use sidelight_proto::v1::{Coverage, GetUsageRequest, GetUsageResponse, UsageRow, WatchUsageRequest};
+use sidelight_proto::v1::{GetUsageRequest, GetUsageResponse, WatchUsageRequest};
 use tokio::time::MissedTickBehavior;
 
 pub(crate) use self::current::current;
 use self::current::current_page;
-use self::page::{Order, Page};
-use super::queries::Queries;
-use crate::model::caller::Caller;
-use crate::model::error::{CallError, StoreError, bounded};
-use crate::model::grouping::{GroupId, Grouping};
-use crate::model::paging;
-use crate::model::selection::Selection;
-use crate::model::time::{DEFAULT_WINDOW_MS, MAX_WINDOW_MS};
+use self::page::{Order, Page, Usage};
+use super::Queries;
+use crate::model::{
+    CallError, Caller, DEFAULT_WINDOW_MS, Grouping, MAX_WINDOW_MS, Selection, StoreError, bounded, paging,
+};
 
 /// A day. Longer periods are asked for with `since`.
 const MAX_WINDOW_SECONDS: f64 = 86_400.0;
 const DEFAULT_PAGE: usize = 1000;
 const MAX_PAGE: usize = 5000;
-
-/// An answer, before it is ordered and cut to its page.
-#[derive(Default)]
-pub(crate) struct Usage {
-    pub(crate) rows: Vec<(GroupId<'static>, UsageRow)>,
-    /// Of all pages.
-    pub(crate) row_count: usize,
-    /// Set if these rows are one page already, and more follow.
-    pub(crate) next_page: Option<(f64, GroupId<'static>)>,
-    pub(crate) total: UsageRow,
-    pub(crate) coverage: Coverage,
-}
 
 pub(crate) async fn get(
     service: &Arc<Queries>,
@@ -51,7 +36,7 @@ pub(crate) async fn get(
     let grouping = Grouping::parse(&request.group_by)?;
     let (order, size) =
         (Order::parse(&request.order_by)?, paging::size(request.page_size, DEFAULT_PAGE, MAX_PAGE));
-    let page = Page { order, after: paging::place(&request.page_token)?, size: Some(size) };
+    let page = Page { order, after: paging::parse_token(&request.page_token)?, size: Some(size) };
     let window_ms = request.window_seconds.map_or(Ok(DEFAULT_WINDOW_MS), |seconds| {
         bounded("window_seconds", seconds, 0.1, MAX_WINDOW_SECONDS).map(|seconds| (seconds * 1e3) as i64)
     })?;

@@ -4,12 +4,10 @@ use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 use std::hash::BuildHasher;
 
-use sidelight_proto::v1::{ResourceUsage, UsageRow};
+use sidelight_proto::v1::{Coverage, ResourceUsage, UsageRow};
 
-use crate::model::error::CallError;
-use crate::model::grouping::{self, GroupId, Grouping, Placement};
-use crate::model::hash::HashMap;
-use crate::state::usage_sums::Sums;
+use crate::model::{CallError, GroupId, Grouping, HashMap, Placement, grouping};
+use crate::state::Sums;
 
 /// What rows are ranked by, before their ids.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -210,4 +208,16 @@ impl Groups {
         };
         self.kept.into_iter().filter_map(finish).collect()
     }
+}
+
+/// An answer, before it is ordered and cut to its page.
+#[derive(Default)]
+pub(crate) struct Usage {
+    pub(crate) rows: Vec<(GroupId<'static>, UsageRow)>,
+    /// Of all pages.
+    pub(crate) row_count: usize,
+    /// Set if these rows are one page already, and more follow.
+    pub(crate) next_page: Option<(f64, GroupId<'static>)>,
+    pub(crate) total: UsageRow,
+    pub(crate) coverage: Coverage,
 }

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{Consumption, ResourceUsage, UsageRow};
 
-use super::Usage;
-use crate::model::amounts::Amounts;
-use crate::model::error::CallError;
-use crate::model::grouping::{Dimension, Grouping};
-use crate::model::run::percent;
-use crate::model::selection::Selection;
-use crate::model::time::{MAX_WINDOW_MS, SLOT_MS, Span, Steps, Tier, round_down, round_up, show};
-use crate::query::history::answer::{check_range, not_kept_at_all, too_much};
+use super::page::Usage;
+use crate::model::{
+    Amounts, CallError, Dimension, Grouping, MAX_WINDOW_MS, SLOT_MS, Selection, Span, Steps, Tier, percent,
+    round_down, round_up, show,
+};
+use crate::query::Queries;
+use crate::query::history::aggregation::execution::Reader;
+use crate::query::history::aggregation::request::{Query, QueryError};
+use crate::query::history::aggregation::{Answer, Group, StepCoverage, kind_of};
+use crate::query::history::answer::{check_range, describe_limit, not_kept_at_all};
 use crate::query::history::point::coverage;
-use crate::query::history::query::{Answer, Group, Known, Query, Reader, Refusal, kind_of};
-use crate::query::queries::Queries;
 
 const GIB: f64 = (1u64 << 30) as f64;
 /// A period that is widened by no more than this share of it gets no warning.
@@ -43,13 +43,13 @@ pub(crate) async fn usage_between(
 
     let mut period = Period::new(&reader, selection, &asked, false);
     let mut outcome = period.read(&grouping).await;
-    if matches!(outcome, Err(Refusal::Runs | Refusal::Rows)) && period.has_series(&grouping) {
+    if matches!(outcome, Err(QueryError::Runs | QueryError::Rows)) && period.has_series(&grouping) {
         period = Period::new(&reader, period.selection, &asked, true);
         outcome = period.read(&grouping).await;
     }
     let (answer, total) = match outcome {
         Ok(answers) => answers,
-        Err(refusal) => return Err(CallError::invalid_argument(too_much(refusal, true)?)),
+        Err(refusal) => return Err(CallError::invalid_argument(describe_limit(refusal, true)?)),
     };
 
     let (steps, mut warnings) = (period.steps(), answer.warnings);
@@ -59,11 +59,11 @@ pub(crate) async fn usage_between(
         warnings
             .push(format!("The period was widened to the nearest times that are kept: {since} to {until}."));
     }
-    let known = answer.presence.by_step(steps, 1, None)[0];
-    let row = |group: &Group, known: &Known| row(group, known, steps.step_ms as u64);
+    let known = answer.agent_coverage.by_step(steps, 1, None)[0];
+    let row = |group: &Group, known: &StepCoverage| row(group, known, steps.step_ms as u64);
     let is_by_agent = grouping.dimensions.contains(&Dimension::Agent);
     let known_of =
-        |group| if is_by_agent { answer.presence.by_step(steps, 1, Some(group))[0] } else { known };
+        |group| if is_by_agent { answer.agent_coverage.by_step(steps, 1, Some(group))[0] } else { known };
     let rows: Vec<_> =
         answer.groups.iter().map(|(id, group)| (id.clone(), row(group, &known_of(group)))).collect();
     let whole = total.as_ref().map_or(&answer.groups, |total| &total.groups).first();
@@ -79,7 +79,7 @@ pub(crate) async fn usage_between(
     if share < WHOLE_PERCENT {
         warnings.push(format!(
             "There is data for {} of the period ({}). Totals and means leave out the rest.",
-            crate::query::words::duration((known.measured_ms / 1000) as f64),
+            crate::query::display::duration((known.measured_ms / 1000) as f64),
             show_percent(share)
         ));
     }
@@ -137,7 +137,7 @@ impl<'a> Period<'a> {
     }
 
     /// Reads the groups, and then their total unless there is no grouping.
-    async fn read(&self, grouping: &Grouping) -> Result<(Answer, Option<Answer>), Refusal> {
+    async fn read(&self, grouping: &Grouping) -> Result<(Answer, Option<Answer>), QueryError> {
         let query = |grouping: &Grouping| Query {
             selection: self.selection.clone(),
             grouping: grouping.clone(),
@@ -166,7 +166,7 @@ fn parts(span: Span, tier: Tier) -> Vec<(Tier, Span)> {
     [parts(span.start..whole.start, finer), parts(whole.end..span.end, finer), vec![(tier, whole)]].concat()
 }
 
-fn row(group: &Group, known: &Known, length_ms: u64) -> UsageRow {
+fn row(group: &Group, known: &StepCoverage, length_ms: u64) -> UsageRow {
     let amounts = group.cells[0].sums.amounts;
     let zero = (amounts.present_ms == 0 && known.can_be_idle).then_some(0.0);
     let known_if = |is_known: bool, amount: f64| is_known.then_some(amount).or(zero);

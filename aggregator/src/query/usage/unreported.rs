@@ -2,12 +2,8 @@
 
 use sidelight_proto::ingest::v1::Allocation;
 
-use crate::model::allocation::take_off;
-use crate::model::grouping::{Dimension, Grouping};
-use crate::model::hash::HashMap;
-use crate::model::run::Run;
-use crate::model::selection::Selection;
-use crate::query::queries::Queries;
+use crate::model::{Dimension, Grouping, HashMap, Run, Selection, take_off};
+use crate::query::Queries;
 
 /// The master has sums for each agent and for each framework. Each sum is held as a stand-in run.
 #[derive(Default)]
@@ -25,7 +21,8 @@ impl Unreported {
     pub(crate) fn new(service: &Queries, selection: &Selection, grouping: &Grouping) -> Self {
         use Dimension::{Agent, Framework, FrameworkName, Role};
         let (selector, by) = (&selection.selector, &grouping.dimensions);
-        let may_be_by_agent = selection.reach.is_none() && selection.value_count() == selector.agent.len();
+        let may_be_by_agent =
+            selection.token_scope.is_none() && selection.value_count() == selector.agent.len();
         let may_be_by_framework = selection.value_count() == selector.framework.len() + selector.role.len();
         let mut agents = service.cluster.unreported_agents(&service.live, selection);
         agents.retain(|run| !holds_nothing(run));
@@ -54,11 +51,11 @@ impl Unreported {
         take_off(run.record.allocation.get_or_insert_default(), reported);
     }
 
-    pub(super) fn stand_ins(&self) -> impl Iterator<Item = &Run> {
+    pub(super) fn placeholders(&self) -> impl Iterator<Item = &Run> {
         self.of_agents.iter().chain(self.of_frameworks.values())
     }
 }
 
-pub(super) fn holds_nothing(stand_in: &Run) -> bool {
-    stand_in.record.allocation.is_some_and(|held| held.cpus == Some(0.0) && held.memory_bytes == Some(0.0))
+pub(super) fn holds_nothing(placeholder: &Run) -> bool {
+    placeholder.record.allocation.is_some_and(|held| held.cpus == Some(0.0) && held.memory_bytes == Some(0.0))
 }

@@ -4,7 +4,7 @@ use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{Finding, Severity};
 
 use super::Cluster;
-use crate::model::finding::finding;
+use crate::model::finding;
 use crate::state::live::Live;
 
 pub(crate) fn findings(cluster: &Cluster, live: &Live) -> Vec<Finding> {
@@ -13,7 +13,7 @@ pub(crate) fn findings(cluster: &Cluster, live: &Live) -> Vec<Finding> {
         let (cause, remedy) = (&trouble.cause, sentence(&trouble.remedy));
         if state.connected {
             let problem = format!("{cause}, so the master's whole state is polled, which costs it more.");
-            return finding(Severity::Warning, "master-polled", problem, &remedy);
+            return finding::warning("master-polled", problem, &remedy);
         }
         let effect = match state.heard_ms {
             Some(heard_ms) => {
@@ -22,27 +22,21 @@ pub(crate) fn findings(cluster: &Cluster, live: &Live) -> Vec<Finding> {
             None => "Only agents that report are known".to_owned(),
         };
         let problem = format!("No master can be followed: {cause}. {effect}; usage and output go on.");
-        finding(Severity::Error, "master-away", problem, &remedy)
+        finding::error("master-away", problem, &remedy)
     });
-    let about_agents = state.without_sidecar(live).map(|agent| Finding {
-        agent_id: agent.id.clone(),
-        hostname: agent.hostname.clone(),
-        ..finding(
-            Severity::Error,
-            "no-sidecar",
-            "The master lists this agent, but no sidecar reports for it, so its tasks are unmeasured.".into(),
-            "Start `sidelight sidecar --aggregator URL` on it, with this aggregator's URL.",
-        )
+    let about_agents = state.without_sidecar(live).map(|agent| {
+        let problem =
+            "The master lists this agent, but no sidecar reports for it, so its tasks are unmeasured.";
+        let remedy = "Start `sidelight sidecar --aggregator URL` on it, with this aggregator's URL.";
+        finding::on_agent(finding::error("no-sidecar", problem, remedy), &agent.id, &agent.hostname)
     });
-    let about_replaced = state.successors(live).into_iter().map(|(old, new)| Finding {
-        agent_id: old.to_owned(),
-        hostname: state.view.agents()[old].hostname.clone(),
-        ..finding(
-            Severity::Info,
-            "agent-replaced",
-            format!("The agent id {old} was replaced by {new}, and the master still lists it as inactive."),
-            "None is needed. The master drops the old id when it times out, or when it is marked gone.",
-        )
+    let about_replaced = state.successors(live).into_iter().map(|(old, new)| {
+        let problem =
+            format!("The agent id {old} was replaced by {new}, and the master still lists it as inactive.");
+        let remedy =
+            "None is needed. The master drops the old id when it times out, or when it is marked gone.";
+        let replaced = finding::new(Severity::Info, "agent-replaced", problem, remedy);
+        finding::on_agent(replaced, old, &state.view.agents()[old].hostname)
     });
     about_master.chain(about_agents).chain(about_replaced).collect()
 }

@@ -8,9 +8,7 @@ use sidelight_proto::ingest::v1::{Allocation, RunRecord};
 use sidelight_proto::time::now_ms;
 
 use super::{Cluster, State};
-use crate::model::allocation::take_off;
-use crate::model::run::Run;
-use crate::model::selection::Selection;
+use crate::model::{Run, Selection, take_off};
 use crate::state::live::Live;
 
 /// The id that each replaced agent's host has now, by the old id.
@@ -65,7 +63,7 @@ impl Cluster {
     /// if there is no sidecar, and what has come since if the sidecar is silent.
     pub(crate) fn unreported_agents(&self, live: &Live, selection: &Selection) -> Vec<Run> {
         let now = now_ms();
-        let stand_in = |agent: &master::Agent| {
+        let placeholder = |agent: &master::Agent| {
             let mut record = RunRecord { agent_id: agent.id.clone(), ..holding(agent.allocated) };
             if let Some(known) = live.by_id(&agent.id) {
                 let known = Some(known.lock()).filter(|known| known.is_silent(now))?;
@@ -81,7 +79,7 @@ impl Cluster {
         };
         let state = self.state.read();
         let selected = |agent: &&master::Agent| selection.matches_agent(&agent.id, &agent.hostname);
-        state.view.agents().values().filter(selected).filter_map(stand_in).collect()
+        state.view.agents().values().filter(selected).filter_map(placeholder).collect()
     }
 
     /// A stand-in run for all that is allocated to each framework that is selected as a whole.
@@ -95,10 +93,10 @@ impl Cluster {
             let is_whole = is_idle || framework.roles.iter().all(|own| roles.contains(own));
             (roles.is_empty() || has_role && is_whole)
                 && (framework.active || !is_idle)
-                && selection.reaches_framework(&framework.id)
+                && selection.may_see_framework(&framework.id)
                 && selection.matches_framework(&framework.id, &framework.name)
         };
-        let stand_in = |framework: &master::Framework| {
+        let placeholder = |framework: &master::Framework| {
             let record = RunRecord {
                 framework_id: framework.id.clone(),
                 framework_name: framework.name.clone(),
@@ -107,7 +105,7 @@ impl Cluster {
             };
             Run { record, ..Run::default() }
         };
-        self.state.read().view.frameworks().values().filter(is_selected).map(stand_in).collect()
+        self.state.read().view.frameworks().values().filter(is_selected).map(placeholder).collect()
     }
 }
 

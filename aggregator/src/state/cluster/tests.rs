@@ -1,4 +1,5 @@
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use axum::body::Body;
@@ -7,12 +8,13 @@ use axum::response::IntoResponse;
 use serde_json::{Value, json};
 use sidelight_proto::ingest::v1::{AgentStatus, RunRecord, UsageBatch};
 use sidelight_proto::v1::*;
+use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::{Arc, Mutex, mpsc, now_ms};
+use super::{Mutex, now_ms};
 use crate::Aggregator;
-use crate::model::config::Config;
+use crate::model::Config;
 use crate::testing::*;
 
 /// Serves one subscription, with agents `a` and `b` and frameworks `shop`, `idle` and `dark`.
@@ -348,12 +350,13 @@ async fn mistaken_master_settings_stop_the_start() {
 }
 
 #[tokio::test]
-async fn the_masters_news_is_stored_by_one_aggregator_and_by_the_next_after_it() {
-    let Some([plain]) = crate::state::fleet::tests::aggregators(|_| {}).await else { return };
+#[ignore = "needs PostgreSQL and S3"]
+async fn the_masters_updates_are_stored_by_one_aggregator_and_by_the_next_after_it() {
+    let [plain] = crate::state::peers::tests::aggregators(|_| {}).await;
     let (masters, last_ms) =
         ([ScriptedMaster::start().await, ScriptedMaster::start().await], now_ms() - 60_000);
     let first = plain.another(|config| config.masters = vec![masters[0].address.clone()]).await;
-    eventually(async || first.queries().fleet.holds(crate::store::duties::Duty::Endings).then_some(())).await;
+    eventually(async || first.queries().peers.holds(crate::store::duties::Duty::Endings).then_some(())).await;
     let second = plain.another(|config| config.masters = vec![masters[1].address.clone()]).await;
     drop(report_web(&plain, last_ms).await);
 

@@ -6,21 +6,17 @@ use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{AgentStatus, RunRecord, Sample, SidecarHealth, UsageBatch};
 use sidelight_proto::v1::Finding;
 
-use super::change::Followed;
-use super::live_run::{LiveRun, Pace};
+use super::live_run::{LiveRun, SampleInterval};
 use super::{CounterDelta, Pending};
-use crate::codec::progress::Progress;
-use crate::model::finding::limit_reached;
-use crate::model::hash::HashMap;
-use crate::model::run::Run;
-use crate::model::tally::LifetimeUsage;
-use crate::model::time::{MAX_TIME_MS, MAX_WINDOW_MS};
-use crate::store::agent_state::StoredAgent;
+use crate::codec::Progress;
+use crate::model::{HashMap, LifetimeUsage, MAX_TIME_MS, MAX_WINDOW_MS, Run, limit_reached};
+use crate::store::StoredAgent;
 
 /// Runs of one agent that memory holds. Further ones are stored without their samples.
 pub(super) const MAX_RUNS: usize = 50_000;
 const RECENT_END_MS: i64 = 600_000;
 
+#[derive(Default)]
 pub(crate) struct Agent {
     pub(crate) row: i64,
     pub(crate) agent_id: String,
@@ -32,12 +28,12 @@ pub(crate) struct Agent {
     pub(crate) described_until_ms: i64,
     /// Where windows ended at the last commit.
     pub(crate) committed_until_ms: i64,
-    /// Of the newest usage stream that is known of.
+    /// The epoch of the newest known usage stream.
     pub(crate) epoch: i64,
     /// The epoch of the usage stream while one is open, here or to another aggregator.
     pub(crate) connection: Option<i64>,
-    /// Absent from when its sidecar connects here until another aggregator commits for it.
-    pub(crate) followed: Option<Followed>,
+    /// It is set while another aggregator ingests this agent, and cleared when its sidecar connects here.
+    pub(crate) replica: Option<Replica>,
     /// Memory is ahead of the store. Unless its next commit succeeds, it must be loaded anew.
     pub(crate) uncommitted: bool,
     /// Our clock less the agent's.
@@ -54,7 +50,7 @@ impl Agent {
             stored.runs.into_iter().map(|run| (run.key(), LiveRun::new(run))).collect();
         for interval in &stored.intervals {
             if let Some(run) = runs.get_mut(&interval.run_key) {
-                run.remember(interval);
+                run.add_to_window(interval);
                 if interval.has_readings() {
                     run.heard_ms = Some(stored.progress.heard_ms);
                 }
@@ -65,17 +61,14 @@ impl Agent {
             agent_id: stored.agent_id,
             hostname: stored.hostname,
             status: stored.status,
-            health: None,
+
             described_until_ms: stored.progress.described_until_ms,
             progress: stored.progress,
-            committed_until_ms: 0,
+
             epoch: stored.epoch,
-            connection: None,
-            followed: None,
-            uncommitted: false,
-            skew_ms: 0,
-            contested_ms: None,
+
             runs,
+            ..Self::default()
         };
         agent.committed_until_ms = agent.window_end_ms();
         agent
@@ -90,13 +83,13 @@ impl Agent {
         })
     }
 
-    fn pace(&self) -> Pace {
-        Pace { interval_ms: self.progress.interval_ms.into() }
+    fn sample_interval(&self) -> SampleInterval {
+        SampleInterval { interval_ms: self.progress.interval_ms.into() }
     }
 
     /// Data older than this is stale.
-    pub(crate) fn patience_ms(&self) -> i64 {
-        self.pace().patience_ms()
+    pub(crate) fn stale_after_ms(&self) -> i64 {
+        self.sample_interval().stale_after_ms()
     }
 
     /// Whether its sidecar is connected and has a fresh view of it.
@@ -106,27 +99,20 @@ impl Agent {
 
     /// Whether its data is stale. A sidecar that has only just lost its connection is not silent.
     pub(crate) fn is_silent(&self, now_ms: i64) -> bool {
-        now_ms - self.progress.heard_ms > self.patience_ms()
+        now_ms - self.progress.heard_ms > self.stale_after_ms()
     }
 
     /// Whether a run began too lately for its lack of readings to mean anything.
     pub(crate) fn is_starting(&self, run: &Run) -> bool {
-        self.progress.time_ms - run.record.started_at_ms <= 2 * self.pace().interval_ms
+        self.progress.time_ms - run.record.started_at_ms <= 2 * self.sample_interval().interval_ms
     }
 
     /// Where windows end: at the newest sample, or at the newest batch if nothing is being sampled.
     pub(crate) fn window_end_ms(&self) -> i64 {
-        let is_current = |run: &&LiveRun| {
-            run.run.is_live()
-                && run.heard_ms.is_some_and(|ms| self.progress.heard_ms - ms <= self.patience_ms())
-        };
-        self.runs
-            .values()
-            .map(Box::as_ref)
-            .filter(is_current)
-            .filter_map(LiveRun::newest_cpu_ms)
-            .max()
-            .unwrap_or(self.progress.time_ms)
+        let is_fresh = |heard_ms: i64| self.progress.heard_ms - heard_ms <= self.stale_after_ms();
+        let current =
+            self.runs.values().filter(|live| live.run.is_live() && live.heard_ms.is_some_and(is_fresh));
+        current.filter_map(|live| live.newest_cpu_ms()).max().unwrap_or(self.progress.time_ms)
     }
 
     /// Whether memory holds no run whose figures include this one's.
@@ -155,16 +141,13 @@ impl Agent {
         }
     }
 
-    pub(crate) fn tallies(&self) -> Vec<(u64, LifetimeUsage)> {
-        self.runs
-            .iter()
-            .filter(|(_, live)| live.run.is_live())
-            .map(|(key, live)| (*key, live.run.tally))
-            .collect()
+    pub(crate) fn lifetimes(&self) -> Vec<(u64, LifetimeUsage)> {
+        let live = self.runs.iter().filter(|(_, live)| live.run.is_live());
+        live.map(|(key, live)| (*key, live.run.lifetime)).collect()
     }
 
-    /// Takes runs from the store that news is about to be applied to.
-    pub(crate) fn recall(&mut self, runs: Vec<Run>) {
+    /// Takes runs from the store that updates are about to be applied to.
+    pub(crate) fn load_stored_runs(&mut self, runs: Vec<Run>) {
         for run in runs.into_iter().filter(|run| run.hostname == self.hostname) {
             self.runs.entry(run.key()).or_insert_with(|| LiveRun::new(run));
         }
@@ -183,7 +166,7 @@ impl Agent {
             self.cover_unmeasured(batch.time_ms, pending);
             pending.reports_ms.push(batch.time_ms);
         }
-        if !pending.has_news() {
+        if !pending.has_updates() {
             self.described_until_ms = self.progress.described_until_ms;
         }
     }
@@ -199,9 +182,9 @@ impl Agent {
         pending: &mut Pending,
     ) {
         let ends: Vec<_> = records.iter_mut().map(|record| record.end.take()).collect();
-        let accepted: Vec<bool> = records.iter().map(|record| self.describe(record, pending)).collect();
+        let accepted: Vec<bool> = records.iter().map(|record| self.merge_record(record, pending)).collect();
 
-        let pace = self.pace();
+        let sample_interval = self.sample_interval();
         pending.intervals.expect_runs(samples.len().min(self.runs.len()));
         let is_replay = self.progress.state_id != pending.state_id;
         for sample in samples {
@@ -211,26 +194,28 @@ impl Agent {
             let time_ms = batch_ms.saturating_add(sample.time_offset_ms);
             // The backlog of a second sidecar repeats time that the first has reported.
             let repeats = (is_replay || sample.cpu_nanos == Some(0) && sample.rss_bytes.is_none())
-                && live.run.tally.cpu_nanos.is_some()
-                && time_ms <= live.run.tally.until_ms;
+                && live.run.lifetime.cpu_nanos.is_some()
+                && time_ms <= live.run.lifetime.until_ms;
             if !repeats && (1..MAX_TIME_MS).contains(&time_ms) {
-                pending.intervals.add(live.sample(sample, time_ms, pace));
+                pending.intervals.add(live.sample(sample, time_ms, sample_interval));
                 live.heard_ms = Some(heard_ms);
             }
         }
 
         for ((mut record, end), accepted) in records.into_iter().zip(ends).zip(accepted) {
             record.end = end;
-            let tally = if accepted { self.finish(&mut record, pending) } else { None };
-            pending.runs.push((record, tally));
+            let lifetime = if accepted { self.finish(&mut record, pending) } else { None };
+            pending.runs.push((record, lifetime));
         }
     }
 
     /// Drops ended runs that no window reaches any more, once the exported counters have had them.
-    pub(super) fn let_go(&mut self) {
-        let oldest_ms = self.progress.heard_ms - MAX_WINDOW_MS - self.patience_ms();
+    pub(super) fn evict_ended_runs(&mut self) {
+        let oldest_ms = self.progress.heard_ms - MAX_WINDOW_MS - self.stale_after_ms();
         self.runs.retain(|_, live| {
-            live.run.is_live() || live.heard_ms >= Some(oldest_ms) || live.growth != CounterDelta::default()
+            live.run.is_live()
+                || live.heard_ms >= Some(oldest_ms)
+                || live.counter_delta != CounterDelta::default()
         });
     }
 
@@ -259,7 +244,7 @@ impl Agent {
         }
         // A clock that runs slow is followed by a millisecond each second, so that its data never looks old.
         self.skew_ms +=
-            (batch.time_ms / 1000 - self.progress.time_ms / 1000).clamp(0, self.patience_ms() / 1000);
+            (batch.time_ms / 1000 - self.progress.time_ms / 1000).clamp(0, self.stale_after_ms() / 1000);
         // No batch arrives before it was made, so the agent's clock must have stepped forward.
         self.skew_ms = self.skew_ms.min(now_ms - batch.time_ms);
         let heard_ms = batch.time_ms + self.skew_ms;
@@ -272,69 +257,81 @@ impl Agent {
     }
 
     /// Merges a record, and says whether memory holds its run.
-    fn describe(&mut self, record: &RunRecord, pending: &mut Pending) -> bool {
+    fn merge_record(&mut self, record: &RunRecord, pending: &mut Pending) -> bool {
         let has_room = self.runs.len() < MAX_RUNS;
         match self.runs.entry(run_key(&record.container_id)) {
             Entry::Occupied(mut known) => {
                 let oom_kill = CounterDelta::of_late_oom_kill(&known.get().run.record, record);
                 let is_merged = known.get_mut().run.merge(record);
-                pending.growth.extend(oom_kill.filter(|_| is_merged).map(|growth| (*known.key(), growth)));
+                pending
+                    .counter_delta
+                    .extend(oom_kill.filter(|_| is_merged).map(|delta| (*known.key(), delta)));
                 known.get_mut().note_description();
                 is_merged
             }
-            Entry::Vacant(place) if has_room && !record.agent_id.is_empty() => {
+            Entry::Vacant(slot) if has_room && !record.agent_id.is_empty() => {
                 let mut run = Run { hostname: self.hostname.clone(), ..Run::default() };
                 run.merge(record);
-                place.insert(LiveRun::new(run));
+                slot.insert(LiveRun::new(run));
                 true
             }
             Entry::Vacant(_) => false,
         }
     }
 
-    /// Applies a record's end, if it has one, and gives the run's final tally.
+    /// Applies a record's end, if it has one, and gives the run's final totals.
     fn finish(&mut self, record: &mut RunRecord, pending: &mut Pending) -> Option<LifetimeUsage> {
-        let (mut end, pace) = (record.end?, self.pace());
+        let (mut end, sample_interval) = (record.end?, self.sample_interval());
         let live = self.runs.get_mut(&run_key(&record.container_id))?;
         if live.run.is_live() {
-            let until_ms = live.run.tally.until_ms;
+            let (started_ms, until_ms) = (live.run.record.started_at_ms, live.run.lifetime.until_ms);
             // A sidecar that outlives its host's crash has only the sandbox's times to go by.
             let is_last_sign = end.time_is_unknown && until_ms > 0;
             end.at_ms =
-                if is_last_sign { until_ms } else { end.at_ms.max(live.run.tally.sampled_until_ms()) };
+                if is_last_sign { until_ms } else { end.at_ms.max(live.run.lifetime.sampled_until_ms()) };
             record.end = Some(end);
-            // An old sandbox that a sidecar finds at its first start is no news.
+            // An old sandbox that a sidecar finds at its first start is not counted as a new end.
             if self.progress.time_ms - end.at_ms < RECENT_END_MS {
-                pending.growth.push((live.run.key(), CounterDelta::of_end(&live.run.record)));
+                pending.counter_delta.push((live.run.key(), CounterDelta::of_end(&live.run.record)));
             }
             // A run with no samples at all was there, and its use at any one time is unknown.
             if until_ms == 0 {
-                pending.intervals.add(live.unmeasured_until(end.at_ms, live.run.record.started_at_ms, pace));
+                pending.intervals.add(live.unmeasured_until(end.at_ms, started_ms, sample_interval));
             }
             // The sample that held the final counter may have been thinned out of the spool.
-            if end.cpu_nanos > live.run.tally.cpu_nanos {
+            if end.cpu_nanos > live.run.lifetime.cpu_nanos {
                 let last = Sample { run_key: live.run.key(), cpu_nanos: end.cpu_nanos, ..Default::default() };
-                pending.intervals.add(live.sample(&last, end.at_ms.max(until_ms), pace));
+                pending.intervals.add(live.sample(&last, end.at_ms.max(until_ms), sample_interval));
             }
             // After the last sample, a moment is not worth calling unmeasured.
-            if end.at_ms - live.run.tally.until_ms > pace.patience_ms() {
-                pending.intervals.add(live.unmeasured_until(end.at_ms, live.run.record.started_at_ms, pace));
+            if end.at_ms - live.run.lifetime.until_ms > sample_interval.stale_after_ms() {
+                pending.intervals.add(live.unmeasured_until(end.at_ms, started_ms, sample_interval));
             }
         }
         live.run.merge(&RunRecord { end: Some(end), ..RunRecord::default() });
-        Some(live.run.tally)
+        Some(live.run.lifetime)
     }
 
     /// Writes down the allocation of live runs that have never been sampled.
     fn cover_unmeasured(&mut self, time_ms: i64, pending: &mut Pending) {
-        let pace = self.pace();
-        let step_ms = pace.patience_ms() / 2;
+        let sample_interval = self.sample_interval();
+        let step_ms = sample_interval.stale_after_ms() / 2;
         for live in self.runs.values_mut().filter(|live| live.run.is_live() && live.heard_ms.is_none()) {
-            let Run { tally, record, .. } = &live.run;
-            let since_ms = if tally.until_ms == 0 { record.started_at_ms } else { tally.until_ms };
-            if tally.cpu_nanos.is_none() && since_ms > 0 && time_ms - since_ms >= step_ms {
-                pending.intervals.add(live.unmeasured_until(time_ms, since_ms.max(time_ms - step_ms), pace));
+            let Run { lifetime, record, .. } = &live.run;
+            let since_ms = if lifetime.until_ms == 0 { record.started_at_ms } else { lifetime.until_ms };
+            if lifetime.cpu_nanos.is_none() && since_ms > 0 && time_ms - since_ms >= step_ms {
+                let first_seen_ms = since_ms.max(time_ms - step_ms);
+                pending.intervals.add(live.unmeasured_until(time_ms, first_seen_ms, sample_interval));
             }
         }
     }
+}
+
+/// An agent whose memory comes from others' commits.
+#[derive(Clone, Copy)]
+pub(crate) struct Replica {
+    /// Memory was loaded with the changes up to this one.
+    pub(super) loaded: i64,
+    /// When the newest change came, on our clock.
+    pub(super) changed_ms: i64,
 }

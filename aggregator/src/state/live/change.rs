@@ -4,29 +4,28 @@ use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::RunRecord;
 use sidelight_proto::time::now_ms;
 
+use super::agent::Replica;
 use super::{Agent, CounterDelta, LiveRun};
 use crate::codec::interval_log;
 use crate::codec::usage_change::{Change, WholeRun};
-use crate::model::interval::Interval;
-use crate::model::run::Run;
-use crate::model::tally::LifetimeUsage;
+use crate::model::{HashSet, Interval, LifetimeUsage, Run};
 
 impl Change {
     /// All but the status and the log.
     pub(super) fn of<'a>(
         agent: &Agent,
-        news: &[(RunRecord, Option<LifetimeUsage>)],
+        updates: &[(RunRecord, Option<LifetimeUsage>)],
         logged: impl Iterator<Item = &'a u64>,
         ends: &[(u64, CounterDelta)],
     ) -> Self {
-        let mut keys: Vec<u64> = news.iter().map(|(record, _)| run_key(&record.container_id)).collect();
+        let mut keys: Vec<u64> = updates.iter().map(|(record, _)| run_key(&record.container_id)).collect();
         keys.sort_unstable();
         keys.dedup();
-        let ended: crate::model::hash::HashSet<u64> =
-            ends.iter().filter(|(_, growth)| growth.ends > 0).map(|(key, _)| *key).collect();
+        let ended: HashSet<u64> =
+            ends.iter().filter(|(_, delta)| delta.ends > 0).map(|(key, _)| *key).collect();
         let whole = |key: u64| {
-            let Run { record, tally, .. } = agent.runs.get(&key)?.run.clone();
-            Some(WholeRun { record, tally, end_is_news: ended.contains(&key) })
+            let Run { record, lifetime, .. } = agent.runs.get(&key)?.run.clone();
+            Some(WholeRun { record, lifetime, end_is_new: ended.contains(&key) })
         };
         Self {
             agent: agent.row,
@@ -37,7 +36,7 @@ impl Change {
             health: agent.health,
             skew_ms: agent.skew_ms,
             contested_ms: agent.contested_ms,
-            news: news.iter().map(|(record, _)| record.clone()).collect(),
+            updates: updates.iter().map(|(record, _)| record.clone()).collect(),
             runs: keys.into_iter().filter_map(whole).collect(),
             readings: logged.filter_map(|key| Some(agent.runs.get(key)?.readings.to_sample(*key))).collect(),
             ..Self::default()
@@ -49,24 +48,26 @@ impl Agent {
     /// Takes in another aggregator's commit, which memory may have been loaded with already.
     pub(crate) fn follow(&mut self, number: i64, change: &Change) {
         let intervals = change.log.as_deref().and_then(interval_log::read).unwrap_or_default();
-        if let Some(Followed { loaded, .. }) = self.followed {
+        if let Some(Replica { loaded, .. }) = self.replica {
             if number > loaded {
                 self.follow_commit(change, &intervals);
             }
             if change.epoch >= self.epoch {
                 self.follow_connection(change);
             }
-            self.followed = Some(Followed { loaded, changed_ms: now_ms() });
+            self.replica = Some(Replica { loaded, changed_ms: now_ms() });
         }
         // Loading adds nothing to the exported counters.
-        let ends = change.runs.iter().filter(|whole| whole.end_is_news);
+        let ends = change.runs.iter().filter(|whole| whole.end_is_new);
         let of_ends =
             ends.map(|whole| (run_key(&whole.record.container_id), CounterDelta::of_end(&whole.record)));
-        for (key, growth) in intervals.iter().map(|it| (it.run_key, CounterDelta::from(it))).chain(of_ends) {
-            self.runs.entry(key).and_modify(|live| live.growth += growth);
+        for (key, counter_delta) in
+            intervals.iter().map(|it| (it.run_key, CounterDelta::from(it))).chain(of_ends)
+        {
+            self.runs.entry(key).and_modify(|live| live.counter_delta += counter_delta);
         }
         if !self.uncommitted {
-            self.let_go();
+            self.evict_ended_runs();
         }
     }
 
@@ -91,15 +92,15 @@ impl Agent {
         let run_of = |whole: &WholeRun| Run {
             record: whole.record.clone(),
             hostname: change.hostname.clone(),
-            tally: whole.tally,
+            lifetime: whole.lifetime,
         };
         for run in change.runs.iter().map(run_of) {
             self.runs.entry(run.key()).or_insert_with(|| LiveRun::new(run));
         }
         for interval in intervals {
             if let Some(live) = self.runs.get_mut(&interval.run_key) {
-                live.run.tally.add(interval);
-                live.remember(interval);
+                live.run.lifetime.add(interval);
+                live.add_to_window(interval);
                 if interval.has_readings() || interval.cpu_baseline_nanos.is_some() {
                     live.heard_ms = Some(change.progress.heard_ms.min(interval.end_ms + change.skew_ms));
                 }
@@ -107,7 +108,7 @@ impl Agent {
         }
         for whole in &change.runs {
             if let Some(live) = self.runs.get_mut(&run_key(&whole.record.container_id)) {
-                live.growth +=
+                live.counter_delta +=
                     CounterDelta::of_late_oom_kill(&live.run.record, &whole.record).unwrap_or_default();
                 live.run = run_of(whole);
                 live.note_description();
@@ -115,13 +116,4 @@ impl Agent {
         }
         self.committed_until_ms = self.window_end_ms();
     }
-}
-
-/// An agent whose memory comes from others' commits.
-#[derive(Clone, Copy)]
-pub(crate) struct Followed {
-    /// Memory was loaded with the changes up to this one.
-    pub(super) loaded: i64,
-    /// When the newest change came, on our clock.
-    pub(super) changed_ms: i64,
 }

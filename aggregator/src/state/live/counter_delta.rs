@@ -4,7 +4,7 @@ use std::ops::AddAssign;
 
 use sidelight_proto::ingest::v1::RunRecord;
 
-use crate::model::interval::Interval;
+use crate::model::Interval;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct CounterDelta {
@@ -20,9 +20,9 @@ impl CounterDelta {
         Self { ends: 1, oom_kills: record.oom_killed.into(), ..Self::default() }
     }
 
-    /// The kill that `news` tells of, if the run's end was counted without it.
-    pub(super) fn of_late_oom_kill(known: &RunRecord, news: &RunRecord) -> Option<Self> {
-        let is_late = known.end.is_some() && !known.oom_killed && news.oom_killed;
+    /// The kill that `update` tells of, if the run's end was counted without it.
+    pub(super) fn of_late_oom_kill(known: &RunRecord, update: &RunRecord) -> Option<Self> {
+        let is_late = known.end.is_some() && !known.oom_killed && update.oom_killed;
         is_late.then(|| Self { oom_kills: 1, ..Self::default() })
     }
 }

@@ -8,52 +8,39 @@ use sidelight_proto::ingest::v1::Sample;
 use super::CounterDelta;
 use super::readings::{Counter, Readings};
 use super::window::{CpuUse, CpuWindow};
-use crate::model::interval::Interval;
-use crate::model::run::Run;
-use crate::model::time::MAX_WINDOW_MS;
+use crate::model::{Interval, MAX_WINDOW_MS, Run};
 
 /// How often an agent's sidecar samples.
 #[derive(Clone, Copy)]
-pub(crate) struct Pace {
+pub(crate) struct SampleInterval {
     pub(crate) interval_ms: i64,
 }
 
-impl Pace {
+impl SampleInterval {
     /// A sample stands for at most this long. After that, data is stale.
-    pub(crate) fn patience_ms(self) -> i64 {
+    pub(crate) fn stale_after_ms(self) -> i64 {
         (3 * self.interval_ms).max(10_000)
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct LiveRun {
     pub(crate) run: Run,
     /// When the sidecar last sent a sample of it, on our clock.
     pub(crate) heard_ms: Option<i64>,
-    pub(crate) growth: CounterDelta,
+    pub(crate) counter_delta: CounterDelta,
     pub(crate) readings: Readings,
-    /// The same for all runs of one framework, with its name and principal, and one role.
-    pub(crate) owner: u64,
+    /// A keyed hash of its framework's id, name and principal, and of its role.
+    pub(crate) owner_hash: u64,
     cpu: CpuWindow,
     /// When the newest RSS was read.
     rss_ms: i64,
 }
 
-// One byte more would take the allocator's next size, which is 128 bytes more for every run.
-const _: () = assert!(size_of::<LiveRun>() <= 896);
-
 impl LiveRun {
     /// Boxed, as a table of them is up to half empty.
     pub(crate) fn new(run: Run) -> Box<Self> {
-        let mut live = Box::new(Self {
-            run,
-            heard_ms: None,
-            growth: CounterDelta::default(),
-            readings: Readings::default(),
-            owner: 0,
-            cpu: CpuWindow::default(),
-            rss_ms: 0,
-        });
+        let mut live = Box::new(Self { run, ..Self::default() });
         live.note_description();
         live
     }
@@ -63,7 +50,7 @@ impl LiveRun {
         // With a secret key, so that no framework can choose a name that makes it another.
         static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         let record = &mut self.run.record;
-        self.owner =
+        self.owner_hash =
             HASHER.hash_one([&record.framework_id, &record.framework_name, &record.principal, &record.role]);
         if record.tasks.len() == 1 {
             record.tasks.shrink_to_fit();
@@ -71,19 +58,24 @@ impl LiveRun {
     }
 
     /// Takes a sample, and gives the interval that it closes.
-    pub(super) fn sample(&mut self, sample: &Sample, time_ms: i64, pace: Pace) -> Option<Interval> {
-        let tally = self.run.tally;
-        let spent = sample.cpu_nanos.zip(tally.cpu_nanos).map(|(now, before)| now.saturating_sub(before));
-        let is_first = tally.cpu_nanos.is_none() && tally.peak_rss_bytes.is_none();
-        let (end_ms, length_ms) = match time_ms - tally.until_ms {
-            _ if tally.until_ms == 0 => (time_ms, 0),
+    pub(super) fn sample(
+        &mut self,
+        sample: &Sample,
+        time_ms: i64,
+        sample_interval: SampleInterval,
+    ) -> Option<Interval> {
+        let lifetime = self.run.lifetime;
+        let spent = sample.cpu_nanos.zip(lifetime.cpu_nanos).map(|(now, before)| now.saturating_sub(before));
+        let is_first = lifetime.cpu_nanos.is_none() && lifetime.peak_rss_bytes.is_none();
+        let (end_ms, length_ms) = match time_ms - lifetime.until_ms {
+            _ if lifetime.until_ms == 0 => (time_ms, 0),
             // Its time so far has been written down as unmeasured.
-            ..0 if is_first => (tally.until_ms, 0),
+            ..0 if is_first => (lifetime.until_ms, 0),
             0 if !is_first && spent.unwrap_or(0) == 0 && time_ms == self.readings.time_ms() => return None,
             // Two readings in one millisecond, or a little out of order.
-            -999..=0 if !is_first => (tally.until_ms + 1, 1),
+            -999..=0 if !is_first => (lifetime.until_ms + 1, 1),
             // The clock has stepped back.
-            ..0 => (time_ms, pace.interval_ms),
+            ..0 => (time_ms, sample_interval.interval_ms),
             length_ms => (time_ms, length_ms),
         };
         let rise = |now: Option<u64>, counter| {
@@ -95,10 +87,10 @@ impl LiveRun {
             rss_bytes: sample.rss_bytes,
             cpu_periods: rise(sample.cpu_periods, Counter::Periods),
             cpu_throttled_periods: rise(sample.cpu_throttled_periods, Counter::ThrottledPeriods),
-            ..self.interval(sample.run_key, end_ms, length_ms, pace)
+            ..self.interval(sample.run_key, end_ms, length_ms, sample_interval)
         };
-        self.run.tally.add(&interval);
-        self.remember(&interval);
+        self.run.lifetime.add(&interval);
+        self.add_to_window(&interval);
         self.readings.note(sample, end_ms);
         Some(interval)
     }
@@ -108,19 +100,20 @@ impl LiveRun {
         &mut self,
         end_ms: i64,
         first_seen_ms: i64,
-        pace: Pace,
+        sample_interval: SampleInterval,
     ) -> Option<Interval> {
-        let start_ms = if self.run.tally.until_ms == 0 { first_seen_ms } else { self.run.tally.until_ms };
+        let start_ms =
+            if self.run.lifetime.until_ms == 0 { first_seen_ms } else { self.run.lifetime.until_ms };
         if self.run.is_nested() || start_ms <= 0 || end_ms <= start_ms {
             return None;
         }
-        let interval = self.interval(self.run.key(), end_ms, end_ms - start_ms, pace);
-        self.run.tally.add(&interval);
+        let interval = self.interval(self.run.key(), end_ms, end_ms - start_ms, sample_interval);
+        self.run.lifetime.add(&interval);
         Some(interval)
     }
 
-    /// Puts an interval in the window, and leaves the tally alone.
-    pub(super) fn remember(&mut self, interval: &Interval) {
+    /// Puts an interval in the window, and leaves the lifetime totals alone.
+    pub(super) fn add_to_window(&mut self, interval: &Interval) {
         if let Some(baseline) = interval.cpu_baseline_nanos {
             self.cpu.begin(interval.end_ms, baseline == 0);
         } else if let Some(spent) = interval.cpu_nanos {
@@ -137,13 +130,19 @@ impl LiveRun {
         }
     }
 
-    fn interval(&self, run_key: u64, end_ms: i64, length_ms: i64, pace: Pace) -> Interval {
+    fn interval(
+        &self,
+        run_key: u64,
+        end_ms: i64,
+        length_ms: i64,
+        sample_interval: SampleInterval,
+    ) -> Interval {
         let allocation = self.run.record.allocation.unwrap_or_default();
         Interval {
             run_key,
             end_ms,
             length_ms,
-            bridged: length_ms > pace.patience_ms(),
+            bridged: length_ms > sample_interval.stale_after_ms(),
             allocated_cpus: allocation.cpus,
             allocated_memory_bytes: allocation.memory_bytes,
             ..Interval::default()

@@ -2,6 +2,7 @@
 
 mod agent;
 mod change;
+mod commit;
 mod counter_delta;
 mod live_run;
 mod pending;
@@ -20,23 +21,19 @@ use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::RunRecord;
 use sidelight_proto::time::now_ms;
 use tokio::sync::broadcast;
-use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::agent::Agent;
-use self::change::Followed;
+use self::agent::Replica;
 pub(crate) use self::counter_delta::CounterDelta;
-pub(crate) use self::live_run::{LiveRun, Pace};
+pub(crate) use self::live_run::{LiveRun, SampleInterval};
 pub(crate) use self::pending::Pending;
 pub(crate) use self::readings::{Counter, Size};
 pub(crate) use self::window::CpuUse;
-use crate::model::error::StoreError;
-use crate::model::hash::HashMap;
-use crate::model::time::MAX_WINDOW_MS;
-use crate::store::Store;
-use crate::store::agent_state::StoredAgent;
+use crate::model::{HashMap, MAX_WINDOW_MS, StoreError};
+use crate::store::{Store, StoredAgent};
 
-/// News that a slow listener may fall behind by before it is told that it lagged.
-const NEWS_QUEUE: usize = 4096;
+/// Events that a slow listener may fall behind by before it is told that it lagged.
+const UPDATE_QUEUE: usize = 4096;
 /// From this many agents on, some work is put off or done in advance, and some answers are seconds older.
 pub(crate) const LARGE_CLUSTER: usize = 200;
 /// Agents that are being loaded at a time.
@@ -48,7 +45,7 @@ pub(crate) type SharedAgent = Arc<Mutex<Agent>>;
 pub(crate) struct Live {
     agents: RwLock<Agents>,
     forget_after_ms: i64,
-    news: broadcast::Sender<Arc<RunRecord>>,
+    updates: broadcast::Sender<Arc<RunRecord>>,
     /// Memory began with the store's changes up to this one.
     pub(crate) restored_change: i64,
 }
@@ -64,11 +61,11 @@ impl Live {
         let mut live = Self {
             agents: RwLock::default(),
             forget_after_ms: forget_after.as_millis().try_into().unwrap_or(i64::MAX),
-            news: broadcast::Sender::new(NEWS_QUEUE),
+            updates: broadcast::Sender::new(UPDATE_QUEUE),
             restored_change: 0,
         };
         // A full disk must not stop the aggregator from starting and making room.
-        if let Err(error) = store.settle_silent_agents(live.forget_before_ms()).await {
+        if let Err(error) = store.flush_silent_agents(live.forget_before_ms()).await {
             tracing::warn!(%error, "cannot save the figures of live runs");
         }
         live.restored_change = live.load_all(store).await?;
@@ -84,7 +81,7 @@ impl Live {
         let mut loads = loads.buffer_unordered(LOADS_AT_ONCE);
         while let Some(stored) = loads.next().await {
             if let Some(stored) = stored? {
-                self.insert_followed(stored);
+                self.insert_replica(stored);
             }
         }
         Ok(change)
@@ -98,30 +95,25 @@ impl Live {
     }
 
     /// Adds an agent as it is stored, unless its newest stream is one of ours.
-    pub(crate) fn insert_followed(&self, stored: StoredAgent) {
-        let (epoch, followed) =
-            (stored.epoch, Some(Followed { loaded: stored.change, changed_ms: now_ms() }));
-        let is_ours = |known: &Agent| known.followed.is_none() && known.epoch >= epoch;
-        self.insert_unless(Agent { followed, ..Agent::restore(stored) }, is_ours);
+    pub(crate) fn insert_replica(&self, stored: StoredAgent) {
+        let (epoch, replica) = (stored.epoch, Some(Replica { loaded: stored.change, changed_ms: now_ms() }));
+        let is_ours = |known: &Agent| known.replica.is_none() && known.epoch >= epoch;
+        self.insert_unless(Agent { replica, ..Agent::restore(stored) }, is_ours);
     }
 
-    fn insert_unless(
-        &self,
-        mut agent: Agent,
-        keeps_its_place: impl Fn(&Agent) -> bool,
-    ) -> Option<SharedAgent> {
+    fn insert_unless(&self, mut agent: Agent, is_kept: impl Fn(&Agent) -> bool) -> Option<SharedAgent> {
         let mut agents = self.agents.write();
         if let Some(known) = agents.by_row.get(&agent.row) {
             let mut before = known.lock();
-            if keeps_its_place(&before) {
+            if is_kept(&before) {
                 return None;
             }
             before.connection = None;
             for (key, live) in &mut before.runs {
-                let growth = std::mem::take(&mut live.growth);
-                agent.runs.entry(*key).and_modify(|live| live.growth = growth);
+                let counter_delta = std::mem::take(&mut live.counter_delta);
+                agent.runs.entry(*key).and_modify(|live| live.counter_delta = counter_delta);
             }
-            // A commit whose reply was lost may have been stored, with news that nobody has heard.
+            // A commit whose reply was lost may have been stored, with updates that no listener has seen.
             if before.uncommitted {
                 self.announce_runs(&agent);
             }
@@ -138,12 +130,12 @@ impl Live {
     }
 
     pub(crate) fn remove_unless_connected_here(&self, row: i64) {
-        self.remove_if(row, |agent| agent.followed.is_some() || agent.connection.is_none());
+        self.remove_if(row, |agent| agent.replica.is_some() || agent.connection.is_none());
     }
 
-    fn remove_if(&self, row: i64, is_to_go: impl Fn(&Agent) -> bool) {
+    fn remove_if(&self, row: i64, should_remove: impl Fn(&Agent) -> bool) {
         let mut agents = self.agents.write();
-        if agents.by_row.get(&row).is_some_and(|agent| is_to_go(&agent.lock()))
+        if agents.by_row.get(&row).is_some_and(|agent| should_remove(&agent.lock()))
             && let Some(agent) = agents.by_row.remove(&row)
         {
             agents.rows_by_id.remove(&agent.lock().agent_id);
@@ -184,31 +176,32 @@ impl Live {
         for agent in self.agents() {
             let mut agent = agent.lock();
             // An aggregator that dies says nothing of its connections.
-            if agent.followed.is_some_and(|followed| now - followed.changed_ms > agent.patience_ms()) {
+            if agent.replica.is_some_and(|replica| now - replica.changed_ms > agent.stale_after_ms()) {
                 agent.connection = None;
             }
             lost.extend(is_lost(&agent).then_some(agent.row));
         }
-        if !lost.is_empty() && store.settle_silent_agents(before_ms).await.is_ok() {
+        if !lost.is_empty() && store.flush_silent_agents(before_ms).await.is_ok() {
             lost.into_iter().for_each(|row| self.remove_if(row, is_lost));
         }
     }
 
     /// Hears of every run record from now on, once it is committed. A record may be partial.
     pub(crate) fn subscribe(&self) -> broadcast::Receiver<Arc<RunRecord>> {
-        self.news.subscribe()
+        self.updates.subscribe()
     }
 
     pub(crate) fn announce(&self, record: Arc<RunRecord>) {
-        let _ = self.news.send(record);
+        let _ = self.updates.send(record);
     }
 
-    /// Takes in the master's news of a run, once that is committed.
+    /// Applies the master's update of a run, once that is committed.
     pub(crate) fn amend(&self, record: RunRecord) {
         if let Some(agent) = self.by_id(&record.agent_id)
             && let Some(live) = agent.lock().runs.get_mut(&run_key(&record.container_id))
         {
-            live.growth += CounterDelta::of_late_oom_kill(&live.run.record, &record).unwrap_or_default();
+            live.counter_delta +=
+                CounterDelta::of_late_oom_kill(&live.run.record, &record).unwrap_or_default();
             live.run.merge(&record);
         }
         self.announce(Arc::new(record));
@@ -220,10 +213,11 @@ impl Live {
 }
 
 /// Follows steps of this machine's clock, and forgets silent agents as time passes.
-pub(crate) async fn tidy(live: Arc<Live>, store: Store, shutdown: CancellationToken) {
+pub(crate) async fn maintain(live: Arc<Live>, store: Store) {
     let mut ticks = tokio::time::interval(Duration::from_secs(2));
     let mut before = (Instant::now(), now_ms());
-    while shutdown.run_until_cancelled(ticks.tick()).await.is_some() {
+    loop {
+        ticks.tick().await;
         let now = (Instant::now(), now_ms());
         let step_ms = now.1 - before.1 - (now.0 - before.0).as_millis() as i64;
         before = now;
@@ -231,6 +225,6 @@ pub(crate) async fn tidy(live: Arc<Live>, store: Store, shutdown: CancellationTo
         if step_ms > MAX_UNNOTICED_STEP_MS {
             live.agents().iter().for_each(|agent| agent.lock().follow_our_clock(step_ms, now.1));
         }
-        shutdown.run_until_cancelled(live.forget_silent(&store)).await;
+        live.forget_silent(&store).await;
     }
 }

@@ -98,7 +98,7 @@ impl Readings {
         }
     }
 
-    /// It comes from intervals, which outlive a restart, and not from samples.
+    /// RSS is taken from intervals, because they outlive a restart and samples do not.
     pub(super) fn set_rss(&mut self, bytes: Option<u64>) {
         self.sizes[Size::Rss as usize] = Value::default();
         self.sizes[Size::Rss as usize].update(bytes);

@@ -26,8 +26,9 @@ async fn assert_follows(other: &TestServer, connected: &TestServer, cpu_seconds:
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn every_aggregator_has_an_agents_figures_wherever_it_connects() {
-    let Some(first) = TestServer::on_shared_store(|_| {}).await else { return };
+    let first = TestServer::on_shared_store(|_| {}).await;
     let second = first.another(|_| {}).await;
     let start = now_ms() - 5000;
     let at = |id, second: i64| Sample {
@@ -61,8 +62,9 @@ async fn every_aggregator_has_an_agents_figures_wherever_it_connects() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn an_aggregator_that_has_missed_changes_is_told_so() {
-    let Some(first) = TestServer::on_shared_store(|_| {}).await else { return };
+    let first = TestServer::on_shared_store(|_| {}).await;
     let store = first.store();
     let mut sidecar = first.sidecar("s0").await;
     let before = store.newest_change().await.unwrap();

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::model::time::MAX_WINDOW_MS;
+use crate::model::MAX_WINDOW_MS;
 
 /// A step that is shorter than this takes in the next, which bounds a window's memory.
 const MIN_STEP_MS: u16 = 200;
@@ -19,7 +19,7 @@ struct Step {
 #[derive(Debug, Default)]
 pub(super) struct CpuWindow {
     steps: VecDeque<Step>,
-    /// Of all the steps.
+    /// The total length of `steps`.
     length_ms: u32,
     /// It means nothing until the window `has_begun`.
     newest_ms: i64,

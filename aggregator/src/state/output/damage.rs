@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
-use sidelight_proto::v1::{Finding, Severity};
+use sidelight_proto::v1::Finding;
 
-use crate::model::finding::finding;
+use crate::model::finding;
 
 /// The blocks that were found damaged or missing since the start, until they expire.
 #[derive(Default)]
@@ -22,7 +22,7 @@ impl Damage {
         self.0.lock().remove(block);
     }
 
-    pub(super) fn keep_only(&self, blocks: &BTreeSet<String>) {
+    pub(crate) fn keep_only(&self, blocks: &BTreeSet<String>) {
         self.0.lock().retain(|block| blocks.contains(block));
     }
 
@@ -39,6 +39,6 @@ impl Damage {
         );
         let remedy = "Check the data directory's disk. Copy the blocks that the log names from a backup and \
                       restart the aggregator, or let them expire.";
-        Some(finding(Severity::Error, "damaged-output", problem, remedy))
+        Some(finding::error("damaged-output", problem, remedy))
     }
 }

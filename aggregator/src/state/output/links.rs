@@ -9,19 +9,17 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sidelight_proto::ingest::v1::sandbox_reply::Result as Answer;
 use sidelight_proto::ingest::v1::sandbox_request::Action;
-use sidelight_proto::ingest::v1::{OutputDown, RunRecord, SandboxReply, SandboxRequest, output_down};
+use sidelight_proto::ingest::v1::{OutputDown, SandboxReply, SandboxRequest, output_down};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::Output;
-use crate::model::error::CallError;
-use crate::store::Store;
-use crate::store::agents::Lease;
-use crate::store::relays::Whereabouts;
+use crate::model::CallError;
+use crate::store::FencingToken;
+use crate::store::relays::LinkLocation;
 
-/// Reads and listings that one sidecar is asked for at once. Further ones wait their turn.
-const MAX_LOOKS: usize = 8;
-/// For a request's turn and its answer together.
+/// Reads and listings that one sidecar is asked for at once. Further ones queue.
+const MAX_READS: usize = 8;
+/// The timeout of a request, its time in the queue included.
 pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Changes of links that one write tells the other aggregators.
 const MAX_PUBLISHED: usize = 500;
@@ -44,12 +42,12 @@ struct Tables {
 }
 
 pub(crate) struct Link {
-    lease: Lease,
+    fence: FencingToken,
     /// Weak, so that a reader who still holds the link cannot keep the stream open.
     outbound: mpsc::WeakSender<Result<OutputDown, CallError>>,
     last_request: AtomicU64,
     waiting: Mutex<HashMap<u64, oneshot::Sender<Answer>>>,
-    looks: Semaphore,
+    read_permits: Semaphore,
     closed: CancellationToken,
 }
 
@@ -61,29 +59,29 @@ pub(crate) struct Connected<'a> {
 
 impl Links {
     /// Lists a connection in place of the agent's older one. It fails if there is a newer one.
-    pub(crate) fn connect(&self, lease: Lease, outbound: &Outbound) -> Option<Connected<'_>> {
+    pub(crate) fn connect(&self, fence: FencingToken, outbound: &Outbound) -> Option<Connected<'_>> {
         let mut links = self.0.lock();
-        let here = links.here.get(&lease.agent).map(|known| known.lease.epoch);
-        if here.max(links.elsewhere.get(&lease.agent).map(|(_, epoch)| *epoch)) > Some(lease.epoch) {
+        let here = links.here.get(&fence.agent).map(|known| known.fence.epoch);
+        if here.max(links.elsewhere.get(&fence.agent).map(|(_, epoch)| *epoch)) > Some(fence.epoch) {
             return None;
         }
         let link = Arc::new(Link {
-            lease,
+            fence,
             outbound: outbound.downgrade(),
             last_request: AtomicU64::new(0),
             waiting: Mutex::default(),
-            looks: Semaphore::new(MAX_LOOKS),
+            read_permits: Semaphore::new(MAX_READS),
             closed: CancellationToken::new(),
         });
-        links.elsewhere.remove(&lease.agent);
-        links.unpublished.insert(lease.agent, lease.epoch);
-        if let Some(older) = links.here.insert(lease.agent, link.clone()) {
+        links.elsewhere.remove(&fence.agent);
+        links.unpublished.insert(fence.agent, fence.epoch);
+        if let Some(older) = links.here.insert(fence.agent, link.clone()) {
             older.closed.cancel();
         }
         Some(Connected { links: self, link })
     }
 
-    pub(super) fn here(&self, agent: i64) -> Option<Arc<Link>> {
+    pub(crate) fn here(&self, agent: i64) -> Option<Arc<Link>> {
         self.0.lock().here.get(&agent).cloned()
     }
 
@@ -97,38 +95,38 @@ impl Links {
     }
 
     /// The changes that the other aggregators have yet to be told, by this one as `member`.
-    pub(super) fn unpublished(&self, member: i64) -> Vec<Whereabouts> {
+    pub(crate) fn unpublished(&self, member: i64) -> Vec<LinkLocation> {
         let links = self.0.lock();
-        let change = |(&agent, &epoch)| Whereabouts {
-            lease: Lease { agent, epoch },
+        let change = |(&agent, &epoch)| LinkLocation {
+            fence: FencingToken { agent, epoch },
             member: links.here.contains_key(&agent).then_some(member),
         };
         links.unpublished.iter().take(MAX_PUBLISHED).map(change).collect()
     }
 
-    pub(super) fn published(&self, changes: &[Whereabouts]) {
+    pub(crate) fn published(&self, changes: &[LinkLocation]) {
         let mut links = self.0.lock();
-        for Whereabouts { lease, member } in changes {
-            let still_holds = links.unpublished.get(&lease.agent) == Some(&lease.epoch)
-                && links.here.contains_key(&lease.agent) == member.is_some();
+        for LinkLocation { fence, member } in changes {
+            let still_holds = links.unpublished.get(&fence.agent) == Some(&fence.epoch)
+                && links.here.contains_key(&fence.agent) == member.is_some();
             if still_holds {
-                links.unpublished.remove(&lease.agent);
+                links.unpublished.remove(&fence.agent);
             }
         }
     }
 
     /// Takes in what the store says, and closes streams that a newer one elsewhere has fenced.
-    pub(super) fn learn(&self, own: i64, members: Vec<i64>, changes: Vec<Whereabouts>) {
+    pub(crate) fn learn(&self, own: i64, members: Vec<i64>, changes: Vec<LinkLocation>) {
         let mut links = self.0.lock();
-        for Whereabouts { lease, member } in changes {
-            match links.here.get(&lease.agent) {
-                Some(link) if link.lease.epoch >= lease.epoch => continue,
+        for LinkLocation { fence, member } in changes {
+            match links.here.get(&fence.agent) {
+                Some(link) if link.fence.epoch >= fence.epoch => continue,
                 Some(link) => link.closed.cancel(),
                 None => {}
             }
             match member.filter(|member| *member != own && members.contains(member)) {
-                Some(member) => links.elsewhere.insert(lease.agent, (member, lease.epoch)),
-                None => links.elsewhere.remove(&lease.agent),
+                Some(member) => links.elsewhere.insert(fence.agent, (member, fence.epoch)),
+                None => links.elsewhere.remove(&fence.agent),
             };
         }
         if links.members != members {
@@ -138,31 +136,7 @@ impl Links {
     }
 }
 
-/// Asks an agent's sidecar about a path in a run's sandbox. A refusal is an error, and there is no
-/// answer if it is not connected or its connection is lost first.
-pub(crate) async fn ask(
-    output: &Output,
-    store: &Store,
-    agent: i64,
-    run: &RunRecord,
-    path: &str,
-    action: Action,
-) -> Result<Option<Answer>, CallError> {
-    let run = Some(RunRecord { tasks: Vec::new(), ..run.clone() });
-    let request = SandboxRequest { request_id: 0, run, path: path.into(), action: Some(action) };
-    let exchange = async {
-        match output.links.here(agent) {
-            Some(link) => Ok(link.exchange(request).await),
-            None => super::relay::ask(output, store, agent, request).await,
-        }
-    };
-    match in_time(exchange).await? {
-        Some(Answer::Refusal(refusal)) => Err(CallError::from_code(refusal.code, refusal.message)),
-        answer => Ok(answer),
-    }
-}
-
-pub(super) async fn in_time<T>(exchange: impl Future<Output = Result<T, CallError>>) -> Result<T, CallError> {
+pub(crate) async fn in_time<T>(exchange: impl Future<Output = Result<T, CallError>>) -> Result<T, CallError> {
     tokio::time::timeout(ANSWER_TIMEOUT, exchange).await.unwrap_or_else(|_| {
         Err(CallError::unavailable(format!(
             "the agent's sidecar did not answer within {} s; try again, or see `sidelight doctor`",
@@ -182,9 +156,9 @@ impl Deref for Connected<'_> {
 impl Drop for Connected<'_> {
     fn drop(&mut self) {
         let mut links = self.links.0.lock();
-        if links.here.get(&self.lease.agent).is_some_and(|known| known.lease == self.lease) {
-            links.here.remove(&self.lease.agent);
-            links.unpublished.insert(self.lease.agent, self.lease.epoch);
+        if links.here.get(&self.fence.agent).is_some_and(|known| known.fence == self.fence) {
+            links.here.remove(&self.fence.agent);
+            links.unpublished.insert(self.fence.agent, self.fence.epoch);
         }
         self.closed.cancel();
     }
@@ -203,37 +177,22 @@ impl Link {
     }
 
     /// There is no answer if the connection is lost first.
-    pub(super) async fn exchange(&self, request: SandboxRequest) -> Option<Answer> {
+    pub(crate) async fn exchange(&self, request: SandboxRequest) -> Option<Answer> {
         let request_id = self.last_request.fetch_add(1, Ordering::Relaxed) + 1;
         let (asker, answer) = oneshot::channel();
         self.waiting.lock().insert(request_id, asker);
-        let _waiting = Waiting { link: self, request_id };
+        scopeguard::defer! { self.waiting.lock().remove(&request_id); }
         let exchange = async {
             // A flush only waits, so it costs the sidecar nothing.
-            let _turn = match request.action {
+            let _permit = match request.action {
                 Some(Action::Flush(_)) => None,
-                _ => self.looks.acquire().await.ok(),
+                _ => self.read_permits.acquire().await.ok(),
             };
             let request = SandboxRequest { request_id, ..request };
-            self.outbound
-                .upgrade()?
-                .send(Ok(OutputDown { message: Some(output_down::Message::Request(request)) }))
-                .await
-                .ok()?;
+            let message = Some(output_down::Message::Request(request));
+            self.outbound.upgrade()?.send(Ok(OutputDown { message })).await.ok()?;
             answer.await.ok()
         };
         self.closed.run_until_cancelled(exchange).await.flatten()
-    }
-}
-
-/// Forgets a request whose asker has gone.
-struct Waiting<'a> {
-    link: &'a Link,
-    request_id: u64,
-}
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.link.waiting.lock().remove(&self.request_id);
     }
 }

@@ -1,22 +1,22 @@
 //! What ingest, compaction and readers of task output share: the feed of commits, the sidecars' links, and counts.
 
+pub(crate) mod counters;
 mod damage;
 pub(crate) mod feed;
-pub(crate) mod intake;
 pub(crate) mod links;
-pub(crate) mod news;
+pub(crate) mod notification;
 pub(crate) mod older_tasks;
-pub(crate) mod others;
 pub(crate) mod paths;
 pub(crate) mod relay;
 mod topics;
 
+use sidelight_proto::ingest::v1::sandbox_reply::Result as Answer;
+use sidelight_proto::ingest::v1::sandbox_request::Action;
+use sidelight_proto::ingest::v1::{RunRecord, SandboxRequest};
 use tokio::sync::Mutex;
 
 use super::permits::{Permit, Permits};
-use crate::model::caller::Caller;
-use crate::model::config::output::OutputConfig;
-use crate::model::error::{CallError, StoreError};
+use crate::model::{CallError, Caller, OutputConfig, StoreError};
 use crate::store::Store;
 
 /// What ingest, compaction and readers share.
@@ -26,13 +26,37 @@ pub(crate) struct Output {
     pub(crate) relay: relay::Relay,
     pub(crate) damage: damage::Damage,
     pub(crate) refused_paths: paths::Refusals,
-    pub(crate) intake: parking_lot::Mutex<intake::Intake>,
+    pub(crate) counters: parking_lot::Mutex<counters::OutputCounters>,
     reader_permits: Permits,
     /// Held while blocks are added or deleted, so that a new one is never taken for a stray.
     pub(crate) compaction: Mutex<()>,
 }
 
 impl Output {
+    /// Asks an agent's sidecar about a path in a run's sandbox. A refusal is an error, and there is no
+    /// answer if it is not connected or its connection is lost first.
+    pub(crate) async fn ask(
+        &self,
+        store: &Store,
+        agent: i64,
+        run: &RunRecord,
+        path: &str,
+        action: Action,
+    ) -> Result<Option<Answer>, CallError> {
+        let run = Some(RunRecord { tasks: Vec::new(), ..run.clone() });
+        let request = SandboxRequest { request_id: 0, run, path: path.into(), action: Some(action) };
+        let exchange = async {
+            match self.links.here(agent) {
+                Some(link) => Ok(link.exchange(request).await),
+                None => self.relay.ask(&self.links, store, agent, request).await,
+            }
+        };
+        match links::in_time(exchange).await? {
+            Some(Answer::Refusal(refusal)) => Err(CallError::from_code(refusal.code, refusal.message)),
+            answer => Ok(answer),
+        }
+    }
+
     pub(crate) async fn new(store: &Store, config: &OutputConfig) -> Result<Self, StoreError> {
         Ok(Self {
             feed: feed::Feed::new(store.output_state().await?.last_sequence),
@@ -40,7 +64,7 @@ impl Output {
             relay: Default::default(),
             damage: Default::default(),
             refused_paths: Default::default(),
-            intake: Default::default(),
+            counters: Default::default(),
             reader_permits: Permits::new(
                 config.max_readers as usize,
                 "reads of output",

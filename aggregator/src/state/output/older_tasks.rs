@@ -6,9 +6,8 @@ use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::RunRecord;
 
 use super::topics;
-use crate::model::run::{Run, TASKS_PER_RUN};
-use crate::model::selection::Selection;
-use crate::store::{Result, Store};
+use crate::model::{Result, Run, Selection, TASKS_PER_RUN};
+use crate::store::Store;
 
 /// Topics that are cached over all runs. The cache starts again when it is full.
 const MAX_CACHED_TOPICS: usize = 2_000_000;
@@ -38,7 +37,7 @@ pub(crate) async fn add_selected(store: &Store, selection: &Selection, run: &Run
 
 /// The topics of all the tasks of runs that have many. Each task is read from the store once.
 #[derive(Default)]
-pub(super) struct TopicCache(HashMap<u64, Cached>);
+pub(crate) struct TopicCache(HashMap<u64, Cached>);
 
 #[derive(Default)]
 struct Cached {
@@ -68,13 +67,13 @@ impl TopicCache {
         self.0.get(&run.key()).map(|cached| &cached.topics)
     }
 
-    /// Takes in news of a run, as a task's app and labels can be learnt after the task was read.
-    pub(super) fn update(&mut self, news: &RunRecord) {
-        let key = run_key(&news.container_id);
-        if news.end.is_some() {
+    /// Applies an update of a run, as a task's app and labels can be learnt after the task was read.
+    pub(crate) fn update(&mut self, update: &RunRecord) {
+        let key = run_key(&update.container_id);
+        if update.end.is_some() {
             self.0.remove(&key);
         } else if let Some(cached) = self.0.get_mut(&key) {
-            cached.topics.extend(news.tasks.iter().flat_map(topics::of_task));
+            cached.topics.extend(update.tasks.iter().flat_map(topics::of_task));
         }
     }
 }

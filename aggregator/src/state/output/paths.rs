@@ -5,17 +5,15 @@ use std::collections::VecDeque;
 use parking_lot::Mutex;
 use sidelight_proto::ingest::v1::{Identity, OpenStream};
 use sidelight_proto::time::now_ms;
-use sidelight_proto::v1::{Finding, Severity};
+use sidelight_proto::v1::Finding;
 
-use crate::model::error::CallError;
-use crate::model::finding::finding;
-use crate::model::sandbox_path::check_path;
+use crate::model::{CallError, check_path, finding};
 
 /// It must fit an entry of PostgreSQL's index.
 const MAX_ARCHIVED_PATH_BYTES: usize = 2048;
 /// The agents whose newest refusal is kept.
 const MAX_AGENTS: usize = 100;
-const FINDING_LIFE_MS: i64 = 24 * 3_600_000;
+const FINDING_TTL_MS: i64 = 24 * 3_600_000;
 /// A finding shows this much of the end of a path.
 const SHOWN_BYTES: usize = 80;
 
@@ -43,21 +41,17 @@ impl Refusals {
         let problem =
             format!("The file of run {run:?} that ends in {ending:?} was refused: {}.", refusal.message());
         let remedy = "Have the task write to a shorter path. The file is lost with its sandbox.";
-        let finding = Finding {
-            agent_id: agent.agent_id.clone(),
-            hostname: agent.hostname.clone(),
-            ..finding(Severity::Warning, "output-path-refused", problem, remedy)
-        };
+        let refused = finding::warning("output-path-refused", problem, remedy);
         let mut refusals = self.0.lock();
-        refusals.retain(|(_, known)| known.agent_id != finding.agent_id);
-        refusals.push_front((now_ms(), finding));
+        refusals.retain(|(_, known)| known.agent_id != agent.agent_id);
+        refusals.push_front((now_ms(), finding::on_agent(refused, &agent.agent_id, &agent.hostname)));
         refusals.truncate(MAX_AGENTS);
         false
     }
 
     pub(crate) fn findings(&self) -> Vec<Finding> {
         let refusals = self.0.lock();
-        let recent = refusals.iter().filter(|(at_ms, _)| now_ms() - at_ms < FINDING_LIFE_MS);
+        let recent = refusals.iter().filter(|(at_ms, _)| now_ms() - at_ms < FINDING_TTL_MS);
         recent.map(|(_, finding)| finding.clone()).collect()
     }
 }

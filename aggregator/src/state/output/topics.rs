@@ -21,21 +21,11 @@ pub(super) fn of_selector(selector: &Selector) -> Vec<u64> {
 }
 
 pub(crate) fn of_run(record: &RunRecord) -> impl Iterator<Item = u64> {
-    let RunRecord {
-        container_id,
-        parent_container_id,
-        executor_id,
-        framework_id,
-        framework_name,
-        agent_id,
-        role,
-        tasks,
-        ..
-    } = record;
+    let RunRecord { container_id, parent_container_id: parent, executor_id, agent_id, role, .. } = record;
     let of_run =
-        [container_id, parent_container_id, executor_id, framework_id, framework_name, agent_id, role];
+        [container_id, parent, executor_id, &record.framework_id, &record.framework_name, agent_id, role];
     let ids = of_run.into_iter().map(String::as_str).filter(|id| !id.is_empty());
-    ids.chain([EVERYTHING]).map(run_key).chain(tasks.iter().flat_map(of_task))
+    ids.chain([EVERYTHING]).map(run_key).chain(record.tasks.iter().flat_map(of_task))
 }
 
 pub(crate) fn of_task(task: &TaskRecord) -> impl Iterator<Item = u64> {

@@ -14,25 +14,24 @@ use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::{Found, bucket_client};
-use crate::model::error::StoreError;
-use crate::store::Result;
+use super::bucket_client;
+use crate::model::{Result, StoreError};
 use crate::store::url::{Environment, root_cause};
 
 const MARKER: &str = "sidelight-store";
 /// Written to see whether writes work again.
 const PROBE: &str = "sidelight-probe";
 const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
-/// Reads of blocks that run at once. Further ones wait their turn.
+/// Reads of blocks that run at once. Further ones queue.
 const READERS: usize = 64;
 
-pub(in crate::store) struct Bucket {
+pub(crate) struct Bucket {
     client: AmazonS3,
     prefix: Path,
     title: String,
     /// What the marker must say.
     token: OnceLock<String>,
-    reader_turns: Semaphore,
+    reader_permits: Semaphore,
     health: Mutex<Health>,
 }
 
@@ -43,14 +42,14 @@ struct Health {
 }
 
 impl Bucket {
-    pub(in crate::store) fn new(url: &str, variable: Environment) -> Result<Self, String> {
+    pub(crate) fn new(url: &str, variable: Environment) -> Result<Self, String> {
         let (client, prefix, title) = bucket_client::build(url, variable)?;
-        let reader_turns = Semaphore::new(READERS);
-        Ok(Self { client, prefix, title, token: OnceLock::new(), reader_turns, health: Mutex::default() })
+        let reader_permits = Semaphore::new(READERS);
+        Ok(Self { client, prefix, title, token: OnceLock::new(), reader_permits, health: Mutex::default() })
     }
 
     /// Checks that the marker says `token`. If there is none and the database `is_new`, writes it.
-    pub(in crate::store) async fn pair(&self, token: &str, is_new: bool) -> Result<()> {
+    pub(crate) async fn pair(&self, token: &str, is_new: bool) -> Result<()> {
         let _ = self.token.set(token.to_owned());
         if is_new && self.marker().await?.is_none() {
             let kinds = self.client.list_with_delimiter(Some(&self.prefix)).await;
@@ -74,18 +73,18 @@ impl Bucket {
         self.check_marker().await
     }
 
-    pub(in crate::store) async fn put(&self, name: &str, content: Vec<u8>) -> Result<()> {
+    pub(crate) async fn put(&self, name: &str, content: Vec<u8>) -> Result<()> {
         let put = self.client.put(&self.path(name), content.into()).await;
         let put = put.map(drop).map_err(|error| self.failed("write to", &error));
         self.health.lock().of_put = put.clone().err();
         put
     }
 
-    pub(in crate::store) async fn read(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
+    pub(crate) async fn read(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
         if length == 0 {
             return Ok(Vec::new());
         }
-        let _turn = self.reader_turns.acquire().await;
+        let _permit = self.reader_permits.acquire().await;
         let (path, end) = (self.path(name), offset + length as u64);
         match self.client.get_range(&path, offset..end).await {
             Ok(bytes) if bytes.len() == length => return Ok(bytes.into()),
@@ -114,7 +113,8 @@ impl Bucket {
         }
     }
 
-    pub(in crate::store) async fn list(&self, kind: &str) -> Result<Vec<Found>> {
+    /// The name and size of each block of a kind.
+    pub(crate) async fn list(&self, kind: &str) -> Result<Vec<(String, u64)>> {
         let folder = self.path(kind);
         let objects: Vec<_> = self
             .client
@@ -126,7 +126,7 @@ impl Bucket {
         // What lies deeper is not ours: another store's prefix may be there.
         let found = objects.iter().filter_map(|object| {
             let name = format!("{kind}/{}", object.location.filename()?);
-            (self.path(&name) == object.location).then_some(Found { name, bytes: object.size })
+            (self.path(&name) == object.location).then_some((name, object.size))
         });
         Ok(found.collect())
     }
@@ -137,7 +137,7 @@ impl Bucket {
     }
 
     /// Brings [`Self::failure`] up to date.
-    pub(in crate::store) async fn probe(&self) {
+    pub(crate) async fn probe(&self) {
         let probe = async {
             self.check_marker().await?;
             let puts_fail = self.health.lock().of_put.is_some();

@@ -10,7 +10,7 @@ use http::Uri;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
 use object_store::{BackoffConfig, Certificate, ClientOptions, RetryConfig};
-use sidelight_proto::secret_file;
+use sidelight_common::secret_file;
 
 use super::profile::Profile;
 use crate::store::url::{Environment, Url, root_cause};

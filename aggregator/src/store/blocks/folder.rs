@@ -5,17 +5,16 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::Found;
-use crate::model::error::StoreError;
-use crate::store::{Result, blocking};
+use crate::model::{Result, StoreError};
+use crate::store::background::blocking;
 
 #[derive(Clone)]
-pub(in crate::store) struct Folder {
+pub(crate) struct Folder {
     dir: PathBuf,
 }
 
 impl Folder {
-    pub(in crate::store) fn new(dir: PathBuf) -> Result<Self> {
+    pub(crate) fn new(dir: PathBuf) -> Result<Self> {
         make_dir(&dir).map_err(|error| failure("make", &dir, &error))?;
         Ok(Self { dir })
     }
@@ -39,7 +38,7 @@ impl Folder {
         .await
     }
 
-    pub(in crate::store) async fn read(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
+    pub(crate) async fn read(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
         let path = self.dir.join(name);
         blocking(move || {
             let mut bytes = vec![0; length];
@@ -63,20 +62,21 @@ impl Folder {
         .await
     }
 
-    pub(in crate::store) fn kinds(&self) -> Result<Vec<String>> {
+    pub(crate) fn kinds(&self) -> Result<Vec<String>> {
         let entries = fs::read_dir(&self.dir).and_then(Iterator::collect::<io::Result<Vec<_>>>);
         let entries = entries.map_err(|error| failure("list", &self.dir, &error))?;
         let folders = entries.iter().filter(|entry| entry.path().is_dir());
         Ok(folders.map(|entry| entry.file_name().display().to_string()).collect())
     }
 
-    pub(in crate::store) async fn list(&self, kind: &str) -> Result<Vec<Found>> {
+    /// The name and size of each block of a kind.
+    pub(crate) async fn list(&self, kind: &str) -> Result<Vec<(String, u64)>> {
         let (dir, kind) = (self.dir.join(kind), kind.to_owned());
         blocking(move || {
             let found = |entry: io::Result<fs::DirEntry>| {
                 let entry = entry?;
                 let (name, file) = (format!("{kind}/{}", entry.file_name().display()), entry.metadata()?);
-                Ok(Found { name, bytes: file.len() })
+                Ok((name, file.len()))
             };
             let is_there =
                 |found: &io::Result<_>| !matches!(found, Err(error) if error.kind() == ErrorKind::NotFound);

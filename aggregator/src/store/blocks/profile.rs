@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use sidelight_proto::secret_file;
+use sidelight_common::secret_file;
 
 use crate::store::url::Environment;
 

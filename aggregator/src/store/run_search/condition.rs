@@ -2,7 +2,7 @@
 
 use sidelight_proto::ingest::run_key;
 
-use super::RunSearch;
+use super::search::RunSearch;
 use crate::store::runs::label_term;
 use crate::store::sql::{ToSql, Value};
 
@@ -71,16 +71,17 @@ impl<'a> Sql<'a> {
         all.join(" AND ")
     }
 
-    /// The framework, the role and the caller's reach, for a table with `framework_id` and `role`.
+    /// The framework, the role and the caller's token scope, for a table with `framework_id` and `role`.
     pub(super) fn owner(&mut self, r: &str) -> String {
         let selection = &self.search.selection;
         let mut all = vec!["TRUE".to_owned()];
         if !selection.selector.framework.is_empty() {
             all.push(format!("{r}.framework_id IN ({})", self.select_frameworks()));
         }
-        if let Some(reach) = &selection.reach {
-            let [ids, principals, roles] = [&reach.framework_ids, &reach.principals, &reach.roles]
-                .map(|values| self.bind_all(values).join(", "));
+        if let Some(token_scope) = &selection.token_scope {
+            let [ids, principals, roles] =
+                [&token_scope.framework_ids, &token_scope.principals, &token_scope.roles]
+                    .map(|values| self.bind_all(values).join(", "));
             all.push(format!(
                 "({r}.framework_id IN ({ids}) OR {r}.role IN ({roles})
                   OR {r}.framework_id IN (SELECT framework_id FROM frameworks WHERE principal IN ({principals})))"

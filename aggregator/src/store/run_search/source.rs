@@ -1,9 +1,9 @@
 //! Chooses where to look for a search's runs, and whether the sums can answer for them.
 
-use super::RunSearch;
 use super::condition::Sql;
-use crate::store::Result;
-use crate::store::run_sums::Kind;
+use super::search::RunSearch;
+use crate::model::Result;
+use crate::store::run_sums::SumKind;
 use crate::store::sql::{Connection, Row};
 
 /// Runs that are looked up by their ids and then sorted. Past this, an index in order of time is used.
@@ -16,7 +16,7 @@ pub(super) enum Source {
     Rows(Vec<i64>),
     Executors(Vec<String>),
     Index {
-        kind: Kind,
+        kind: SumKind,
         names: Vec<String>,
         /// The names' sums, for the selected owners, hold just the summed runs that match.
         has_sums: bool,
@@ -26,7 +26,7 @@ pub(super) enum Source {
 impl Source {
     pub(super) fn choose(db: &Connection, search: &RunSearch) -> Result<Self> {
         let (selection, is_exact) = (&search.selection, !search.prefixes);
-        let (selector, reach) = (&selection.selector, selection.reach.as_deref());
+        let (selector, token_scope) = (&selection.selector, selection.token_scope.as_deref());
         if let Some(rows) = rows(db, search)? {
             return Ok(Self::Rows(rows));
         }
@@ -38,21 +38,27 @@ impl Source {
         let others = selection.value_count() - selector.framework.len() - selector.role.len();
         if are_few(&selector.app) {
             // A run can be in the sums of two apps.
-            return Ok(Self::Index { kind: Kind::App, names: selector.app.clone(), has_sums: others == 1 });
+            return Ok(Self::Index {
+                kind: SumKind::App,
+                names: selector.app.clone(),
+                has_sums: others == 1,
+            });
         }
         if let Some(agents) = agent_ids(db, search)? {
             let has_sums = selection.value_count() == selector.agent.len()
-                && reach.is_none()
+                && token_scope.is_none()
                 && agents.iter().all(|(_, is_whole)| *is_whole);
             let names = agents.into_iter().map(|(id, _)| id).collect();
-            return Ok(Self::Index { kind: Kind::Agent, names, has_sums });
+            return Ok(Self::Index { kind: SumKind::Agent, names, has_sums });
         }
         if let Some(names) = framework_ids(db, search)? {
-            return Ok(Self::Index { kind: Kind::Framework, names, has_sums: others == 0 });
+            return Ok(Self::Index { kind: SumKind::Framework, names, has_sums: others == 0 });
         }
         let has_sums = selection.value_count() == selector.role.len()
-            && reach.is_none_or(|reach| reach.framework_ids.is_empty() && reach.principals.is_empty());
-        Ok(Self::Index { kind: Kind::All, names: vec![String::new()], has_sums })
+            && token_scope.is_none_or(|token_scope| {
+                token_scope.framework_ids.is_empty() && token_scope.principals.is_empty()
+            });
+        Ok(Self::Index { kind: SumKind::All, names: vec![String::new()], has_sums })
     }
 }
 
@@ -101,8 +107,8 @@ fn framework_ids(db: &Connection, search: &RunSearch) -> Result<Option<Vec<Strin
         let mut sql = Sql::new(search);
         return at_most(db, &sql.select_frameworks(), &sql, MAX_NAMES, |row| row.get(0));
     }
-    let reached = &selection.reached_frameworks;
-    let is_limited = selection.reach.is_some() && !selection.is_limited_by_role();
+    let reached = &selection.visible_frameworks;
+    let is_limited = selection.token_scope.is_some() && !selection.is_limited_by_role();
     Ok((is_limited && reached.len() <= MAX_NAMES).then(|| reached.iter().cloned().collect()))
 }
 
@@ -113,7 +119,6 @@ fn at_most<T>(
     most: usize,
     read: impl FnMut(&Row) -> Result<T>,
 ) -> Result<Option<Vec<T>>> {
-    let mut statement = db.prepare_cached(&format!("{query} LIMIT {}", most + 1))?;
-    let found: Vec<_> = statement.query_map(sql.values.as_slice(), read)?.collect::<Result<_>>()?;
+    let found: Vec<_> = db.query_all(&format!("{query} LIMIT {}", most + 1), sql.values.as_slice(), read)?;
     Ok((found.len() <= most).then_some(found))
 }

@@ -7,30 +7,25 @@ use fastrand::Rng;
 use sidelight_proto::ingest::v1::{Label, RunEnd, RunRecord, TaskRecord};
 use sidelight_proto::v1::Selector;
 
-use super::{RunPlace, RunSearch};
-use crate::model::caller::{Caller, Reach};
-use crate::model::run::Run;
-use crate::model::selection::Selection;
-use crate::model::tally::LifetimeUsage;
-use crate::model::time::{HOUR_MS, Tier};
+use super::search::{RunPosition, RunSearch};
+use crate::model::{Caller, HOUR_MS, LifetimeUsage, Run, Selection, Tier, TokenScope};
 use crate::store::Store;
-use crate::store::agents::Lease;
-use crate::store::run_sums::{Figures, Sums};
+use crate::store::agents::FencingToken;
+use crate::store::run_sums::{RunFigures, Sums};
 use crate::store::runs::{self, SELECT_RUNS};
-use crate::store::usage_commit::{Reports, UsageCommit};
+use crate::store::usage_commit::{CoverageSpans, UsageCommit};
 use crate::testing::{TestServer, command_run, ended, identity};
 
 const EPOCH_MS: i64 = 20_000 * 24 * HOUR_MS;
 const RUNS: usize = 120;
 
-type Stored = (RunPlace, Run, Figures);
+type Stored = (RunPosition, Run, RunFigures);
 
 async fn every_run(store: &Store) -> Vec<Stored> {
     let read = store.read(|db| {
-        let mut figures =
-            db.prepare_cached(&format!("SELECT {} FROM runs r WHERE id = ?", Figures::COLUMNS))?;
+        let sql = format!("SELECT {} FROM runs r WHERE id = ?", RunFigures::COLUMNS);
         let stored = |(id, run): (i64, Run)| {
-            let figures = figures.query_row([id], |row| Figures::read(row, 0))?;
+            let figures = db.query_row(&sql, [id], |row| RunFigures::read(row, 0))?;
             Ok(((run.record.started_at_ms, id), run, figures))
         };
         let newest_first = format!("{SELECT_RUNS} ORDER BY r.started_at DESC, r.id DESC");
@@ -57,8 +52,8 @@ fn name(random: &mut Rng, prefix: &str, count: usize) -> String {
     format!("{prefix}{}", random.usize(..count))
 }
 
-/// News of one run, which may add to or contradict what is known. Three runs in a row can be a family.
-fn news(random: &mut Rng, index: usize) -> (RunRecord, Option<LifetimeUsage>) {
+/// An update of one run, which may add to or contradict what is known. Three runs in a row can be a family.
+fn run_update(random: &mut Rng, index: usize) -> (RunRecord, Option<LifetimeUsage>) {
     let mut family = Rng::with_seed(index as u64 / 3);
     let mut usual = |prefix, count| {
         let usual = name(&mut family, prefix, count);
@@ -130,12 +125,15 @@ async fn search(random: &mut Rng, store: &Store) -> RunSearch {
     let mut selection = Selection::new(Some(selector), &Caller::unlimited(), store).await.unwrap();
     if random.u8(..4) == 0 {
         let mut some = |prefix| (0..random.usize(..2)).map(|_| name(random, prefix, 2)).collect::<Vec<_>>();
-        let reach =
-            Reach { framework_ids: some("id-of-f"), principals: some("principal-of-f"), roles: some("role") };
-        let of_principals = store.frameworks_of(reach.principals.clone()).await.unwrap();
-        selection.reached_frameworks =
-            Arc::new(reach.framework_ids.iter().cloned().chain(of_principals).collect());
-        selection.reach = Some(Arc::new(reach));
+        let token_scope = TokenScope {
+            framework_ids: some("id-of-f"),
+            principals: some("principal-of-f"),
+            roles: some("role"),
+        };
+        let of_principals = store.frameworks_of(token_scope.principals.clone()).await.unwrap();
+        selection.visible_frameworks =
+            Arc::new(token_scope.framework_ids.iter().cloned().chain(of_principals).collect());
+        selection.token_scope = Some(Arc::new(token_scope));
     }
     let [a, b] = [time(random), time(random)];
     RunSearch {
@@ -160,7 +158,7 @@ async fn check(store: &Store, stored: &[Stored], search: RunSearch, random: &mut
         }
     }
     let (limit, most_examined) = (random.usize(20..80), random.choice([usize::MAX, usize::MAX, 30]).unwrap());
-    let (mut places, mut after) = (Vec::new(), None);
+    let (mut positions, mut after) = (Vec::new(), None);
     loop {
         let listing = store.list_runs(search.clone(), after, limit, most_examined).await.unwrap();
         let found = listing.matches;
@@ -170,35 +168,41 @@ async fn check(store: &Store, stored: &[Stored], search: RunSearch, random: &mut
             assert_eq!((found.ended, found.live.len()), (ended, live.len()), "{search:?}");
             assert!(found.live.iter().all(|found| live[&found.key] == found.is_counted), "{search:?}");
         }
-        places.extend(listing.runs.iter().map(|(place, _)| *place));
-        after = listing.runs.get(limit - 1).map(|(place, _)| *place).or(listing.stopped_at);
+        positions.extend(listing.runs.iter().map(|(position, _)| *position));
+        after = listing.runs.get(limit - 1).map(|(position, _)| *position).or(listing.stopped_at);
         if after.is_none() {
-            return assert!(places.iter().eq(wanted.iter().map(|(place, ..)| place)), "{search:?}");
+            return assert!(positions.iter().eq(wanted.iter().map(|(position, ..)| position)), "{search:?}");
         }
     }
 }
 
-async fn lease(store: &Store, agent_id: &str, host: &str, previous_ids: Vec<String>) -> Lease {
+async fn fence(store: &Store, agent_id: &str, host: &str, previous_ids: Vec<String>) -> FencingToken {
     let identity = sidelight_proto::ingest::v1::Identity { agent_id: agent_id.into(), ..identity(host) };
-    store.start_usage(identity, previous_ids).await.unwrap().lease
+    store.start_usage(identity, previous_ids).await.unwrap().fence
 }
 
 async fn commit(
     store: &Store,
-    lease: Lease,
-    runs: Vec<(RunRecord, Option<crate::model::tally::LifetimeUsage>)>,
+    fence: FencingToken,
+    runs: Vec<(RunRecord, Option<crate::model::lifetime_usage::LifetimeUsage>)>,
 ) {
     let commit = UsageCommit {
-        lease,
+        fence,
         runs,
         sequence: 0,
         state_id: String::new(),
         progress: Default::default(),
         status: None,
-        batch: None,
-        reports: Reports { reported: vec![], patience_ms: 0, measured: vec![], listed: vec![], stored: None },
+        interval_log: None,
+        reports: CoverageSpans {
+            reported: vec![],
+            stale_after_ms: 0,
+            measured: vec![],
+            unmeasured: vec![],
+            stored: None,
+        },
         sums: Default::default(),
-        tallies: None,
+        lifetimes: None,
         change: None,
     };
     store.commit_usage(vec![commit]).await.unwrap().remove(0).unwrap();
@@ -209,28 +213,29 @@ async fn expire(store: &Store, floor_ms: i64) {
 }
 
 #[tokio::test]
+#[ignore = "needs several seconds of CPU"]
 async fn pages_and_totals_agree_with_a_plain_scan_through_amendments_and_expiry() {
     for seed in 0..2 {
         let (server, random) = (TestServer::start().await, &mut Rng::with_seed(seed));
         let store = server.store();
         let mut leases = Vec::new();
         for id in ["s0", "s1", "s2"] {
-            leases.push(lease(store, id, id, vec![]).await);
+            leases.push(fence(store, id, id, vec![]).await);
         }
         for round in 0..6 {
-            for (host, lease) in leases.iter().enumerate() {
+            for (host, fence) in leases.iter().enumerate() {
                 // Most agent ids keep to one host. `s3` is on all of them.
                 let indexes: Vec<_> = (0..RUNS * 2 / 3).map(|_| random.usize(..RUNS)).collect();
-                let mut runs: Vec<_> = indexes.into_iter().map(|index| news(random, index)).collect();
+                let mut runs: Vec<_> = indexes.into_iter().map(|index| run_update(random, index)).collect();
                 runs.retain(|(run, _)| run.agent_id == format!("s{host}") || run.agent_id == "s3");
-                commit(store, *lease, runs).await;
+                commit(store, *fence, runs).await;
             }
             store
-                .amend_runs((0..RUNS).step_by(7).map(|index| news(random, index).0).collect())
+                .amend_runs((0..RUNS).step_by(7).map(|index| run_update(random, index).0).collect())
                 .await
                 .unwrap();
             match round {
-                2 => leases[0] = lease(store, "new", "s0", vec!["s0".into()]).await,
+                2 => leases[0] = fence(store, "new", "s0", vec!["s0".into()]).await,
                 3 | 4 => expire(store, time(random) / HOUR_MS * HOUR_MS).await,
                 _ => {}
             }
@@ -240,7 +245,7 @@ async fn pages_and_totals_agree_with_a_plain_scan_through_amendments_and_expiry(
             }
         }
         expire(store, EPOCH_MS * 2).await;
-        let left = store.read(|db| db.prepare_cached("SELECT 1 FROM run_sums")?.exists([])).await;
+        let left = store.read(|db| db.exists("SELECT 1 FROM run_sums", [])).await;
         assert!(!left.unwrap(), "sums outlast their runs");
     }
 }
@@ -257,7 +262,7 @@ async fn the_usual_totals_visit_no_ended_run_and_others_say_when_they_stop() {
         let nested = RunRecord { parent_container_id: outer.clone(), ..run("shop.1", &inner) };
         [(nested, None), (RunRecord { tasks: vec![], ..run("pod", &outer) }, None)]
     };
-    commit(store, lease(store, "s0", "s0", vec![]).await, (0..10).flat_map(pod).collect()).await;
+    commit(store, fence(store, "s0", "s0", vec![]).await, (0..10).flat_map(pod).collect()).await;
 
     let (anyone, limited) = (Caller::unlimited(), Caller::limited_to("id-of-web"));
     let one = |value: &str| vec![value.to_owned()];

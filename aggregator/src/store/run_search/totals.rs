@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::condition::Sql;
+use super::merge_scan::{FIRST_COLUMN, MergeScan};
+use super::search::{ClassRange, RunSearch, class_ranges};
 use super::source::Source;
-use super::walk::{FIRST_COLUMN, Stretch, Walk};
-use super::{RunSearch, stretches};
-use crate::store::Result;
-use crate::store::run_sums::{Figures, Kind, Sums, class};
+use crate::model::Result;
+use crate::store::run_sums::{RunFigures, SumKind, Sums, class};
 use crate::store::sql::{Connection, Row, ToSql, Value};
 
 /// Further from 1970 than any run, and far from overflowing.
@@ -29,7 +29,7 @@ pub(crate) struct Match {
     pub(crate) is_counted: bool,
     pub(crate) agent: i64,
     pub(crate) key: u64,
-    pub(crate) figures: Figures,
+    pub(crate) figures: RunFigures,
 }
 
 /// Goes through at most `most_examined` runs, besides the live ones of an index.
@@ -39,18 +39,19 @@ pub(super) fn add_up(
     source: &Source,
     most_examined: usize,
 ) -> Result<Matches> {
-    let (mut matches, mut stretches) = (Matches::default(), stretches(search));
+    let (mut matches, mut class_ranges) = (Matches::default(), class_ranges(search));
     if let Source::Index { kind, names, has_sums } = source {
-        let live: Vec<_> = stretches.extract_if(.., |(class, _)| *class == class::LIVE).collect();
+        let live: Vec<_> = class_ranges.extract_if(.., |(class, _)| *class == class::LIVE).collect();
         matches.add_each(db, search, source, &live, usize::MAX)?;
         let span = search.since_ms.unwrap_or(ALL_TIME.start)..search.until_ms.unwrap_or(ALL_TIME.end);
         let summed = whole_buckets(&span, kind.widths_ms()[0]);
         if *has_sums && search.live != Some(true) && !summed.is_empty() {
             matches.ended += read_sums(db, search, *kind, names, &summed)?;
-            stretches = stretches.into_iter().flat_map(|stretch| outside(stretch, &summed)).collect();
+            class_ranges =
+                class_ranges.into_iter().flat_map(|class_range| outside(class_range, &summed)).collect();
         }
     }
-    matches.add_each(db, search, source, &stretches, most_examined)?;
+    matches.add_each(db, search, source, &class_ranges, most_examined)?;
     Ok(matches)
 }
 
@@ -60,7 +61,7 @@ impl Matches {
         db: &Connection,
         search: &RunSearch,
         source: &Source,
-        stretches: &[Stretch],
+        class_ranges: &[ClassRange],
         most_examined: usize,
     ) -> Result<()> {
         let mut sql = Sql::new(search);
@@ -69,11 +70,11 @@ impl Matches {
                  (SELECT 1 FROM runs p INDEXED BY runs_by_key WHERE p.key = r.parent_key AND {}) END,
              r.agent, r.key, {}",
             sql.matches("p"),
-            Figures::COLUMNS
+            RunFigures::COLUMNS
         );
-        let (mut walk, mut examined) =
-            (Walk::start(db, source, stretches, None, (sql, &columns), read_match)?, 0);
-        while let Some((_, found)) = walk.next()? {
+        let (mut scan, mut examined) =
+            (MergeScan::start(db, source, class_ranges, None, (sql, &columns), read_match)?, 0);
+        while let Some((_, found)) = scan.next()? {
             examined += 1;
             if examined > most_examined {
                 self.is_partial = true;
@@ -95,12 +96,12 @@ fn read_match(row: &Row) -> Result<Match> {
         is_counted: row.get::<Option<i64>>(FIRST_COLUMN + 1)?.is_none(),
         agent: row.get(FIRST_COLUMN + 2)?,
         key: row.get::<i64>(FIRST_COLUMN + 3)? as u64,
-        figures: Figures::read(row, FIRST_COLUMN + 4)?,
+        figures: RunFigures::read(row, FIRST_COLUMN + 4)?,
     })
 }
 
 /// The parts of a stretch that the sums over a span leave out.
-fn outside((class, span): Stretch, summed: &Range<i64>) -> Vec<Stretch> {
+fn outside((class, span): ClassRange, summed: &Range<i64>) -> Vec<ClassRange> {
     if class::SUMMED.contains(&class) {
         vec![(class, span.start..summed.start), (class, summed.end..span.end)]
     } else {
@@ -132,7 +133,7 @@ fn cover(mut span: Range<i64>, widths_ms: &[i64]) -> Vec<(i64, Range<i64>)> {
 fn read_sums(
     db: &Connection,
     search: &RunSearch,
-    kind: Kind,
+    kind: SumKind,
     names: &[String],
     span: &Range<i64>,
 ) -> Result<Sums> {

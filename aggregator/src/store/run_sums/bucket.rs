@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use super::class;
 use super::sums::{COUNTS, PEAKS, Sums};
-use super::{DAY_MS, HOUR_MS, class};
-use crate::store::Result;
+use crate::model::{DAY_MS, HOUR_MS, Result};
 use crate::store::sql::{Connection, Value};
 
 /// Each is a multiple of the one before.
@@ -14,7 +14,7 @@ const KEY: &str = "kind, name, width_ms, start_ms, framework_id, role";
 
 /// What runs are summed and indexed by. The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::store) enum Kind {
+pub(in crate::store) enum SumKind {
     /// Apart for each role.
     All = 0,
     /// By id, and apart for each role.
@@ -25,7 +25,7 @@ pub(in crate::store) enum Kind {
     App = 3,
 }
 
-impl Kind {
+impl SumKind {
     /// An agent or an app starts too few runs in an hour to be worth a row.
     pub(in crate::store) fn widths_ms(self) -> &'static [i64] {
         match self {
@@ -56,7 +56,7 @@ impl Kind {
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Bucket {
     width_ms: i64,
-    kind: Kind,
+    kind: SumKind,
     name: String,
     start_ms: i64,
     framework_id: String,
@@ -66,7 +66,7 @@ pub(super) struct Bucket {
 impl Bucket {
     /// One of each width for a run that started at a time.
     pub(super) fn all_at(
-        kind: Kind,
+        kind: SumKind,
         name: &str,
         [framework_id, role]: [&str; 2],
         time_ms: i64,
@@ -100,9 +100,9 @@ impl Bucket {
         }
         let (runs, [class, start, _]) = self.kind.index("?2");
         let owner = match self.kind {
-            Kind::Agent => "TRUE",
-            Kind::All | Kind::Framework => "r.role = ?6",
-            Kind::App => "r.framework_id = ?5 AND r.role = ?6",
+            SumKind::Agent => "TRUE",
+            SumKind::All | SumKind::Framework => "r.role = ?6",
+            SumKind::App => "r.framework_id = ?5 AND r.role = ?6",
         };
         let classes = class::list(class::SUMMED);
         format!(

@@ -3,8 +3,7 @@
 
 use std::ops::Range;
 
-use super::{DAY_MS, HOUR_MS};
-use crate::model::run::Run;
+use crate::model::{DAY_MS, HOUR_MS, Run};
 
 pub(in crate::store) const LIVE: i64 = 0;
 /// Ended, but not in the sums: a nested run that can match without its parent.

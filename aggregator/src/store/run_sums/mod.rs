@@ -1,6 +1,6 @@
 //! Keeps sums of ended runs by when they started, so that totals need not visit each run.
 //!
-//! Whatever adds, changes or deletes an ended run takes its [`Shares`] before, and settles them after.
+//! Whatever adds, changes or deletes an ended run takes its [`SumContributions`] before, and settles them after.
 
 mod bucket;
 pub(super) mod class;
@@ -9,16 +9,13 @@ mod sums;
 use std::collections::{BTreeMap, HashMap};
 
 use self::bucket::Bucket;
-pub(super) use self::bucket::Kind;
-pub(crate) use self::sums::{Figures, Sums};
-use super::Result;
+pub(super) use self::bucket::SumKind;
+pub(crate) use self::sums::{RunFigures, Sums};
 use super::sql::{Connection, List};
-
-const HOUR_MS: i64 = 3_600_000;
-const DAY_MS: i64 = 24 * HOUR_MS;
+use crate::model::Result;
 
 /// What some runs, and the runs nested in them, add to each bucket.
-pub(super) struct Shares {
+pub(super) struct SumContributions {
     keys: List<i64>,
     buckets: BTreeMap<Bucket, Sums>,
 }
@@ -36,10 +33,10 @@ struct Member {
     /// The row of a parent that has ended, has the same agent and owner, and was running at this run's
     /// start. It matches any search without tasks that the sums answer for this run.
     close_parent: Option<i64>,
-    figures: Figures,
+    figures: RunFigures,
 }
 
-impl Shares {
+impl SumContributions {
     pub(super) fn of(db: &Connection, keys: Vec<i64>) -> Result<Self> {
         let keys = List(keys);
         Ok(Self { buckets: buckets(db, &members(db, &keys)?)?, keys })
@@ -51,7 +48,7 @@ impl Shares {
     }
 
     /// Brings classes and sums into line with what the runs are now.
-    pub(super) fn settle(self, db: &Connection) -> Result<()> {
+    pub(super) fn apply(self, db: &Connection) -> Result<()> {
         let members = members(db, &self.keys)?;
         let moved: Vec<_> = members.iter().filter(|member| member.class != member.right_class()).collect();
         if !moved.is_empty() {
@@ -93,27 +90,25 @@ fn members(db: &Connection, keys: &List<i64>) -> Result<Vec<Member>> {
              AND r.started_at BETWEEN p.started_at AND p.ended_at
              AND p.agent_id = r.agent_id AND p.framework_id = r.framework_id AND p.role = r.role
          WHERE r.ended_at IS NOT NULL",
-        Figures::COLUMNS
+        RunFigures::COLUMNS
     );
-    db.prepare_cached(&sql)?
-        .query_map([keys], |row| {
-            let (id, class, agent_id, framework_id, role, started_ms, ended_ms) = row.try_into()?;
-            let is_nested = row.get::<Option<i64>>(7)?.is_some();
-            let (close_parent, figures) = (row.get(8)?, Figures::read(row, 9)?);
-            Ok(Member {
-                id,
-                class,
-                agent_id,
-                framework_id,
-                role,
-                started_ms,
-                ended_ms,
-                is_nested,
-                close_parent,
-                figures,
-            })
-        })?
-        .collect()
+    db.query_all(&sql, [keys], |row| {
+        let (id, class, agent_id, framework_id, role, started_ms, ended_ms) = row.try_into()?;
+        let is_nested = row.get::<Option<i64>>(7)?.is_some();
+        let (close_parent, figures) = (row.get(8)?, RunFigures::read(row, 9)?);
+        Ok(Member {
+            id,
+            class,
+            agent_id,
+            framework_id,
+            role,
+            started_ms,
+            ended_ms,
+            is_nested,
+            close_parent,
+            figures,
+        })
+    })
 }
 
 fn buckets(db: &Connection, members: &[Member]) -> Result<BTreeMap<Bucket, Sums>> {
@@ -129,11 +124,11 @@ fn buckets(db: &Connection, members: &[Member]) -> Result<BTreeMap<Bucket, Sums>
                 *buckets.entry(bucket).or_default() += member.figures.sums(is_counted);
             }
         };
-        add(Kind::All, "", ["", role], !member.is_nested);
-        add(Kind::Framework, framework_id, [framework_id, role], !member.is_nested);
-        add(Kind::Agent, &member.agent_id, ["", ""], !member.is_nested);
+        add(SumKind::All, "", ["", role], !member.is_nested);
+        add(SumKind::Framework, framework_id, [framework_id, role], !member.is_nested);
+        add(SumKind::Agent, &member.agent_id, ["", ""], !member.is_nested);
         for app in apps_of(Some(member.id)) {
-            add(Kind::App, app, [framework_id, role], !apps_of(member.close_parent).contains(app));
+            add(SumKind::App, app, [framework_id, role], !apps_of(member.close_parent).contains(app));
         }
     }
     Ok(buckets)
@@ -142,12 +137,9 @@ fn buckets(db: &Connection, members: &[Member]) -> Result<BTreeMap<Bucket, Sums>
 fn apps(db: &Connection, runs: Vec<i64>) -> Result<HashMap<i64, Vec<String>>> {
     let mut apps = HashMap::<_, Vec<_>>::new();
     if !runs.is_empty() {
-        let mut statement = db.prepare_cached(
-            "SELECT DISTINCT run, app FROM tasks INDEXED BY tasks_by_run
-             WHERE run IN (SELECT value FROM json_each(?)) AND app <> ''",
-        )?;
-        for found in statement.query_map([List(runs)], |row| row.try_into())? {
-            let (run, app) = found?;
+        let sql = "SELECT DISTINCT run, app FROM tasks INDEXED BY tasks_by_run
+             WHERE run IN (SELECT value FROM json_each(?)) AND app <> ''";
+        for (run, app) in db.query_all(sql, [List(runs)], |row| row.try_into())? {
             apps.entry(run).or_default().push(app);
         }
     }

@@ -1,6 +1,6 @@
 //! The figures of some runs, added up.
 
-use crate::store::Result;
+use crate::model::Result;
 use crate::store::sql::Row;
 
 const NANOS: i64 = 1_000_000_000;
@@ -30,7 +30,7 @@ pub(crate) struct Sums {
 
 /// What one run adds to sums.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Figures {
+pub(crate) struct RunFigures {
     failed: bool,
     oom_killed: bool,
     cpu_exact: bool,
@@ -39,7 +39,7 @@ pub(crate) struct Figures {
     peak_total_bytes: Option<i64>,
 }
 
-impl Figures {
+impl RunFigures {
     /// Of the runs table called `r`.
     pub(in crate::store) const COLUMNS: &str =
         "r.failed, r.oom_killed, r.cpu_exact, r.cpu_nanos, r.peak_rss_bytes, r.peak_total_bytes";

@@ -32,7 +32,7 @@ CREATE TABLE output_streams (
     expired_until INTEGER NOT NULL DEFAULT 0,
     expired_sequence INTEGER,
     expired_ms INTEGER,
-    -- The sidecar's own record of its place in the file.
+    -- The sidecar's own record of its position in the file.
     checkpoint BLOB NOT NULL DEFAULT x'',
     UNIQUE (run_key, file)
 ) STRICT;
@@ -89,7 +89,7 @@ CREATE TABLE output_segments (
     start_offset INTEGER NOT NULL,
     end_offset INTEGER NOT NULL,
     line_start INTEGER NOT NULL,
-    -- Its place in the block.
+    -- Its offset in the block.
     position INTEGER NOT NULL,
     length INTEGER NOT NULL,
     checksum INTEGER NOT NULL

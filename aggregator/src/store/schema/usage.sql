@@ -11,7 +11,7 @@ CREATE TABLE agents (
     hostname TEXT NOT NULL,
     usage_epoch INTEGER NOT NULL DEFAULT 0,
     output_epoch INTEGER NOT NULL DEFAULT 0,
-    -- Runs' tallies include this agent's usage batches up to this one. Later ones must stay.
+    -- Runs' lifetime totals include this agent's usage batches up to this one. Later ones must stay.
     tallied_batch INTEGER NOT NULL DEFAULT 0,
     -- Its usage batches up to this one are sealed, and only wait to be deleted.
     sealed_batch INTEGER NOT NULL DEFAULT 0,
@@ -60,7 +60,7 @@ CREATE TABLE runs (
     failed INTEGER NOT NULL,
     -- A `RunRecord` message without its tasks.
     record BLOB NOT NULL,
-    -- A `Tally` message.
+    -- A `LifetimeUsage` message.
     tally BLOB NOT NULL
 ) STRICT;
 CREATE UNIQUE INDEX runs_by_key ON runs (key);
@@ -134,10 +134,10 @@ CREATE TABLE usage_batches (
 CREATE INDEX usage_batches_by_agent ON usage_batches (agent, id);
 CREATE INDEX usage_batches_by_start ON usage_batches (start_ms);
 
--- The tallies of a reporting agent's live runs, which stand in for those in `runs`.
+-- The lifetime totals of a reporting agent's live runs, which stand in for those in `runs`.
 CREATE TABLE live_tallies (
     agent INTEGER PRIMARY KEY,
-    -- A `Tallies` message.
+    -- A `SavedLifetimes` message.
     tallies BLOB NOT NULL
 ) STRICT;
 

@@ -8,15 +8,16 @@ mod tests;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::background::blocking;
+use super::blocks::Blocks;
 use super::blocks::bucket::Bucket;
-use super::blocks::{Backend, Blocks};
-use super::open::{FORMAT, MIGRATIONS, new_id, store_id};
+use super::migrations::{FIRST_SCHEMA, MIGRATIONS, Migration, check_writable, migrate};
+use super::open::{new_id, store_id};
 use super::sql::Connection;
-use super::sql::postgres::{Address, Server, Session};
+use super::sql::postgres::{Address, Server};
 use super::url::variable;
-use super::{Database, Inner, Result, Store, blocking};
-use crate::model::config::shared_store::SharedStore;
-use crate::model::error::StoreError;
+use super::{Database, Inner, Store};
+use crate::model::{Result, SharedStore, StoreError};
 
 const PROBE_EVERY: Duration = Duration::from_secs(2);
 
@@ -36,8 +37,15 @@ struct SharedStoreRow {
 
 impl Store {
     pub(crate) async fn open_shared(config: &SharedStore) -> Result<Self> {
+        Self::open_shared_with(config, MIGRATIONS).await
+    }
+
+    pub(super) async fn open_shared_with(
+        config: &SharedStore,
+        migrations: &'static [Migration],
+    ) -> Result<Self> {
         let (server, bucket) = config.parse()?;
-        let (db, row) = set_up(&server, &bucket, None).await?;
+        let (db, row) = set_up(&server, &bucket, None, migrations).await?;
         if row.moving_from.is_some() {
             return Err(StoreError::Failed(format!(
                 "{} is half filled by a move that has not finished; run the same `sidelight move` again",
@@ -46,15 +54,19 @@ impl Store {
         }
         let (db, id) = blocking(move || {
             let (id, identity) = db.in_write(|db| {
-                Ok((store_id(db)?, db.prepare_cached(IDENTITY)?.query_row([], |row| row.get(0))?))
+                // A later version may have begun its own step during ours.
+                check_writable(
+                    db.query_row("SELECT format FROM shared_store", [], |row| row.get(0))?,
+                    migrations,
+                )?;
+                Ok((store_id(db)?, db.query_row(IDENTITY, [], |row| row.get(0))?))
             })?;
             db.guard_writes(IDENTITY, identity);
             Ok((db, id))
         })
         .await?;
         tracing::info!(store = %server.address, blocks = %bucket, "using the shared store");
-        let store =
-            Self::new(id, Database::Postgres(server), db, Blocks(Backend::Bucket(bucket.clone())), None)?;
+        let store = Self::new(id, Database::Postgres(server), db, Blocks::Bucket(bucket.clone()), None)?;
         let weak = Arc::downgrade(&store.0);
         // A write finds a failure, and its end, also while no sidecar is connected.
         tokio::spawn(regularly(weak.clone(), |store| async move { drop(store.write(|_| Ok(())).await) }));
@@ -69,41 +81,43 @@ impl Store {
 async fn regularly<F: Future<Output = ()>>(store: Weak<Inner>, probe: impl Fn(Store) -> F) {
     loop {
         tokio::time::sleep(PROBE_EVERY).await;
-        let Some(store) = store.upgrade().filter(|store| !store.reader_turns.is_closed()) else { return };
+        let Some(store) = store.upgrade().filter(|store| !store.reader_permits.is_closed()) else { return };
         probe(Store(store)).await;
     }
-}
-
-pub(super) fn connect(server: &Arc<Server>) -> Result<Connection> {
-    Ok(Connection::Postgres(Box::new(Session::new(server.clone())?)))
 }
 
 /// Brings the schema up to date and pairs it with the bucket. A new schema is marked `moving_from`.
 async fn set_up(
     server: &Arc<Server>,
-    bucket: &Bucket,
+    bucket: &Arc<Bucket>,
     moving_from: Option<String>,
+    migrations: &'static [Migration],
 ) -> Result<(Connection, SharedStoreRow)> {
-    let (db, server) = (connect(server)?, server.clone());
+    let (db, server) = (Connection::postgres(server)?, server.clone());
     let (db, row) = blocking(move || {
-        let row = db.in_write(|db| migrate(db, &server.address, moving_from))?;
+        let row = db.in_write(|db| create_schema(db, &server.address, moving_from, migrations))?;
         Ok((db, row))
     })
     .await?;
     bucket.pair(&row.bucket_token, !row.is_paired).await?;
+    let blocks = Blocks::Bucket(bucket.clone());
     blocking(move || {
         db.in_write(|db| db.execute("UPDATE shared_store SET is_paired = 1 WHERE is_paired = 0", []))?;
+        migrate(&db, &blocks, migrations)?;
         Ok((db, row))
     })
     .await
 }
 
 /// It runs under the write lock, so of two that start at once the second finds all done.
-fn migrate(db: &Connection, address: &Address, moving_from: Option<String>) -> Result<SharedStoreRow> {
+fn create_schema(
+    db: &Connection,
+    address: &Address,
+    moving_from: Option<String>,
+    migrations: &[Migration],
+) -> Result<SharedStoreRow> {
     let (schema, refuse) = (&address.schema, |problem: String| Err(StoreError::Failed(problem)));
-    let setting = |name: &str| {
-        db.prepare_cached("SELECT current_setting(?)")?.query_row([name], |row| row.get::<String>(0))
-    };
+    let setting = |name: &str| db.query_row("SELECT current_setting(?)", [name], |row| row.get::<String>(0));
     if setting("server_encoding")? != "UTF8" {
         return refuse(format!("{address} does not hold UTF-8; make the database with ENCODING 'UTF8'"));
     }
@@ -112,7 +126,7 @@ fn migrate(db: &Connection, address: &Address, moving_from: Option<String>) -> R
             "PostgreSQL runs with fsync = off, so a crash of its machine can lose acknowledged data"
         );
     }
-    if !db.prepare_cached("SELECT 1 FROM pg_namespace WHERE nspname = ?")?.exists([schema])?
+    if !db.exists("SELECT 1 FROM pg_namespace WHERE nspname = ?", [schema])?
         && let Err(error) = db.run_script(&format!("CREATE SCHEMA \"{schema}\""))
     {
         let StoreError::Failed(error) = error else { return Err(error) };
@@ -120,40 +134,32 @@ fn migrate(db: &Connection, address: &Address, moving_from: Option<String>) -> R
             "{error}; let this user create schemas, or make it the owner of the schema {schema}"
         ));
     }
-    let mut rights = db.prepare_cached(
-        "SELECT 1 FROM pg_namespace n WHERE nspname = ?
+    let sql = "SELECT 1 FROM pg_namespace n WHERE nspname = ?
          AND has_schema_privilege(oid, 'USAGE') AND has_schema_privilege(oid, 'CREATE') AND NOT EXISTS (
              SELECT 1 FROM pg_class c WHERE relnamespace = n.oid AND relname = 'shared_store'
-             AND NOT has_table_privilege(c.oid, 'UPDATE'))",
-    )?;
-    if !rights.exists([schema])? {
+             AND NOT has_table_privilege(c.oid, 'UPDATE'))";
+    if !db.exists(sql, [schema])? {
         return refuse(format!(
             "this user may not use {address}; connect as the owner of the schema {schema} and its tables, \
              grant that role to this user, or give --store another `schema`"
         ));
     }
-    let mut tables = db.prepare_cached("SELECT tablename FROM pg_tables WHERE schemaname = ?")?;
-    let tables: Vec<String> = tables.query_map([schema], |row| row.get(0))?.collect::<Result<_>>()?;
+    let sql = "SELECT tablename FROM pg_tables WHERE schemaname = ?";
+    let tables: Vec<String> = db.query_all(sql, [schema], |row| row.get(0))?;
     if tables.is_empty() {
         db.run_script(SCHEMA)?;
-        db.execute("INSERT INTO shared_store VALUES (0, ?, 0, ?)", (new_id(), moving_from))?;
+        db.run_script(FIRST_SCHEMA)?;
+        db.execute("INSERT INTO shared_store VALUES (1, ?, 0, ?)", (new_id(), moving_from))?;
     } else if !tables.iter().any(|table| table == "shared_store") {
         return refuse(format!(
             "{address} holds tables that are not Sidelight's; give --store another `schema`"
         ));
     }
-    let (format, bucket_token, is_paired, moving_from): (u32, _, _, _) = db
-        .prepare_cached("SELECT format, bucket_token, is_paired, moving_from FROM shared_store")?
-        .query_row([], |row| row.try_into())?;
-    if format as usize > FORMAT {
-        return refuse(format!(
-            "{address} has format version {format}, and this Sidelight knows versions up to {FORMAT}; upgrade Sidelight"
-        ));
-    }
-    for (step, scripts) in (1u32..).zip(MIGRATIONS).skip(format as usize) {
-        scripts.iter().try_for_each(|script| db.run_script(script))?;
-        db.execute("UPDATE shared_store SET format = ?", [step])?;
-    }
+    let sql = "SELECT format, bucket_token, is_paired, moving_from FROM shared_store";
+    let (format, bucket_token, is_paired, moving_from): (u32, _, _, _) =
+        db.query_row(sql, [], |row| row.try_into())?;
+    check_writable(format, migrations)
+        .map_err(|error| StoreError::Failed(format!("cannot open {address}: {error}")))?;
     Ok(SharedStoreRow { bucket_token, is_paired, moving_from })
 }
 

@@ -9,16 +9,16 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 
-use super::tables::Table;
-use super::{connect, set_up};
-use crate::model::config::shared_store::SharedStore;
-use crate::model::error::StoreError;
+use super::set_up;
+use super::tables::{Report, Table};
+use crate::model::{Error, Result, SharedStore, StoreError};
+use crate::store::background::blocking;
 use crate::store::backup::listed_blocks;
 use crate::store::blocks::bucket::Bucket;
 use crate::store::blocks::folder::Folder;
+use crate::store::migrations::{self, MIGRATIONS};
 use crate::store::open::{self, DATABASE, store_id};
 use crate::store::sql::Connection;
-use crate::store::{Result, blocking};
 
 const UPLOADS_AT_ONCE: usize = 8;
 
@@ -43,14 +43,12 @@ pub struct Moved {
     pub missing_blocks: Vec<String>,
 }
 
-pub(super) type Report = dyn Fn(&str, u64, u64) + Send + Sync;
-
 /// Copies a data directory that is not in use into a shared store that has never been used.
 pub async fn move_store(
     data_dir: &Path,
     to: &SharedStore,
     progress: impl Fn(MoveProgress) + Send + Sync + 'static,
-) -> Result<Moved, crate::model::error::Error> {
+) -> Result<Moved, Error> {
     let report = move |step: &str, done, total| progress(MoveProgress { step: step.to_owned(), done, total });
     run(data_dir, to, Arc::new(report)).await.map_err(|error| {
         let remedy = if matches!(error, StoreError::Unavailable(_)) {
@@ -58,7 +56,7 @@ pub async fn move_store(
         } else {
             ""
         };
-        crate::model::error::Error(format!("cannot move {}: {error}{remedy}", data_dir.display()))
+        Error(format!("cannot move {}: {error}{remedy}", data_dir.display()))
     })
 }
 
@@ -69,12 +67,14 @@ async fn run(data_dir: &Path, to: &SharedStore, report: Arc<Report>) -> Result<M
             "there is no database there; give the aggregator's --data-dir".into(),
         ));
     }
-    let source = blocking(move || open::open(&dir)).await?;
-    let (writer, standing) = set_up(&server, &bucket, Some(source.id.clone())).await?;
-    if standing.moving_from.as_ref() != Some(&source.id) {
+    let source = blocking(move || open::open(&dir, MIGRATIONS)).await?;
+    // The target would lack what a later version has added.
+    migrations::check_writable(migrations::format(&source.connection)?, MIGRATIONS)?;
+    let (writer, target) = set_up(&server, &bucket, Some(source.id.clone()), MIGRATIONS).await?;
+    if target.moving_from.as_ref() != Some(&source.id) {
         return blocking(move || {
             // A move may have been killed in its very last moment.
-            if standing.moving_from.is_none() && writer.in_write(store_id)? == source.id {
+            if target.moving_from.is_none() && writer.in_write(store_id)? == source.id {
                 retire(&source.connection)?;
             }
             Err(StoreError::Failed(format!(
@@ -89,7 +89,7 @@ async fn run(data_dir: &Path, to: &SharedStore, report: Arc<Report>) -> Result<M
     let blocks = copy_blocks(&data_dir.join("blocks"), &bucket, &*report).await?;
     blocking(move || {
         let (reader, mut moved) =
-            (connect(&server)?, Moved { blocks: blocks.len() as u64, ..Moved::default() });
+            (Connection::postgres(&server)?, Moved { blocks: blocks.len() as u64, ..Moved::default() });
         for table in Table::all(&source.connection)? {
             moved.rows += table.copy(&source.connection, &writer, &reader, &*report)?;
         }
@@ -117,16 +117,13 @@ async fn copy_blocks(dir: &Path, bucket: &Bucket, report: &Report) -> Result<Has
     for kind in folder.kinds()? {
         let wanted = folder.list(&kind).await?;
         let lacking = async || -> Result<Vec<_>> {
-            let there: HashMap<_, _> =
-                bucket.list(&kind).await?.into_iter().map(|it| (it.name, it.bytes)).collect();
-            Ok(wanted.iter().filter(|block| there.get(&block.name) != Some(&block.bytes)).collect())
+            let there: HashMap<_, _> = bucket.list(&kind).await?.into_iter().collect();
+            Ok(wanted.iter().filter(|(name, bytes)| there.get(name) != Some(bytes)).collect())
         };
         let (step, to_copy) = (format!("copying the blocks of {kind}"), lacking().await?);
         let (total, mut done) = (wanted.len() as u64, (wanted.len() - to_copy.len()) as u64);
         let mut uploads = stream::iter(to_copy)
-            .map(async |block| {
-                bucket.put(&block.name, folder.read(&block.name, 0, block.bytes as usize).await?).await
-            })
+            .map(async |(name, bytes)| bucket.put(name, folder.read(name, 0, *bytes as usize).await?).await)
             .buffer_unordered(UPLOADS_AT_ONCE);
         report(&step, done, total);
         while let Some(upload) = uploads.next().await {
@@ -134,13 +131,10 @@ async fn copy_blocks(dir: &Path, bucket: &Bucket, report: &Report) -> Result<Has
             done += 1;
             report(&step, done, total);
         }
-        if let Some(block) = lacking().await?.first() {
-            return Err(StoreError::Unavailable(format!(
-                "{bucket} does not list {} as it was written",
-                block.name
-            )));
+        if let Some((name, _)) = lacking().await?.first() {
+            return Err(StoreError::Unavailable(format!("{bucket} does not list {name} as it was written")));
         }
-        all.extend(wanted.iter().map(|block| (block.name.clone(), block.bytes)));
+        all.extend(wanted.iter().cloned());
     }
     Ok(all)
 }

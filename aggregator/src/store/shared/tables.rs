@@ -2,9 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-use super::moving::Report;
-use crate::model::error::StoreError;
-use crate::store::Result;
+use crate::model::{Result, StoreError};
 use crate::store::sql::{Connection, Row, ToSql, Value};
 
 /// One transaction takes no further row once it has this many, or this many bytes of blobs.
@@ -26,7 +24,7 @@ struct Contents {
 impl Table {
     pub(super) fn all(source: &Connection) -> Result<Vec<Self>> {
         let texts = |sql: &str, value: &str| -> Result<Vec<String>> {
-            source.prepare_cached(sql)?.query_map([value], |row| row.get(0))?.collect()
+            source.query_all(sql, [value], |row| row.get(0))
         };
         let names =
             texts("SELECT name FROM sqlite_schema WHERE type = ? AND name NOT GLOB 'sqlite_*'", "table")?;
@@ -43,12 +41,10 @@ impl Table {
         report: &Report,
     ) -> Result<u64> {
         let name = &self.name;
-        let total: i64 = source
-            .prepare_cached(&format!("SELECT count(*) FROM {name}"))?
-            .query_row([], |row| row.get(0))?;
-        let tell = |verb: &str, done| report(&format!("{verb} the table {name}"), done, total as u64);
-        let wanted = self.contents(source, |done| tell("reading", done))?;
-        let check = || reader.in_snapshot(|db| self.contents(db, |done| tell("checking", done)));
+        let total: i64 = source.query_row(&format!("SELECT count(*) FROM {name}"), [], |row| row.get(0))?;
+        let progress = |verb: &str, done| report(&format!("{verb} the table {name}"), done, total as u64);
+        let wanted = self.contents(source, |done| progress("reading", done))?;
+        let check = || reader.in_snapshot(|db| self.contents(db, |done| progress("checking", done)));
         // The first try goes on from the rows that are there. They are the wrong ones if the schema
         // made them, or if an aggregator has run on the source since an earlier move was stopped.
         for is_afresh in [false, true] {
@@ -57,7 +53,7 @@ impl Table {
             }
             let mut found = check()?;
             if found.rows < wanted.rows {
-                self.copy_rows(source, writer, found.rows, |done| tell("copying", done))?;
+                self.copy_rows(source, writer, found.rows, |done| progress("copying", done))?;
                 found = check()?;
             }
             if found == wanted {
@@ -78,28 +74,27 @@ impl Table {
         source: &Connection,
         writer: &Connection,
         mut done: u64,
-        tell: impl Fn(u64),
+        progress: impl Fn(u64),
     ) -> Result<()> {
         let (columns, values) = (self.columns.join(", "), vec!["?"; self.columns.len()].join(", "));
         let insert =
             format!("INSERT INTO {} ({columns}) VALUES ({values}) ON CONFLICT DO NOTHING", self.name);
-        let mut select = source.prepare_cached(&format!("{} LIMIT -1 OFFSET ?", self.select()))?;
-        let mut rows = select.stream([done as i64])?;
-        loop {
-            tell(done);
-            let (mut batch, mut bytes) = (Vec::new(), 0);
-            while batch.len() < ROWS_AT_ONCE
-                && bytes < BYTES_AT_ONCE
-                && let Some(row) = rows.next()?
-            {
-                batch.push(self.values(row, &mut bytes)?);
-            }
-            if batch.is_empty() {
-                return Ok(());
-            }
-            writer.in_write(|db| db.execute_each(&insert, batch.iter().map(Vec::as_slice)))?;
+        let (select, first) = (format!("{} LIMIT -1 OFFSET ?", self.select()), done as i64);
+        let mut write = |batch: Vec<Vec<Box<dyn ToSql>>>| {
+            progress(done);
             done += batch.len() as u64;
-        }
+            writer.in_write(|db| db.execute_each(&insert, batch.iter().map(Vec::as_slice))).map(drop)
+        };
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        source.for_each(&select, [first], |row| {
+            batch.push(self.values(row, &mut bytes)?);
+            if batch.len() == ROWS_AT_ONCE || bytes >= BYTES_AT_ONCE {
+                bytes = 0;
+                write(std::mem::take(&mut batch))?;
+            }
+            Ok(())
+        })?;
+        write(batch).map(|()| progress(done))
     }
 
     fn values(&self, row: &Row, bytes: &mut usize) -> Result<Vec<Box<dyn ToSql>>> {
@@ -117,10 +112,9 @@ impl Table {
         (0..self.columns.len()).map(own).collect()
     }
 
-    fn contents(&self, db: &Connection, tell: impl Fn(u64)) -> Result<Contents> {
-        let (mut select, mut contents) = (db.prepare_cached(&self.select())?, Contents::default());
-        let mut rows = select.stream([])?;
-        while let Some(row) = rows.next()? {
+    fn contents(&self, db: &Connection, progress: impl Fn(u64)) -> Result<Contents> {
+        let mut contents = Contents::default();
+        db.stream(&self.select(), [], |row| {
             let mut hash = Sha256::new();
             for column in 0..self.columns.len() {
                 let value = row.value(column)?;
@@ -134,32 +128,31 @@ impl Table {
                 [&[tag][..], &number.to_le_bytes(), bytes].into_iter().for_each(|part| hash.update(part));
             }
             let hash = u128::from_le_bytes(hash.finalize().as_chunks().0[0]);
-            contents = Contents {
-                rows: contents.rows + 1,
-                sum_of_hashes: contents.sum_of_hashes.wrapping_add(hash),
-            };
+            contents.rows += 1;
+            contents.sum_of_hashes = contents.sum_of_hashes.wrapping_add(hash);
             if contents.rows.is_multiple_of(ROWS_AT_ONCE as u64) {
-                tell(contents.rows);
+                progress(contents.rows);
             }
-        }
+            Ok(true)
+        })?;
         Ok(contents)
     }
 
     /// New rows go on from the last id that was ever given, even if its row has been deleted since.
     fn finish(&self, source: &Connection, target: &Connection) -> Result<()> {
         let name = &self.name;
-        let mut numbered = target.prepare_cached(
-            "SELECT attname FROM pg_attribute WHERE attrelid = to_regclass(?) AND attidentity <> ''",
-        )?;
-        if let Some(column) = numbered.query_optional([name], |row| row.get::<String>(0))? {
+        let sql = "SELECT attname FROM pg_attribute WHERE attrelid = to_regclass(?) AND attidentity <> ''";
+        if let Some(column) = target.query_optional(sql, [name], |row| row.get::<String>(0))? {
             let last = format!(
                 "SELECT max(coalesce((SELECT max({column}) FROM {name}), 0),
                      coalesce((SELECT seq FROM sqlite_sequence WHERE name = ?), 0))"
             );
-            let last: i64 = source.prepare_cached(&last)?.query_row([name], |row| row.get(0))?;
+            let last: i64 = source.query_row(&last, [name], |row| row.get(0))?;
             target
                 .execute("SELECT setval(pg_get_serial_sequence(?, ?), ?, false)", (name, column, last + 1))?;
         }
         target.run_script(&format!("ANALYZE {name}"))
     }
 }
+
+pub(super) type Report = dyn Fn(&str, u64, u64) + Send + Sync;

@@ -32,7 +32,7 @@
 //!
 //! Each statement is a round trip, so a loop over many values belongs in
 //! [`Connection::execute_each`], [`Connection::query_each`] or a [`List`]. A query's whole result
-//! is fetched at once, so give it a `LIMIT`, or use [`Statement::stream`] if it is large or may be
+//! is fetched at once, so give it a `LIMIT`, or use [`Connection::stream`] if it is large or may be
 //! left early. A failed statement spoils the rest of its job: pass its error on.
 
 pub(super) mod postgres;
@@ -40,46 +40,30 @@ mod sqlite;
 mod transaction;
 mod value;
 
-use self::postgres::{Cursor, Session};
-pub(super) use self::value::{List, Params, Row, ToSql, Value, params};
-use super::Result;
-use crate::model::error::StoreError;
+use std::sync::Arc;
 
-/// Prepared statements that a connection keeps.
-pub(super) const CACHED_STATEMENTS: usize = 256;
+use self::postgres::Session;
+use self::postgres::server::Server;
+pub(super) use self::value::{List, Params, Row, ToSql, Value};
+use crate::model::{Result, StoreError};
 
 pub(crate) enum Connection {
     Sqlite(rusqlite::Connection),
     Postgres(Box<Session>),
 }
 
-pub(super) enum Statement<'c> {
-    Sqlite(rusqlite::CachedStatement<'c>),
-    /// It is prepared when its values' types are known.
-    Postgres(&'c Session, String),
-}
-
-pub(super) struct Rows<'s>(Source<'s>);
-
-enum Source<'s> {
-    Sqlite(rusqlite::Rows<'s>),
-    Postgres { fetched: Vec<tokio_postgres::Row>, taken: usize, rest: Option<Cursor<'s>> },
-}
-
 impl Connection {
+    /// It connects when it is first used.
+    pub(super) fn postgres(server: &Arc<Server>) -> Result<Self> {
+        Ok(Self::Postgres(Box::new(Session::new(server.clone())?)))
+    }
+
     /// For what only the embedded store does.
     pub(super) fn as_sqlite(&self) -> Option<&rusqlite::Connection> {
         match self {
             Self::Sqlite(db) => Some(db),
             Self::Postgres(_) => None,
         }
-    }
-
-    pub(super) fn prepare_cached(&self, sql: &str) -> Result<Statement<'_>> {
-        Ok(match self {
-            Self::Sqlite(db) => Statement::Sqlite(db.prepare_cached(sql)?),
-            Self::Postgres(session) => Statement::Postgres(session, sql.to_owned()),
-        })
     }
 
     /// Runs statements that take no values.
@@ -92,7 +76,81 @@ impl Connection {
 
     /// Gives the number of rows that changed.
     pub(super) fn execute(&self, sql: &str, values: impl Params) -> Result<usize> {
-        self.prepare_cached(sql)?.execute(values)
+        Ok(self.execute_each(sql, [values])?[0])
+    }
+
+    /// The first row, if there is one.
+    pub(super) fn query_optional<T>(
+        &self,
+        sql: &str,
+        values: impl Params,
+        map: impl FnOnce(&Row) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let (mut map, mut found) = (Some(map), None);
+        self.query_while(sql, [values], &mut |_, row| {
+            found = map.take().map(|map| map(row)).transpose()?;
+            Ok(false)
+        })?;
+        Ok(found)
+    }
+
+    /// The first row, which must exist.
+    pub(super) fn query_row<T>(
+        &self,
+        sql: &str,
+        values: impl Params,
+        map: impl FnOnce(&Row) -> Result<T>,
+    ) -> Result<T> {
+        let lacking = || StoreError::Failed("the database lacks a row that it should have".into());
+        self.query_optional(sql, values, map)?.ok_or_else(lacking)
+    }
+
+    pub(super) fn query_all<T>(
+        &self,
+        sql: &str,
+        values: impl Params,
+        mut map: impl FnMut(&Row) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let mut all = Vec::new();
+        self.for_each(sql, values, |row| map(row).map(|item| all.push(item)))?;
+        Ok(all)
+    }
+
+    pub(super) fn for_each(
+        &self,
+        sql: &str,
+        values: impl Params,
+        mut take: impl FnMut(&Row) -> Result<()>,
+    ) -> Result<()> {
+        self.query_each(sql, [values], |_, row| take(row))
+    }
+
+    /// Gives `take` the rows of a `SELECT` for as long as it returns true. Only a few rows are held at a
+    /// time, and none is fetched far past the last that is taken.
+    pub(super) fn stream(
+        &self,
+        sql: &str,
+        values: impl Params,
+        mut take: impl FnMut(&Row) -> Result<bool>,
+    ) -> Result<()> {
+        match self {
+            Self::Sqlite(_) => self.query_while(sql, [values], &mut |_, row| take(row)),
+            Self::Postgres(session) => session.stream(sql, values.values().collect(), &mut |row| take(row)),
+        }
+    }
+
+    pub(super) fn exists(&self, sql: &str, values: impl Params) -> Result<bool> {
+        Ok(self.query_optional(sql, values, |_| Ok(()))?.is_some())
+    }
+
+    pub(super) fn has_table(&self, name: &str) -> Result<bool> {
+        let sql = match self {
+            Self::Sqlite(_) => "SELECT 1 FROM sqlite_schema WHERE name = ?",
+            Self::Postgres(_) => {
+                "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?"
+            }
+        };
+        self.exists(sql, [name])
     }
 
     /// Runs a statement for each set of values in order, all in one round trip. Gives the number of
@@ -102,11 +160,17 @@ impl Connection {
         sql: &str,
         each: impl IntoIterator<Item: Params>,
     ) -> Result<Vec<usize>> {
-        if let Self::Postgres(session) = self {
-            return Ok(pipeline(session, sql, each)?.iter().map(|reply| reply.changed).collect());
+        match self {
+            Self::Sqlite(db) => {
+                let mut statement = db.prepare_cached(sql)?;
+                each.into_iter()
+                    .map(|values| Ok(sqlite::bind(&mut statement, &values)?.raw_execute()?))
+                    .collect()
+            }
+            Self::Postgres(session) => {
+                Ok(pipeline(session, sql, each)?.iter().map(|reply| reply.changed).collect())
+            }
         }
-        let mut statement = self.prepare_cached(sql)?;
-        each.into_iter().map(|values| statement.execute(values)).collect()
     }
 
     /// Runs a query for each set of values in order, all in one round trip. `take` gets each row
@@ -117,16 +181,28 @@ impl Connection {
         each: impl IntoIterator<Item: Params>,
         mut take: impl FnMut(usize, &Row) -> Result<()>,
     ) -> Result<()> {
-        if let Self::Postgres(session) = self {
-            let mut replies = pipeline(session, sql, each)?.into_iter().enumerate();
-            return replies
-                .try_for_each(|(position, reply)| reply.rows.iter().try_for_each(|row| take(position, row)));
-        }
-        let mut statement = self.prepare_cached(sql)?;
-        for (position, values) in each.into_iter().enumerate() {
-            let mut rows = statement.query(values)?;
-            while let Some(row) = rows.next()? {
-                take(position, row)?;
+        self.query_while(sql, each, &mut |position, row| take(position, row).map(|()| true))
+    }
+
+    fn query_while(
+        &self,
+        sql: &str,
+        each: impl IntoIterator<Item: Params>,
+        take: &mut dyn FnMut(usize, &Row) -> Result<bool>,
+    ) -> Result<()> {
+        match self {
+            Self::Sqlite(db) => {
+                let mut statement = db.prepare_cached(sql)?;
+                for (position, values) in each.into_iter().enumerate() {
+                    let mut rows = sqlite::bind(&mut statement, &values)?.raw_query();
+                    while rows.next()?.map_or(Ok(false), |row| take(position, row))? {}
+                }
+            }
+            Self::Postgres(session) => {
+                for (position, reply) in pipeline(session, sql, each)?.iter().enumerate() {
+                    let mut rows = reply.rows.iter();
+                    while rows.next().map_or(Ok(false), |row| take(position, row))? {}
+                }
             }
         }
         Ok(())
@@ -140,92 +216,4 @@ fn pipeline(
 ) -> Result<Vec<postgres::Reply>> {
     let each: Vec<_> = each.into_iter().collect();
     session.run(sql, &each.iter().map(|values| values.values().collect()).collect::<Vec<_>>())
-}
-
-impl Statement<'_> {
-    /// Gives the number of rows that changed.
-    pub(super) fn execute(&mut self, values: impl Params) -> Result<usize> {
-        match self {
-            Self::Sqlite(statement) => Ok(sqlite::bind(statement, &values)?.raw_execute()?),
-            Self::Postgres(session, sql) => Ok(pipeline(session, sql, [values])?[0].changed),
-        }
-    }
-
-    pub(super) fn query(&mut self, values: impl Params) -> Result<Rows<'_>> {
-        Ok(Rows(match self {
-            Self::Sqlite(statement) => Source::Sqlite(sqlite::bind(statement, &values)?.raw_query()),
-            Self::Postgres(session, sql) => Source::Postgres {
-                fetched: pipeline(session, sql, [values])?.remove(0).rows,
-                taken: 0,
-                rest: None,
-            },
-        }))
-    }
-
-    /// Like [`Self::query`] for a `SELECT`, but holds only a few rows at a time, and fetches none far
-    /// past the last that is asked for.
-    pub(super) fn stream(&mut self, values: impl Params) -> Result<Rows<'_>> {
-        let Self::Postgres(session, sql) = self else { return self.query(values) };
-        let (cursor, fetched) = Cursor::open(session, sql, values.values().collect())?;
-        Ok(Rows(Source::Postgres { fetched, taken: 0, rest: Some(cursor) }))
-    }
-
-    pub(super) fn query_map<T, F: FnMut(&Row) -> Result<T>>(
-        &mut self,
-        values: impl Params,
-        map: F,
-    ) -> Result<Mapped<'_, F>> {
-        Ok(Mapped { rows: self.query(values)?, map })
-    }
-
-    /// The first row, if there is one.
-    pub(super) fn query_optional<T>(
-        &mut self,
-        values: impl Params,
-        map: impl FnOnce(&Row) -> Result<T>,
-    ) -> Result<Option<T>> {
-        self.query(values)?.next()?.map(map).transpose()
-    }
-
-    /// The first row, which must exist.
-    pub(super) fn query_row<T>(
-        &mut self,
-        values: impl Params,
-        map: impl FnOnce(&Row) -> Result<T>,
-    ) -> Result<T> {
-        self.query_optional(values, map)?
-            .ok_or_else(|| StoreError::Failed("the database lacks a row that it should have".into()))
-    }
-
-    pub(super) fn exists(&mut self, values: impl Params) -> Result<bool> {
-        Ok(self.query(values)?.next()?.is_some())
-    }
-}
-
-impl Rows<'_> {
-    pub(super) fn next(&mut self) -> Result<Option<&Row<'_>>> {
-        match &mut self.0 {
-            Source::Sqlite(rows) => Ok(rows.next()?.map(|row| row as &Row)),
-            Source::Postgres { fetched, taken, rest } => {
-                if let Some(cursor) = rest.as_mut().filter(|_| *taken >= fetched.len()) {
-                    (*fetched, *taken) = (cursor.fetch()?, 0);
-                }
-                *taken += 1;
-                Ok(fetched.get(*taken - 1).map(|row| row as &Row))
-            }
-        }
-    }
-}
-
-pub(super) struct Mapped<'s, F> {
-    rows: Rows<'s>,
-    map: F,
-}
-
-impl<T, F: FnMut(&Row) -> Result<T>> Iterator for Mapped<'_, F> {
-    type Item = Result<T>;
-
-    fn next(&mut self) -> Option<Result<T>> {
-        self.rows.next().transpose().map(|row| (self.map)(row?))
-    }
 }

@@ -4,8 +4,7 @@ use rusqlite::ffi::SQLITE_IOERR_SHMSIZE;
 use rusqlite::types::ValueRef;
 
 use super::value::{Columns, Params, Value, unexpected};
-use crate::model::error::StoreError;
-use crate::store::Result;
+use crate::model::{Result, StoreError};
 
 pub(super) fn bind<'s, 'c>(
     statement: &'s mut rusqlite::Statement<'c>,

@@ -1,12 +1,11 @@
 //! Snapshots for reads, and transactions for writes with a savepoint for each job.
 
 use super::Connection;
-use crate::model::error::StoreError;
-use crate::store::Result;
+use crate::model::{Result, StoreError};
 
 impl Connection {
     /// Runs `job` on one snapshot of the committed data.
-    pub(in crate::store) fn in_snapshot<T>(&self, job: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+    pub(crate) fn in_snapshot<T>(&self, job: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         match self {
             Self::Sqlite(_) => self.command("BEGIN")?,
             Self::Postgres(session) => session.begin_read()?,
@@ -17,23 +16,31 @@ impl Connection {
     }
 
     /// Runs `job` in a write transaction of its own.
-    pub(in crate::store) fn in_write<T>(&self, job: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+    pub(crate) fn in_write<T>(&self, job: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         self.begin_write()?;
         let result = job(self).and_then(|value| self.commit().map(|()| value));
         self.roll_back();
         result
     }
 
+    /// Like [`Self::in_write`], with no time limit. On PostgreSQL it shuts out other migrations, but no other writes.
+    pub(crate) fn in_migration(&self, job: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        let Self::Postgres(session) = self else { return self.in_write(job) };
+        let result = session.as_migration(|| job(self).and_then(|()| self.commit()));
+        self.roll_back();
+        result
+    }
+
     /// From now on a write begins only if `query`, which gives one text, still gives `answer`. Nobody
     /// else can change an embedded store.
-    pub(in crate::store) fn guard_writes(&self, query: &str, answer: String) {
+    pub(crate) fn guard_writes(&self, query: &str, answer: String) {
         if let Self::Postgres(session) = self {
             session.guard_writes(query, answer);
         }
     }
 
     /// Waits until no other connection is writing.
-    pub(in crate::store) fn begin_write(&self) -> Result<()> {
+    pub(crate) fn begin_write(&self) -> Result<()> {
         match self {
             Self::Sqlite(_) => self.command("BEGIN IMMEDIATE"),
             Self::Postgres(session) => session.begin_write(),
@@ -41,11 +48,7 @@ impl Connection {
     }
 
     /// Undoes the changes of `job` alone if it fails. Some failures end the whole transaction.
-    pub(in crate::store) fn in_savepoint<T>(
-        &self,
-        is_first: bool,
-        job: impl FnOnce(&Self) -> Result<T>,
-    ) -> Result<T> {
+    pub(crate) fn in_savepoint<T>(&self, is_first: bool, job: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         if !self.is_in_transaction() {
             return Err(StoreError::Failed("the database could not begin a transaction".into()));
         }
@@ -80,7 +83,7 @@ impl Connection {
         result
     }
 
-    pub(in crate::store) fn commit(&self) -> Result<()> {
+    pub(crate) fn commit(&self) -> Result<()> {
         match self {
             Self::Sqlite(_) => self.command("COMMIT"),
             Self::Postgres(session) => session.commit(),
@@ -88,7 +91,7 @@ impl Connection {
     }
 
     /// Ends the transaction, if one is open.
-    pub(in crate::store) fn roll_back(&self) {
+    pub(crate) fn roll_back(&self) {
         match self {
             Self::Sqlite(db) if db.is_autocommit() => {}
             Self::Sqlite(_) => drop(self.command("ROLLBACK")),
@@ -96,7 +99,7 @@ impl Connection {
         }
     }
 
-    pub(in crate::store) fn is_in_transaction(&self) -> bool {
+    pub(crate) fn is_in_transaction(&self) -> bool {
         match self {
             Self::Sqlite(db) => !db.is_autocommit(),
             Self::Postgres(session) => session.is_in_transaction(),

@@ -2,11 +2,10 @@
 
 use std::borrow::Cow;
 
-use crate::model::error::StoreError;
-use crate::store::Result;
+use crate::model::{Result, StoreError};
 
 #[derive(Clone, Debug, PartialEq)]
-pub(in crate::store) enum Value<'a> {
+pub(crate) enum Value<'a> {
     Null,
     Integer(i64),
     Real(f64),
@@ -16,12 +15,12 @@ pub(in crate::store) enum Value<'a> {
     Texts(&'a [String]),
 }
 
-pub(in crate::store) trait ToSql {
+pub(crate) trait ToSql {
     fn to_sql(&self) -> Value<'_>;
 }
 
 /// Many integers or texts in one parameter, for `IN (SELECT value FROM json_each(?))`.
-pub(in crate::store) struct List<T>(pub(in crate::store) Vec<T>);
+pub(crate) struct List<T>(pub(crate) Vec<T>);
 
 macro_rules! to_sql {
     ($($type:ty => |$it:ident| $value:expr,)*) => {$(
@@ -68,18 +67,10 @@ impl<T: ToSql> ToSql for Option<T> {
     }
 }
 
-/// A statement's parameters: a tuple, an array, a slice or [`params`].
-pub(in crate::store) trait Params {
+/// A statement's parameters: a tuple, an array or a slice.
+pub(crate) trait Params {
     fn values(&self) -> impl ExactSizeIterator<Item = Value<'_>>;
 }
-
-/// Borrows parameters of any types.
-macro_rules! params {
-    ($($value:expr),+ $(,)?) => {
-        &[$(&$value as &dyn $crate::store::sql::ToSql),+] as &[&dyn $crate::store::sql::ToSql]
-    };
-}
-pub(in crate::store) use params;
 
 impl<T: ToSql> Params for &[T] {
     fn values(&self) -> impl ExactSizeIterator<Item = Value<'_>> {
@@ -94,19 +85,19 @@ impl Params for [i64; 0] {
 }
 
 /// One row of a result. Its columns count from 0.
-pub(in crate::store) type Row<'a> = dyn Columns + 'a;
+pub(crate) type Row<'a> = dyn Columns + 'a;
 
-pub(in crate::store) trait Columns {
+pub(crate) trait Columns {
     fn value(&self, column: usize) -> Result<Value<'_>>;
 }
 
 impl Row<'_> {
-    pub(in crate::store) fn get<T: FromSql>(&self, column: usize) -> Result<T> {
+    pub(crate) fn get<T: FromSql>(&self, column: usize) -> Result<T> {
         T::from_sql(self.value(column)?).ok_or_else(|| unexpected::<T>(column))
     }
 
     /// A blob, without a copy.
-    pub(in crate::store) fn blob(&self, column: usize) -> Result<&[u8]> {
+    pub(crate) fn blob(&self, column: usize) -> Result<&[u8]> {
         match self.value(column)? {
             Value::Blob(bytes) => Ok(bytes),
             _ => Err(unexpected::<[u8]>(column)),
@@ -118,7 +109,7 @@ pub(super) fn unexpected<T: ?Sized>(column: usize) -> StoreError {
     StoreError::Failed(format!("the database gave no {} in column {column}", std::any::type_name::<T>()))
 }
 
-pub(in crate::store) trait FromSql: Sized {
+pub(crate) trait FromSql: Sized {
     fn from_sql(value: Value) -> Option<Self>;
 }
 

@@ -1,31 +1,19 @@
 //! `sidelight forecast`: what comes next, for a selection or for the user's own series.
 
-mod input;
+pub(crate) mod input;
 
-use std::{
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use sidelight_proto::{
-    time,
-    v1::{Backtest, ForecastRequest, ForecastResponse, Selector},
-};
+use sidelight_proto::time;
+use sidelight_proto::v1::{Backtest, ForecastRequest, ForecastResponse, Selector};
 
 use super::history::{self, Resource};
-use crate::{
-    args::{period, seconds},
-    client::ServerArgs,
-    error::{Error, Result},
-    select::SelectorArgs,
-    terminal::{
-        self, BOLD, DIM, DOUBTFUL,
-        chart::{self, Sample, Unit},
-        paint,
-        table::{Cell, Table},
-        text, units,
-    },
-};
+use crate::error::{Error, Result};
+use crate::parsers::{parse_nonzero_duration, seconds};
+use crate::terminal::chart::{self, Sample, Unit};
+use crate::terminal::table::{Cell, Table};
+use crate::terminal::{self, BOLD, DIM, WARNING, paint, paint_lines, text, units};
 
 /// The table shows this many points at most, evenly spread. JSON has them all.
 const MAX_ROWS: usize = 6;
@@ -43,7 +31,7 @@ pub(crate) struct Args {
     #[arg(long, default_value = "cpu")]
     resource: Resource,
     /// How far ahead [default: 1h]
-    #[arg(long, value_name = "DURATION", value_parser = period)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration)]
     horizon: Option<Duration>,
     /// Forecast your own series: numbers, a JSON array or a table, from a file or - for standard input
     #[arg(long, value_name = "FILE")]
@@ -52,40 +40,35 @@ pub(crate) struct Args {
     #[arg(long, requires = "values")]
     column: Option<String>,
     /// The time between values [default: from the table's times, or one that suits the history]
-    #[arg(long, value_name = "DURATION", value_parser = period)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration)]
     step: Option<Duration>,
-    /// Print the answer as JSON
-    #[arg(long)]
-    json: bool,
     #[command(flatten)]
-    server: ServerArgs,
-    #[command(flatten)]
-    selector: SelectorArgs,
+    query: super::query::QueryArgs,
 }
 
 pub(crate) async fn run(args: Args) -> Result {
-    let client = args.server.client()?;
+    let client = args.query.server.client()?;
     let mut request = ForecastRequest {
         step_seconds: seconds(args.step),
         horizon_seconds: seconds(args.horizon),
         ..Default::default()
     };
     let (title, unit) = if let Some(path) = &args.values {
-        let series = own_series(&args, path)?;
+        let series = read_series(&args, path)?;
         (request.values, request.step_seconds) = (series.values, series.step_seconds);
         (text::name_or(&series.name, "Your series").to_owned(), Unit::Number)
     } else {
-        request.selector = Some(args.selector.resolve(&client).await?);
+        request.selector = Some(args.query.selector.resolve(&client).await?);
         request.resource = if args.resource == Resource::Cpu { "cpu" } else { "memory" }.to_owned();
         (args.resource.title().to_owned(), args.resource.unit())
     };
-    let answer = client.ask(client.planning().forecast(request)).await?;
-    if args.json { terminal::print_json(&answer) } else { terminal::print(&render(&answer, &title, unit)) }
+    let answer = client.call(client.planning().forecast(request)).await?;
+    args.query.print(&answer, || render(&answer, &title, unit))
 }
 
 /// The user's series, with its step settled.
-fn own_series(args: &Args, path: &Path) -> Result<input::Series> {
-    if args.selector.typed() != Selector::default() {
+fn read_series(args: &Args, path: &Path) -> Result<input::Series> {
+    if args.query.selector.unresolved() != Selector::default() {
         return Err(Error::bad_request(
             "--values is forecast by itself; leave out the flags that select tasks",
         ));
@@ -107,10 +90,8 @@ fn own_series(args: &Args, path: &Path) -> Result<input::Series> {
 
 fn render(answer: &ForecastResponse, title: &str, unit: Unit) -> String {
     let width = history::chart_width();
-    let style = if answer.history_too_short { DOUBTFUL } else { DIM };
-    let prose = |words: &str| -> String {
-        text::wrap(words, width).iter().map(|line| paint(style, line) + "\n").collect()
-    };
+    let style = if answer.history_too_short { WARNING } else { DIM };
+    let prose = |note: &str| paint_lines(style, text::wrap(note, width).lines());
     if answer.points.is_empty() {
         return format!("There is no history to forecast from.\n{}", prose(&answer.note));
     }
@@ -120,9 +101,9 @@ fn render(answer: &ForecastResponse, title: &str, unit: Unit) -> String {
         units::duration(horizon),
         units::duration(answer.history_seconds)
     );
-    let heading = format!("{}  {}", paint(BOLD, text::harmless(title)), paint(DIM, basis));
+    let heading = format!("{}  {}", paint(BOLD, text::escape(title)), paint(DIM, basis));
     let backtest =
-        answer.backtest.map(|backtest| prose(&backtest_words(&backtest, unit))).unwrap_or_default();
+        answer.backtest.map(|backtest| prose(&describe_backtest(&backtest, unit))).unwrap_or_default();
     let table = table(answer, unit).render(None);
     format!("{heading}\n{}\n{table}\n{}{backtest}", draw(answer, unit, width), prose(&answer.note))
 }
@@ -153,25 +134,25 @@ fn table(answer: &ForecastResponse, unit: Unit) -> Table {
     let (points, rows) = (answer.points.len(), answer.points.len().min(MAX_ROWS));
     for steps in (1..=rows).map(|row| row * points / rows) {
         let point = &answer.points[steps - 1];
-        let ahead = Cell::figure(units::duration(steps as f64 * answer.step_seconds));
-        let time = point.time.map(|time| units::moment(Some(time))).unwrap_or_default();
-        let figures = [point.value, point.lower, point.upper].map(|value| Cell::figure(unit.show(value)));
+        let ahead = Cell::number(units::duration(steps as f64 * answer.step_seconds));
+        let time = point.time.map(|time| units::timestamp(Some(time))).unwrap_or_default();
+        let figures = [point.value, point.lower, point.upper].map(|value| Cell::number(unit.format(value)));
         table.row([ahead, time.into()].into_iter().chain(figures));
     }
     table
 }
 
-fn backtest_words(backtest: &Backtest, unit: Unit) -> String {
-    let error = unit.show(backtest.mean_absolute_error);
-    let mut words = format!(
+fn describe_backtest(backtest: &Backtest, unit: Unit) -> String {
+    let error = unit.format(backtest.mean_absolute_error);
+    let mut text = format!(
         "Tried from {} in its past, it was off by {error} on average",
         text::count(backtest.origins, "moment")
     );
     if let Some(relative) = backtest.relative_error {
-        words += &format!(", {relative:.2} times the error of repeating the last value");
+        text += &format!(", {relative:.2} times the error of repeating the last value");
     }
     if let Some(within) = backtest.percent_within_band {
-        words += &format!(", and the band held {within:.0}% of outcomes");
+        text += &format!(", and the band held {within:.0}% of outcomes");
     }
-    words + "."
+    text + "."
 }

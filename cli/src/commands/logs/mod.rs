@@ -1,5 +1,6 @@
 //! `sidelight logs`: one run's output byte for byte, or that of many tasks line by line.
 
+mod gap;
 mod grep;
 mod many;
 mod one;
@@ -8,23 +9,22 @@ mod retry;
 use std::time::Duration;
 
 use regex::bytes::Regex;
-use sidelight_proto::{
-    time::{Timestamp, parse_duration},
-    v1::{Gap, GapReason, ReadOutputRequest, Selector, SubscribeOutputRequest, read_output_request::From},
-};
+use sidelight_proto::time::{Timestamp, parse_duration};
+use sidelight_proto::v1::read_output_request::From;
+use sidelight_proto::v1::{ReadOutputRequest, Selector, SubscribeOutputRequest};
 
+pub(crate) use self::gap::describe_gap;
+pub(crate) use self::one::advance;
 use self::retry::Retry;
-pub(crate) use self::{one::advance, retry::next};
-use crate::{
-    args::{moment, seconds},
-    client::ServerArgs,
-    error::{Error, Exit, Result},
-    select::{self, SelectorArgs},
-    terminal::{self, text::count},
-};
+pub(crate) use self::retry::next;
+use crate::client::ServerArgs;
+use crate::error::{Error, Result};
+use crate::parsers::{parse_timestamp, seconds};
+use crate::select::{self, SelectorArgs};
+use crate::terminal;
 
-const ONE: &str = "One task";
-const MANY: &str = "Many tasks (-f without a task, executor or run)";
+const ONE_TASK_HEADING: &str = "One task";
+const MANY_TASKS_HEADING: &str = "Many tasks (-f without a task, executor or run)";
 
 /// Print a task's output, or follow that of many tasks
 #[derive(clap::Args)]
@@ -63,35 +63,35 @@ pub(crate) struct Args {
     server: ServerArgs,
 
     /// Start this many lines before the end
-    #[arg(long, short = 'n', value_name = "LINES", group = "start", help_heading = ONE)]
+    #[arg(long, short = 'n', value_name = "LINES", group = "start", help_heading = ONE_TASK_HEADING)]
     tail: Option<u32>,
     /// Start this many bytes before the end
-    #[arg(long, short = 'c', value_name = "BYTES", group = "start", help_heading = ONE)]
+    #[arg(long, short = 'c', value_name = "BYTES", group = "start", help_heading = ONE_TASK_HEADING)]
     tail_bytes: Option<u64>,
     /// Start at this offset
-    #[arg(long, value_name = "BYTES", group = "start", help_heading = ONE)]
+    #[arg(long, value_name = "BYTES", group = "start", help_heading = ONE_TASK_HEADING)]
     offset: Option<u64>,
     /// Read the attempt that was the newest at this time: 10m, RFC 3339 or epoch seconds
-    #[arg(long, value_name = "TIME", value_parser = moment, help_heading = ONE)]
+    #[arg(long, value_name = "TIME", value_parser = parse_timestamp, help_heading = ONE_TASK_HEADING)]
     at: Option<Timestamp>,
     /// Read the first attempt that started after this time; `now` waits for the next
-    #[arg(long, value_name = "TIME", value_parser = moment, conflicts_with = "at", help_heading = ONE)]
+    #[arg(long, value_name = "TIME", value_parser = parse_timestamp, conflicts_with = "at", help_heading = ONE_TASK_HEADING)]
     started_after: Option<Timestamp>,
     /// The state in the task's status, so that a task that never launched is answered at once
-    #[arg(long, value_name = "TASK_STATE", help_heading = ONE)]
+    #[arg(long, value_name = "TASK_STATE", help_heading = ONE_TASK_HEADING)]
     state: Option<String>,
     /// How long -f waits for the task to appear [default: 1m]
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = ONE)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = ONE_TASK_HEADING)]
     wait: Option<Duration>,
 
     /// Follow every task that a prefix fits, and every attempt
-    #[arg(long, requires = "follow", help_heading = MANY)]
+    #[arg(long, requires = "follow", help_heading = MANY_TASKS_HEADING)]
     all: bool,
     /// Start with what was printed since this time [default: now]
-    #[arg(long, value_name = "TIME", value_parser = moment, help_heading = MANY)]
+    #[arg(long, value_name = "TIME", value_parser = parse_timestamp, help_heading = MANY_TASKS_HEADING)]
     since: Option<Timestamp>,
     /// Resume after the JSON line that had this cursor
-    #[arg(long, conflicts_with = "since", help_heading = MANY)]
+    #[arg(long, conflicts_with = "since", help_heading = MANY_TASKS_HEADING)]
     cursor: Option<String>,
 
     #[command(flatten)]
@@ -110,23 +110,23 @@ impl Args {
 
     /// Whether it is many tasks that are wanted. Flags for the other case are refused.
     fn wants_many(&self) -> Result<bool> {
-        let typed = self.selector.typed();
-        let names_one = [&typed.task, &typed.executor, &typed.run].iter().any(|ids| ids.len() == 1);
+        let selector = self.selector.unresolved();
+        let names_one = [&selector.task, &selector.executor, &selector.run].iter().any(|ids| ids.len() == 1);
         let many = self.follow && (self.all || !names_one);
-        let of_one = self.start().is_some()
+        let has_flags_for_one = self.start().is_some()
             || self.at.or(self.started_after).is_some()
             || self.state.is_some()
             || self.wait.is_some();
-        let mistake = if many && of_one {
+        let problem = if many && has_flags_for_one {
             "--tail, --offset, --at and the like are for one task; name one, or go back in time with --since"
         } else if !many && (self.since.is_some() || self.cursor.is_some()) {
             "--since and --cursor are for many tasks; add -f --all, or start one task's output with --tail or --offset"
-        } else if !many && typed == Selector::default() {
+        } else if !many && selector == Selector::default() {
             "name a task, as in `sidelight logs TASK`, or follow them all with -f; `sidelight runs` lists them"
         } else {
             return Ok(many);
         };
-        Err(Error::bad_request(mistake))
+        Err(Error::bad_request(problem))
     }
 }
 
@@ -139,7 +139,7 @@ pub(crate) async fn run(mut args: Args) -> Result {
     let selector = args.selector.resolve(&client).await?;
     let retry = Retry::new(&client, args.retry_for);
     if args.follow {
-        terminal::exit_with_reader();
+        terminal::exit_on_closed_pipe();
     }
     if many {
         let request = SubscribeOutputRequest {
@@ -166,34 +166,4 @@ pub(crate) async fn run(mut args: Args) -> Result {
         wait_seconds: seconds(args.wait),
     };
     one::read(&client, request, retry, args.grep, args.json).await
-}
-
-/// What is missing, and why.
-pub(crate) fn gap_words(gap: &Gap) -> String {
-    let why = match gap.reason() {
-        GapReason::Rotated => "log rotation removed them before they were read",
-        GapReason::Truncated => "the file was cut short before they were read",
-        GapReason::Deleted => "the file was deleted before they were read",
-        GapReason::Expired => "they have passed retention",
-        GapReason::Evicted => "they gave way when the archive ran out of space",
-        GapReason::Capped => "the run passed its cap on archived output",
-        GapReason::NotArchived => "they were not archived, and the sandbox cannot be read",
-        GapReason::Damaged => "the block that held them is damaged",
-        GapReason::Unreadable => "the sidecar could not read the file, or refused to",
-        GapReason::ContainerLogger => {
-            "the agent's --container_logger put nothing in the sandbox; `sidelight doctor` names it"
-        }
-        GapReason::Unspecified => "the reason is not known",
-    };
-    let amount =
-        gap.length.map_or_else(|| "an unknown number of bytes".to_owned(), |length| count(length, "byte"));
-    format!("{amount} missing at offset {}: {why}", gap.offset)
-}
-
-/// Succeeds only if no gap was met.
-fn verdict(gaps: u64) -> Result {
-    match gaps {
-        0 => Ok(()),
-        _ => Err(Error::new(Exit::Gap, format!("the output is incomplete: it has {}", count(gaps, "gap")))),
-    }
 }

@@ -1,32 +1,26 @@
 //! Reads one file of one run, and resumes at its offset when the stream breaks.
 
-use std::{
-    io::{self, IsTerminal},
-    time::Duration,
-};
+use std::io::{self, IsTerminal};
+use std::time::Duration;
 
 use regex::bytes::Regex;
+use sidelight_proto::v1::read_output_request::From;
+use sidelight_proto::v1::read_output_response::Event;
 use sidelight_proto::v1::{
     Data, End, EndReason, ReadOutputRequest, ReadOutputResponse, Selector, Source, Start,
-    read_output_request::From, read_output_response::Event,
 };
-use tonic::Status;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{
-    gap_words,
-    grep::Grep,
-    retry::{self, Retry},
-    verdict,
-};
-use crate::{
-    client::Client,
-    commands::words,
-    error::{Error, Exit, Result},
-    terminal::{self, units},
-};
+use super::gap::{describe_gap, fail_on_gaps};
+use super::grep::Grep;
+use super::retry::{self, Retry};
+use crate::client::Client;
+use crate::commands::describe;
+use crate::error::{Error, Exit, Result};
+use crate::terminal::{self, units};
 
 /// After this long without a run, the user is told what is being waited for.
-const QUIET_WAIT: Duration = Duration::from_secs(2);
+const WAITING_NOTE_DELAY: Duration = Duration::from_secs(2);
 
 pub(super) async fn read(
     client: &Client,
@@ -35,22 +29,12 @@ pub(super) async fn read(
     grep: Option<Regex>,
     json: bool,
 ) -> Result {
+    let grep = grep.map(Grep::new);
     let mut reader =
-        Reader { request, retry, grep: grep.map(Grep::new), json, started: false, gaps: 0, mid_line: false };
+        Reader { request, retry, grep, json, started: false, gaps: 0, mid_line: false, waiting_note: None };
     loop {
-        let broken = match reader.stream(client).await? {
-            Ok(end) => return reader.finish(end),
-            Err(status) => status,
-        };
-        if let Err(mut error) = reader.retry.after(&broken).await {
-            reader.end_line()?;
-            if let (true, Some(From::Offset(offset)), Some(selector)) =
-                (reader.started, reader.request.from, &reader.request.selector)
-            {
-                error.message +=
-                    &format!("\nTo go on from here, add --run {} --offset {offset}", selector.run.concat());
-            }
-            return Err(error);
+        if let Some(end) = reader.stream(client).await? {
+            return reader.finish(end);
         }
     }
 }
@@ -74,7 +58,7 @@ pub(crate) fn advance(request: &mut ReadOutputRequest, event: &Event) {
 }
 
 struct Reader {
-    /// Always asks for what has not been written yet.
+    /// It always asks for what has not been written yet.
     request: ReadOutputRequest,
     retry: Retry,
     grep: Option<Grep>,
@@ -83,24 +67,20 @@ struct Reader {
     gaps: u64,
     /// The last byte written was not a newline.
     mid_line: bool,
+    waiting_note: Option<AbortOnDropHandle<()>>,
 }
 
 impl Reader {
-    /// Follows one call to its `End`. The inner error is the call's, and the outer one is ours.
-    async fn stream(&mut self, client: &Client) -> Result<std::result::Result<End, Status>> {
-        let mut waiting = (self.request.follow && !self.started).then(WaitingNote::start);
-        let mut stream = match client.output().read_output(self.request.clone()).await {
-            Ok(response) => response.into_inner(),
-            Err(status) => return Ok(Err(status)),
-        };
-        self.retry.heard(false);
-        loop {
-            let event = match retry::next(&mut stream).await {
-                Ok(response) => response.event,
-                Err(status) => return Ok(Err(status)),
-            };
-            drop(waiting.take());
-            self.retry.heard(!matches!(event, Some(Event::Start(_))));
+    /// Follows one call to its `End`. `None` means that it broke, and is to be retried.
+    async fn stream(&mut self, client: &Client) -> Result<Option<End>> {
+        self.waiting_note = (self.request.follow && !self.started).then(note_waiting);
+        let opened = client.output().read_output(self.request.clone()).await;
+        let Some(mut stream) = self.check(opened).await? else { return Ok(None) };
+        self.retry.on_message(false);
+        while let Some(ReadOutputResponse { event }) = self.check(retry::next(stream.get_mut()).await).await?
+        {
+            self.waiting_note = None;
+            self.retry.on_message(!matches!(event, Some(Event::Start(_))));
             event.iter().for_each(|event| advance(&mut self.request, event));
             match event {
                 Some(Event::Start(start)) if !self.started => self.start(start)?,
@@ -108,13 +88,29 @@ impl Reader {
                 Some(Event::Gap(gap)) => {
                     self.end_line()?;
                     self.gaps += 1;
-                    terminal::warn(gap_words(&gap));
+                    terminal::warn(describe_gap(&gap));
                     self.emit(Event::Gap(gap))?;
                 }
-                Some(Event::End(end)) => return Ok(Ok(end)),
+                Some(Event::End(end)) => return Ok(Some(end)),
                 Some(Event::Start(_)) | None => {}
             }
         }
+        Ok(None)
+    }
+
+    /// Like [`Retry::check`], with an error that says how to resume.
+    async fn check<T>(&mut self, result: tonic::Result<T>) -> Result<Option<T>> {
+        self.waiting_note.take_if(|_| result.is_err());
+        self.retry.check(result).await.or_else(|mut error| {
+            self.end_line()?;
+            if let (true, Some(From::Offset(offset)), Some(selector)) =
+                (self.started, self.request.from, &self.request.selector)
+            {
+                error.message +=
+                    &format!("\nTo go on from here, add --run {} --offset {offset}", selector.run.concat());
+            }
+            Err(error)
+        })
     }
 
     fn start(&mut self, start: Start) -> Result {
@@ -148,7 +144,7 @@ impl Reader {
         }
     }
 
-    /// Gives out a line that was held back, and moves a terminal to a fresh line for a remark.
+    /// Gives out a line that was held back, and moves a terminal to a fresh line for a note.
     fn end_line(&mut self) -> Result {
         if let Some(line) = self.grep.as_mut().and_then(Grep::finish_line) {
             self.emit(Event::Data(line))?;
@@ -166,19 +162,21 @@ impl Reader {
         // The aggregator speaks only for the last call.
         end.complete &= self.gaps == 0;
         self.emit(Event::End(end.clone()))?;
-        let state = end.task.as_ref().map(words::task_state).filter(|state| !state.is_empty());
-        let watched = io::stdout().is_terminal();
+        let state = describe::end_state(&end);
+        let is_terminal = io::stdout().is_terminal();
         match (end.reason(), state) {
             (EndReason::NeverSeen, _) => return Err(self.never_seen()),
             (EndReason::NeverLaunched, _) => terminal::note("the task never launched, so it printed nothing"),
-            (EndReason::MoreMayFollow, _) if watched => terminal::note("more may come; -f follows it"),
-            (_, Some(state)) if ended && watched => terminal::note(format!("the task has ended: {state}")),
+            (EndReason::MoreMayFollow, _) if is_terminal => terminal::note("more may come; -f follows it"),
+            (_, Some(state)) if ended && is_terminal => {
+                terminal::note(format!("the task has ended: {state}"))
+            }
             _ => {}
         }
         if unexplained {
             return Err(Error::new(Exit::Gap, "the aggregator says that the output is incomplete"));
         }
-        verdict(self.gaps)
+        fail_on_gaps(self.gaps)
     }
 
     fn never_seen(&self) -> Error {
@@ -192,21 +190,11 @@ impl Reader {
 }
 
 /// Says that the task has not been seen, unless it is dropped soon.
-struct WaitingNote(tokio::task::JoinHandle<()>);
-
-impl WaitingNote {
-    fn start() -> Self {
-        Self(tokio::spawn(async {
-            tokio::time::sleep(QUIET_WAIT).await;
-            if io::stderr().is_terminal() {
-                terminal::note("waiting for the task to start");
-            }
-        }))
-    }
-}
-
-impl Drop for WaitingNote {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
+fn note_waiting() -> AbortOnDropHandle<()> {
+    AbortOnDropHandle::new(tokio::spawn(async {
+        tokio::time::sleep(WAITING_NOTE_DELAY).await;
+        if io::stderr().is_terminal() {
+            terminal::note("waiting for the task to start");
+        }
+    }))
 }

@@ -5,18 +5,16 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tonic::{Code, Status};
 
-use crate::{
-    client::{Client, transport_failure},
-    error::Result,
-    terminal::{self, text, units},
-};
+use crate::client::{Client, transport_failure};
+use crate::error::Result;
+use crate::terminal::{self, text, units};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+const INITIAL_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(3);
 
 pub(super) struct Retry {
     client: Client,
-    patience: Duration,
+    timeout: Duration,
     /// Until the aggregator has answered once, a failure is more likely a wrong address.
     answered: bool,
     /// When the stream was last opened.
@@ -26,51 +24,55 @@ pub(super) struct Retry {
 
 struct Outage {
     since: Instant,
-    pause: Duration,
+    backoff: Duration,
     /// It was the connection that last failed, not the task's agent.
-    of_connection: bool,
+    is_transport: bool,
 }
 
 impl Retry {
-    pub(super) fn new(client: &Client, patience: Duration) -> Self {
-        Self { client: client.clone(), patience, answered: false, opened_at: Instant::now(), outage: None }
+    pub(super) fn new(client: &Client, timeout: Duration) -> Self {
+        Self { client: client.clone(), timeout, answered: false, opened_at: Instant::now(), outage: None }
     }
 
     /// Records a message. One without `progress` proves the connection but not the agent.
-    pub(super) fn heard(&mut self, progress: bool) {
+    pub(super) fn on_message(&mut self, progress: bool) {
         self.answered = true;
-        if self.outage.take_if(|outage| progress || outage.of_connection).is_some() {
+        if self.outage.take_if(|outage| progress || outage.is_transport).is_some() {
             terminal::note("resumed with nothing lost or repeated");
         }
     }
 
-    /// Waits until it is time to try again, or fails if that would be of no use.
-    pub(super) async fn after(&mut self, status: &Status) -> Result {
-        let mut error = self.client.explain(status);
-        let of_connection = transport_failure(status).is_some();
-        let may_pass = if of_connection { self.answered } else { status.code() == Code::Unavailable };
-        if !may_pass || self.patience.is_zero() {
+    /// Passes a success on. After a failure it backs off and gives `None`, unless a retry would be of no use.
+    pub(super) async fn check<T>(&mut self, result: tonic::Result<T>) -> Result<Option<T>> {
+        let status = &match result {
+            Ok(value) => return Ok(Some(value)),
+            Err(status) => status,
+        };
+        let mut error = self.client.error_for(status);
+        let is_transport = transport_failure(status).is_some();
+        let is_retryable = if is_transport { self.answered } else { status.code() == Code::Unavailable };
+        if !is_retryable || self.timeout.is_zero() {
             return Err(error);
         }
         // A quiet stream that held this long had recovered, so this is another outage.
-        if self.opened_at.elapsed() > self.patience.max(Duration::from_secs(60)) {
+        if self.opened_at.elapsed() > self.timeout.max(Duration::from_secs(60)) {
             self.outage = None;
         }
-        let patience = units::duration(self.patience.as_secs_f64());
+        let timeout = units::duration(self.timeout.as_secs_f64());
         let outage = self.outage.get_or_insert_with(|| {
-            let cause = if of_connection { "lost the aggregator" } else { text::first_line(&error.message) };
-            terminal::warn(format!("{cause}; trying again for {patience}"));
-            Outage { since: Instant::now(), pause: FIRST_PAUSE, of_connection }
+            let cause = if is_transport { "lost the aggregator" } else { text::first_line(&error.message) };
+            terminal::warn(format!("{cause}; trying again for {timeout}"));
+            Outage { since: Instant::now(), backoff: INITIAL_BACKOFF, is_transport }
         });
-        if outage.since.elapsed() >= self.patience {
-            error.message = format!("gave up after {patience}: {}", text::first_line(&error.message));
+        if outage.since.elapsed() >= self.timeout {
+            error.message = format!("gave up after {timeout}: {}", text::first_line(&error.message));
             return Err(error);
         }
-        tokio::time::sleep(outage.pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-        outage.pause = LONGEST_PAUSE.min(outage.pause * 2);
-        outage.of_connection = of_connection;
+        tokio::time::sleep(outage.backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+        outage.backoff = MAX_BACKOFF.min(outage.backoff * 2);
+        outage.is_transport = is_transport;
         self.opened_at = Instant::now();
-        Ok(())
+        Ok(None)
     }
 }
 

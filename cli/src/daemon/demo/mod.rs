@@ -2,47 +2,39 @@
 
 mod past;
 
-use std::{
-    convert::Infallible,
-    env, fs,
-    io::Write,
-    net::SocketAddr,
-    os::unix::fs::OpenOptionsExt,
-    path::{Path, PathBuf},
-    time::{Duration, Instant},
-};
+use std::convert::Infallible;
+use std::io::Write;
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{env, fs};
 
-use sidelight_aggregator::{Aggregator, GraphiteConfig, NewToken, Right, add_token};
+use sidelight_aggregator::{Aggregator, NewToken, Right, add_token};
 use sidelight_demo::{Cluster, Workload};
-use sidelight_proto::{
-    dial::Credentials,
-    time::now_ms,
-    v1::{GetUsageRequest, GetUsageResponse},
-};
-use tokio::{
-    runtime::Builder,
-    signal::unix::{SignalKind, signal},
-    task::JoinSet,
-};
+use sidelight_proto::dial::Credentials;
+use sidelight_proto::time::now_ms;
+use sidelight_proto::v1::{GetUsageRequest, GetUsageResponse};
+use tokio::runtime::Builder;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::{LogArgs, listen_address};
-use crate::{
-    client::{Client, DEFAULT_SERVER},
-    commands::{
-        grouping::{self, Grouping},
-        usage::{self, Sort, view::View},
-    },
-    error::{Error, Result},
-    terminal::{self, ACCENT, BOLD, DIM, paint},
-};
+use super::{LogArgs, parse_listen_address};
+use crate::client::{Client, DEFAULT_SERVER};
+use crate::commands::grouping::{self, Grouping};
+use crate::commands::usage::{self, Sort, View};
+use crate::error::{Error, Result};
+use crate::terminal::{self, ACCENT, BOLD, DIM, paint};
 
-/// The first table waits this long for the tasks to get going, and at most that long to be whole.
+/// The first table waits this long for the tasks to get going.
 const WARM_UP: Duration = Duration::from_secs(3);
-const LONGEST_WARM_UP: Duration = Duration::from_secs(30);
-const POLL: Duration = Duration::from_millis(250);
+/// It then waits at most this long for every container to be measured.
+const COVERAGE_TIMEOUT: Duration = Duration::from_secs(27);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// The demo's data is thrown away, so a slow drain is not waited for.
-const LONGEST_DRAIN: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 const SUGGESTIONS: [(&str, &str); 7] = [
     ("From frameworks to tasks to their output, live", "top"),
@@ -64,26 +56,25 @@ Examples:
   sidelight demo --listen 127.0.0.1:8000")]
 pub(crate) struct Args {
     /// The aggregator's address [default: 127.0.0.1:7450, or a free port if that is taken]
-    #[arg(long, value_name = "ADDRESS", value_parser = listen_address)]
+    #[arg(long, value_name = "ADDRESS", value_parser = parse_listen_address)]
     listen: Option<SocketAddr>,
     /// Ask every caller for a token from this file, to which the demo adds one of its own
     #[arg(long, value_name = "FILE")]
     tokens: Option<PathBuf>,
+    /// Run jobs, crashes and sampling this many times as fast, for tests
+    #[arg(long, hide = true, default_value = "1")]
+    speed: NonZeroU32,
     #[command(flatten)]
     graphite: super::graphite::GraphiteArgs,
     #[command(flatten)]
     log: LogArgs,
 }
 
-pub(crate) fn run(args: Args) -> Result {
-    super::run(&args.log, Builder::new_multi_thread(), demo(args.listen, args.tokens, args.graphite.config()))
+pub(crate) fn run(args: &Args) -> Result {
+    super::run(&args.log, Builder::new_multi_thread(), demo(args))
 }
 
-async fn demo(
-    listen: Option<SocketAddr>,
-    tokens: Option<PathBuf>,
-    graphite: Option<GraphiteConfig>,
-) -> Result {
+async fn demo(args: &Args) -> Result {
     // No signal ends the process outright, as that would leave the folder behind.
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
@@ -98,17 +89,18 @@ async fn demo(
     let cluster = Cluster::start(sidelight_demo::Config::demo()).await.map_err(cannot_start)?;
 
     let mut config = sidelight_aggregator::Config::new(folder.path().join("aggregator"));
-    config.listen = listen.unwrap_or_else(|| or_free_port(config.listen));
+    config.listen = args.listen.unwrap_or_else(|| or_free_port(config.listen));
     config.masters = vec![cluster.master_url().to_owned(), cluster.standby_url().to_owned()];
     let mut credentials = Credentials::default();
-    credentials.token_file = tokens.as_ref().map(|tokens| own_token(tokens, folder.path())).transpose()?;
-    config.access.token_file = tokens;
-    config.graphite = graphite;
+    credentials.token_file =
+        args.tokens.as_ref().map(|tokens| create_token(tokens, folder.path())).transpose()?;
+    config.access.token_file = args.tokens.clone();
+    config.graphite = args.graphite.config();
     let past_until_ms = now_ms() - past::ENDS_BEFORE_MS;
     config.made_up_until_ms = Some(past_until_ms);
     let aggregator = Aggregator::start(config).await.map_err(Error::failure)?;
     let server = format!("http://{}", aggregator.address());
-    let workload = Workload::register(&cluster);
+    let workload = Workload::register(&cluster).speed(args.speed);
     past::push(&cluster, &workload, &server, &credentials, past_until_ms).await?;
 
     let stop = CancellationToken::new();
@@ -116,17 +108,19 @@ async fn demo(
     for agent in cluster.agents() {
         let mut config =
             sidelight_sidecar::Config::new(agent.url(), &server, folder.path().join(agent.hostname()));
+        config.interval /= args.speed.get();
+        config.output.quiet_period /= args.speed.get();
         config.output.sandbox_access = true;
         config.credentials = credentials.clone();
         sidecars.spawn(sidelight_sidecar::run(config, stop.clone()));
     }
 
-    let outcome = tokio::select! {
+    let result = tokio::select! {
         _ = interrupt.recv() => Ok(()),
         _ = terminate.recv() => Ok(()),
         _ = hangup.recv() => Ok(()),
         never = workload.run() => match never {},
-        Err(error) = greet(&cluster, &server, &credentials) => Err(error),
+        Err(error) = print_welcome(&cluster, &server, &credentials, WARM_UP / args.speed.get()) => Err(error),
         Some(ended) = sidecars.join_next() => Err(Error::failure(match ended {
             Ok(Err(error)) => format!("a sidecar failed: {error}"),
             _ => "a sidecar stopped by itself".to_owned(),
@@ -137,14 +131,14 @@ async fn demo(
         sidecars.join_all().await;
         aggregator.shutdown().await;
     };
-    if tokio::time::timeout(LONGEST_DRAIN, drain).await.is_err() {
+    if tokio::time::timeout(DRAIN_TIMEOUT, drain).await.is_err() {
         tracing::warn!("the daemons were slow to stop");
     }
-    outcome
+    result
 }
 
 /// Makes the token of the demo's sidecars and suggestions, and gives the file that holds it.
-fn own_token(tokens: &Path, folder: &Path) -> Result<PathBuf> {
+fn create_token(tokens: &Path, folder: &Path) -> Result<PathBuf> {
     let mut token = NewToken::default();
     token.name = format!("demo-{}", now_ms());
     token.rights = vec![Right::Push, Right::Usage, Right::Output, Right::Files];
@@ -160,7 +154,12 @@ fn or_free_port(address: SocketAddr) -> SocketAddr {
 }
 
 /// Says what is running and what to try, and then waits for ever.
-async fn greet(cluster: &Cluster, server: &str, credentials: &Credentials) -> Result<Infallible> {
+async fn print_welcome(
+    cluster: &Cluster,
+    server: &str,
+    credentials: &Credentials,
+    warm_up: Duration,
+) -> Result<Infallible> {
     terminal::print(&format!(
         "{} is running at {} (open it in a browser)\n\
          Its Mesos is a stand-in, with {} agents and a master at {}.\n\
@@ -172,46 +171,46 @@ async fn greet(cluster: &Cluster, server: &str, credentials: &Credentials) -> Re
         cluster.master_url(),
         past::DAYS,
     ))?;
+    tokio::time::sleep(warm_up).await;
     let groupings = [Grouping::Framework, Grouping::App];
     let answer = first_usage(&Client::new(server, credentials)?, &groupings, cluster.agents().len()).await?;
-    let mut words = View { groupings: &groupings, wide: false, sort: Sort::Cpu, period: None }
+    let mut text = View { groupings: &groupings, wide: false, sort: Sort::Cpu, period: None }
         .render(&answer, terminal::width());
 
-    words += &format!("\n{}\n", paint(BOLD, "Try these in another terminal:"));
+    text += &format!("\n{}\n", paint(BOLD, "Try these in another terminal:"));
     let program = program();
     let is_default = server == DEFAULT_SERVER && env::var_os("SIDELIGHT_SERVER").is_none();
     let mut flag = if is_default {
         String::new()
     } else {
-        format!(" -s {}", quoted(server.trim_start_matches("http://")))
+        format!(" -s {}", shell_quote(server.trim_start_matches("http://")))
     };
     if let Some(path) = &credentials.token_file {
-        flag += &format!(" --token-file {}", quoted(&path.to_string_lossy()));
+        flag += &format!(" --token-file {}", shell_quote(&path.to_string_lossy()));
     }
     for (purpose, command) in SUGGESTIONS {
-        words += &format!(
+        text += &format!(
             "  {}\n  {program} {}{flag}\n",
             paint(DIM, format!("# {purpose}")),
             paint(ACCENT, command)
         );
     }
-    terminal::print(&format!("{words}\nCtrl-C stops the demo and removes all that it made.\n"))?;
+    terminal::print(&format!("{text}\nCtrl-C stops the demo and removes all that it made.\n"))?;
     std::future::pending().await
 }
 
 async fn first_usage(client: &Client, groupings: &[Grouping], agents: usize) -> Result<GetUsageResponse> {
-    let request = GetUsageRequest { group_by: grouping::api_words(groupings), ..Default::default() };
+    let request = GetUsageRequest { group_by: grouping::api_names(groupings), ..Default::default() };
     let started = Instant::now();
-    tokio::time::sleep(WARM_UP).await;
     loop {
         let answer = usage::fetch(client, request.clone(), Sort::Cpu, None).await?;
         let coverage = answer.coverage.unwrap_or_default();
-        let whole = coverage.agents_reporting as usize == agents
+        let is_complete = coverage.agents_reporting as usize == agents
             && coverage.containers_measured >= coverage.containers_running.max(1);
-        if whole || started.elapsed() > LONGEST_WARM_UP {
+        if is_complete || started.elapsed() > COVERAGE_TIMEOUT {
             return Ok(answer);
         }
-        tokio::time::sleep(POLL).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
@@ -220,13 +219,13 @@ fn program() -> String {
     let Ok(binary) = env::current_exe() else { return "sidelight".to_owned() };
     let path = env::var_os("PATH").unwrap_or_default();
     let on_path = env::split_paths(&path).find_map(|folder| folder.join("sidelight").canonicalize().ok());
-    quoted(
+    shell_quote(
         &if on_path.as_ref() == Some(&binary) { Path::new("sidelight") } else { &binary }.to_string_lossy(),
     )
 }
 
 /// One word for a shell.
-fn quoted(word: &str) -> String {
+fn shell_quote(word: &str) -> String {
     match word.chars().all(|c| c.is_alphanumeric() || "/._-:".contains(c)) {
         true => word.to_owned(),
         false => format!("'{}'", word.replace('\'', r"'\''")),
@@ -245,7 +244,7 @@ mod tests {
 
     #[test]
     fn a_path_is_quoted_only_if_a_shell_would_split_it() {
-        assert_eq!(quoted("/a/b-1/sidelight"), "/a/b-1/sidelight");
-        assert_eq!(quoted("/it's mine/sidelight"), r"'/it'\''s mine/sidelight'");
+        assert_eq!(shell_quote("/a/b-1/sidelight"), "/a/b-1/sidelight");
+        assert_eq!(shell_quote("/it's mine/sidelight"), r"'/it'\''s mine/sidelight'");
     }
 }

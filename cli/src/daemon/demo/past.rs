@@ -4,19 +4,17 @@
 
 use std::f64::consts::TAU;
 
-use futures_util::{StreamExt, future::try_join_all, stream};
+use futures_util::future::try_join_all;
+use futures_util::{StreamExt, stream};
 use sidelight_demo::{Agent, Cluster, Workload};
-use sidelight_proto::{
-    dial::Credentials,
-    ingest::{
-        run_key,
-        v1::{
-            Allocation, Identity, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch, UsageHello,
-            UsageUp, ingest_service_client::IngestServiceClient, usage_up::Message,
-        },
-    },
-    time::now_ms,
+use sidelight_proto::dial::Credentials;
+use sidelight_proto::ingest::run_key;
+use sidelight_proto::ingest::v1::ingest_service_client::IngestServiceClient;
+use sidelight_proto::ingest::v1::usage_up::Message;
+use sidelight_proto::ingest::v1::{
+    Allocation, Identity, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch, UsageHello, UsageUp,
 };
+use sidelight_proto::time::now_ms;
 
 use crate::error::{Error, Result};
 
@@ -105,7 +103,7 @@ fn batches(workload: &Workload, agent: &Agent, agent_number: usize, until_ms: i6
         let mut steps: Vec<_> = std::iter::successors(Some(first_ago_ms), next).map(empty_batch).collect();
         for (index, instance) in INSTANCES.iter().enumerate().filter(|(_, of)| of.agent == agent_number) {
             let id = format!("made-up-{}", deployment * INSTANCES.len() + index + 1);
-            instance.live_through(&mut steps, instance.run(&id, workload, agent), until_ms);
+            instance.simulate(&mut steps, instance.run(&id, workload, agent), until_ms);
         }
         batches.append(&mut steps);
     }
@@ -145,7 +143,7 @@ impl Instance {
     }
 
     /// Starts the run in the first batch, samples it in each, and ends it in the last.
-    fn live_through(&self, batches: &mut [UsageBatch], mut run: RunRecord, until_ms: i64) {
+    fn simulate(&self, batches: &mut [UsageBatch], mut run: RunRecord, until_ms: i64) {
         let Some(first) = batches.first_mut() else { return };
         run.started_at_ms = first.time_ms;
         run.tasks.iter_mut().for_each(|task| task.started_at_ms = first.time_ms);
@@ -155,10 +153,10 @@ impl Instance {
         let mut random = fastrand::Rng::with_seed(run_key);
         let (mut cpu_nanos, mut drift, mut before_ms) = (0, 0.0, run.started_at_ms);
         for batch in batches.iter_mut() {
-            let tide = (TAU * (batch.time_ms - until_ms - PEAK_AFTER_MS) as f64 / DAY_MS as f64).cos();
+            let daily_cycle = (TAU * (batch.time_ms - until_ms - PEAK_AFTER_MS) as f64 / DAY_MS as f64).cos();
             drift = 0.85 * drift + 0.3 * (random.f64() - 0.5);
-            let cores = self.cores.1 * (1.0 + 0.45 * tide) * (1.0 + drift);
-            let megabytes = self.megabytes.1 * (1.0 + 0.08 * tide + 0.1 * drift);
+            let cores = self.cores.1 * (1.0 + 0.45 * daily_cycle) * (1.0 + drift);
+            let megabytes = self.megabytes.1 * (1.0 + 0.08 * daily_cycle + 0.1 * drift);
             cpu_nanos += (cores * (batch.time_ms - before_ms) as f64 * 1e6) as u64;
             before_ms = batch.time_ms;
             batch.samples.push(Sample {

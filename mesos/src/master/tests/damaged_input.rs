@@ -1,8 +1,8 @@
 //! Everything that Mesos writes, from the recording and damaged at random.
 
 use super::*;
-use crate::fuzz::fuzz;
 use crate::master::fuzz_checks as check;
+use sidelight_test_support::fuzz;
 
 #[test]
 fn repair_leaves_valid_json_as_it_reads() {

@@ -15,7 +15,7 @@ use super::*;
 use crate::credentials::Credentials;
 use crate::master::{Follower, Masters, Pace, Trouble, Update};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const LOGIN: &str = "Basic b3BzOmh1bnRlcjI=";
 
 #[derive(Clone)]
@@ -33,6 +33,8 @@ struct Mock {
 impl Mock {
     /// `answer` is also given the number of earlier requests for the same path.
     async fn start(answer: impl Fn(&Request, usize) -> Response + Clone + Send + Sync + 'static) -> Self {
+        // The follower spaces requests out by how long they take, so no request may wait for the unpacking.
+        LazyLock::force(&RECORDING);
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mock = Self { address: listener.local_addr().unwrap().to_string(), requests: Arc::default() };
         let requests = mock.requests.clone();
@@ -83,7 +85,7 @@ fn leading(request: &Request, _: usize) -> Response {
     }
 }
 
-fn guarded(request: &Request, earlier: usize) -> Response {
+fn leading_with_auth(request: &Request, earlier: usize) -> Response {
     if request.authorization.as_deref() == Some(LOGIN) {
         leading(request, earlier)
     } else {
@@ -91,16 +93,16 @@ fn guarded(request: &Request, earlier: usize) -> Response {
     }
 }
 
-fn brisk() -> Pace {
-    let moment = Duration::from_millis(10);
-    Pace { summary: moment, poll: moment, retry: moment, ..Pace::default() }
+fn short_intervals() -> Pace {
+    let interval = Duration::from_millis(10);
+    Pace { summary: interval, poll: interval, retry: interval, ..Pace::default() }
 }
 
-struct Following {
+struct TestFollower {
     updates: mpsc::Receiver<Update>,
 }
 
-impl Following {
+impl TestFollower {
     fn start(masters: &str, credentials: Option<&str>, pace: Pace) -> Self {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, credentials.unwrap_or_default()).unwrap();
@@ -120,7 +122,7 @@ impl Following {
                 }
             }
         };
-        tokio::time::timeout(PATIENCE, search).await.expect("the update never came")
+        tokio::time::timeout(TIMEOUT, search).await.expect("the update never came")
     }
 
     /// The next snapshot's leader, as host and port, and the view that it gives.
@@ -134,7 +136,7 @@ impl Following {
         .await
     }
 
-    async fn trouble(&mut self) -> String {
+    async fn next_error(&mut self) -> String {
         self.next(|update| match update {
             Update::Lost(Trouble { cause, remedy }) => Some(format!("{cause}; {remedy}")),
             _ => None,
@@ -144,7 +146,7 @@ impl Following {
 }
 
 /// A port that is held, so that no other test gets it, but refuses connections.
-fn refusing() -> (tokio::net::TcpSocket, String) {
+fn closed_port() -> (tokio::net::TcpSocket, String) {
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let address = socket.local_addr().unwrap().to_string();
@@ -152,7 +154,7 @@ fn refusing() -> (tokio::net::TcpSocket, String) {
 }
 
 #[track_caller]
-fn assert_says(message: &str, parts: &[&str]) {
+fn assert_mentions(message: &str, parts: &[&str]) {
     assert!(parts.iter().all(|part| message.contains(part)) && !message.contains("hunter2"), "{message}");
 }
 
@@ -161,7 +163,7 @@ async fn both_forms_of_redirect_are_followed_with_the_body_sent_again() {
     for scheme in ["", "http:"] {
         let leader = Mock::start(leading).await;
         let standby = Mock::redirecting(format!("{scheme}//{}/master/api/v1", leader.address)).await;
-        let (address, view) = Following::start(&standby.address, None, brisk()).snapshot().await;
+        let (address, view) = TestFollower::start(&standby.address, None, short_intervals()).snapshot().await;
         assert_eq!((address, view.agents().len()), (leader.address.clone(), 2));
         assert_eq!(leader.requests()[0].body, r#"{"type":"SUBSCRIBE"}"#);
     }
@@ -170,46 +172,54 @@ async fn both_forms_of_redirect_are_followed_with_the_body_sent_again() {
 #[tokio::test]
 async fn a_redirect_loop_is_given_up_after_a_few_hops() {
     let looping = Mock::redirecting("/api/v1".into()).await;
-    let trouble =
-        Following::start(&looping.address, None, Pace { retry: PATIENCE, ..brisk() }).trouble().await;
-    assert_says(&trouble, &[&looping.address, "redirect"]);
+    let trouble = TestFollower::start(&looping.address, None, Pace { retry: TIMEOUT, ..short_intervals() })
+        .next_error()
+        .await;
+    assert_mentions(&trouble, &[&looping.address, "redirect"]);
     assert_eq!(looping.requests().len(), 4);
 }
 
 #[tokio::test]
 async fn credentials_reach_listed_masters_after_a_redirect_and_no_one_else() {
-    let leader = Mock::start(guarded).await;
+    let leader = Mock::start(leading_with_auth).await;
     let standby = Mock::redirecting(format!("//{}", leader.address)).await;
-    let trouble = Following::start(&standby.address, Some("ops hunter2"), brisk()).trouble().await;
-    assert_says(&trouble, &[&leader.address, "401", "add this address to --master"]);
+    let trouble =
+        TestFollower::start(&standby.address, Some("ops hunter2"), short_intervals()).next_error().await;
+    assert_mentions(&trouble, &[&leader.address, "401", "add this address to --master"]);
     assert!(leader.requests().iter().all(|request| request.authorization.is_none()));
     assert_eq!(standby.requests()[0].authorization.as_deref(), Some(LOGIN));
 
     let both = format!("{},{}", standby.address, leader.address);
-    assert_eq!(Following::start(&both, Some("ops hunter2"), brisk()).snapshot().await.0, leader.address);
+    assert_eq!(
+        TestFollower::start(&both, Some("ops hunter2"), short_intervals()).snapshot().await.0,
+        leader.address
+    );
 }
 
 #[tokio::test]
 async fn a_401_is_reported_as_one_even_when_another_master_is_down() {
-    let (leader, (_held, down)) = (Mock::start(guarded).await, refusing());
+    let (leader, (_held, down)) = (Mock::start(leading_with_auth).await, closed_port());
     let masters = format!("{down},{},{down}", leader.address);
-    assert_says(&Following::start(&masters, None, brisk()).trouble().await, &["401", "--master-credentials"]);
-    let wrong = Following::start(&masters, Some("dev hunter2"), brisk()).trouble().await;
-    assert_says(&wrong, &["401", "check the principal"]);
+    assert_mentions(
+        &TestFollower::start(&masters, None, short_intervals()).next_error().await,
+        &["401", "--master-credentials"],
+    );
+    let wrong = TestFollower::start(&masters, Some("dev hunter2"), short_intervals()).next_error().await;
+    assert_mentions(&wrong, &["401", "check the principal"]);
 }
 
 #[tokio::test]
 async fn a_master_that_refuses_only_its_stream_is_polled() {
     let master = Mock::start(|request, earlier| match request.path.as_str() {
-        "/api/v1" => guarded(request, earlier),
+        "/api/v1" => leading_with_auth(request, earlier),
         _ => leading(request, earlier),
     })
     .await;
-    let mut following = Following::start(&master.address, None, brisk());
-    assert_eq!(following.snapshot().await.1.cluster_name(), "recorded");
-    let refusal =
-        following.next(|update| if let Update::StreamRefused(why) = update { Some(why) } else { None }).await;
-    assert_says(&refusal.cause, &["/api/v1", "401"]);
+    let mut follower = TestFollower::start(&master.address, None, short_intervals());
+    assert_eq!(follower.snapshot().await.1.cluster_name(), "recorded");
+    let error =
+        follower.next(|update| if let Update::StreamRefused(why) = update { Some(why) } else { None }).await;
+    assert_mentions(&error.cause, &["/api/v1", "401"]);
 }
 
 #[tokio::test]
@@ -220,9 +230,9 @@ async fn an_old_master_is_polled_again_and_again() {
         _ => StatusCode::NOT_FOUND.into_response(),
     })
     .await;
-    let mut following = Following::start(&master.address, None, brisk());
-    assert_eq!(agents(&following.snapshot().await.1)[0].1, (2.2, 640.0));
-    assert_eq!(agents(&following.snapshot().await.1)[0].1, (1.4, 384.0));
+    let mut follower = TestFollower::start(&master.address, None, short_intervals());
+    assert_eq!(agents(&follower.snapshot().await.1)[0].1, (2.2, 640.0));
+    assert_eq!(agents(&follower.snapshot().await.1)[0].1, (1.4, 384.0));
 }
 
 #[tokio::test]
@@ -234,17 +244,18 @@ async fn a_recovering_master_is_tried_again_and_gives_no_empty_cluster() {
         _ => leading(request, earlier),
     })
     .await;
-    let mut following = Following::start(&master.address, None, brisk());
-    assert_says(&following.trouble().await, &["503", "wait"]);
-    assert_eq!(following.snapshot().await.1.agents().len(), 2);
+    let mut follower = TestFollower::start(&master.address, None, short_intervals());
+    assert_mentions(&follower.next_error().await, &["503", "wait"]);
+    assert_eq!(follower.snapshot().await.1.agents().len(), 2);
 }
 
 #[tokio::test]
 async fn a_reply_that_never_starts_times_out() {
-    let mute = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let pace = Pace { timeout: Duration::from_millis(200), ..brisk() };
-    let trouble = Following::start(&mute.local_addr().unwrap().to_string(), None, pace).trouble().await;
-    assert_says(&trouble, &["did not answer within"]);
+    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let pace = Pace { timeout: Duration::from_millis(200), ..short_intervals() };
+    let trouble =
+        TestFollower::start(&silent.local_addr().unwrap().to_string(), None, pace).next_error().await;
+    assert_mentions(&trouble, &["did not answer within"]);
 }
 
 #[tokio::test]
@@ -254,15 +265,15 @@ async fn missed_heartbeats_end_the_subscription() {
         _ => leading(request, earlier),
     })
     .await;
-    let trouble = Following::start(&master.address, None, brisk()).trouble().await;
-    assert_says(&trouble, &["/api/v1 did not answer within 60ms"]);
+    let trouble = TestFollower::start(&master.address, None, short_intervals()).next_error().await;
+    assert_mentions(&trouble, &["/api/v1 did not answer within 60ms"]);
 }
 
 #[tokio::test]
 async fn wrong_addresses_are_named_with_the_likely_fix() {
-    let (_held, down) = refusing();
-    assert_says(
-        &Following::start(&down, None, brisk()).trouble().await,
+    let (_held, down) = closed_port();
+    assert_mentions(
+        &TestFollower::start(&down, None, short_intervals()).next_error().await,
         &[&down, "cannot be reached", "--ip"],
     );
 
@@ -272,12 +283,12 @@ async fn wrong_addresses_are_named_with_the_likely_fix() {
         _ => StatusCode::NOT_FOUND.into_response(),
     })
     .await;
-    let trouble = Following::start(&agent.address, None, brisk()).trouble().await;
-    assert_says(&trouble, &[&agent.address, "belongs to a Mesos agent", "5050"]);
+    let trouble = TestFollower::start(&agent.address, None, short_intervals()).next_error().await;
+    assert_mentions(&trouble, &[&agent.address, "belongs to a Mesos agent", "5050"]);
 
     let web = Mock::start(|_, _| "<html>".into_response()).await;
-    let trouble = Following::start(&web.address, None, brisk()).trouble().await;
-    assert_says(&trouble, &[&web.address, "did not answer as a Mesos master does"]);
+    let trouble = TestFollower::start(&web.address, None, short_intervals()).next_error().await;
+    assert_mentions(&trouble, &[&web.address, "did not answer as a Mesos master does"]);
 }
 
 #[tokio::test]
@@ -288,10 +299,11 @@ async fn the_new_leader_is_followed_after_a_failover() {
         _ => StatusCode::SERVICE_UNAVAILABLE.into_response(),
     })
     .await;
-    let mut following = Following::start(&format!("{},{}", first.address, second.address), None, brisk());
-    assert_eq!(following.snapshot().await.0, first.address);
-    assert_says(&following.trouble().await, &[&first.address]);
-    assert_eq!(following.snapshot().await.0, second.address);
+    let mut follower =
+        TestFollower::start(&format!("{},{}", first.address, second.address), None, short_intervals());
+    assert_eq!(follower.snapshot().await.0, first.address);
+    assert_mentions(&follower.next_error().await, &[&first.address]);
+    assert_eq!(follower.snapshot().await.0, second.address);
 }
 
 #[tokio::test]
@@ -301,10 +313,10 @@ async fn a_later_snapshot_makes_up_for_events_that_never_came() {
         _ => leading(request, earlier),
     })
     .await;
-    let mut following =
-        Following::start(&master.address, None, Pace { reconcile: Duration::ZERO, ..brisk() });
-    assert_eq!(frameworks(&following.snapshot().await.1).len(), 2);
-    let second = following.next(|update| match update {
+    let mut follower =
+        TestFollower::start(&master.address, None, Pace { reconcile: Duration::ZERO, ..short_intervals() });
+    assert_eq!(frameworks(&follower.snapshot().await.1).len(), 2);
+    let second = follower.next(|update| match update {
         Update::Lost(trouble) => panic!("{trouble:?}"),
         Update::Snapshot { snapshot, .. } => Some(view(snapshot)),
         _ => None,
@@ -320,21 +332,21 @@ async fn a_first_record_of_many_megabytes_and_a_broken_one_cost_nothing() {
         endless([&first, "{broken", last].map(|record| format!("{}\n{record}", record.len())).concat())
     })
     .await;
-    let mut following = Following::start(&master.address, None, brisk());
+    let mut follower = TestFollower::start(&master.address, None, short_intervals());
     let removed = |update| if let Update::Event(Event::AgentRemoved(id)) = update { Some(id) } else { None };
-    assert_eq!(following.next(removed).await, "S7");
+    assert_eq!(follower.next(removed).await, "S7");
 }
 
 #[tokio::test]
 async fn a_server_that_is_not_zookeeper_is_named() {
-    let (web, (_held, down)) = (Mock::start(leading).await, refusing());
+    let (web, (_held, down)) = (Mock::start(leading).await, closed_port());
     let masters = format!("zk://ops:hunter2@{down},{}/mesos", web.address);
-    let trouble = Following::start(&masters, None, brisk()).trouble().await;
-    assert_says(&trouble, &[&format!("{down}: "), "did not answer as ZooKeeper does", "--zk"]);
+    let trouble = TestFollower::start(&masters, None, short_intervals()).next_error().await;
+    assert_mentions(&trouble, &[&format!("{down}: "), "did not answer as ZooKeeper does", "--zk"]);
 }
 
 /// Runs one of ZooKeeper's own programs.
-fn zookeeper(jar: &std::ffi::OsStr, class: &str) -> tokio::process::Command {
+fn zookeeper(jar: &str, class: &str) -> tokio::process::Command {
     let mut java = tokio::process::Command::new("java");
     java.args(["-Xmx64m", "-XX:TieredStopAtLevel=1", "-Dzookeeper.admin.enableServer=false", "-cp"]).arg(jar);
     java.arg(format!("org.apache.zookeeper.{class}")).kill_on_drop(true);
@@ -343,11 +355,10 @@ fn zookeeper(jar: &std::ffi::OsStr, class: &str) -> tokio::process::Command {
 }
 
 #[tokio::test]
+#[ignore = "needs Java, and zookeeper.jar in SIDELIGHT_ZOOKEEPER"]
 async fn zookeeper_names_the_leader_and_then_its_successor() {
-    let Some(jar) = std::env::var_os("SIDELIGHT_ZOOKEEPER") else {
-        return println!("skipped: SIDELIGHT_ZOOKEEPER does not name zookeeper.jar");
-    };
-    let (dir, address) = (tempfile::tempdir().unwrap(), refusing().1);
+    let jar = sidelight_test_support::required("SIDELIGHT_ZOOKEEPER");
+    let (dir, address) = (tempfile::tempdir().unwrap(), closed_port().1);
     let (host, port) = address.split_once(':').unwrap();
     let config = format!("dataDir={}\nclientPortAddress={host}\nclientPort={port}\n", dir.path().display());
     std::fs::write(dir.path().join("zoo.cfg"), config).unwrap();
@@ -359,24 +370,31 @@ async fn zookeeper_names_the_leader_and_then_its_successor() {
         shell.args(["-server", &address]).stdin(std::fs::File::open(dir.path().join("commands")).unwrap());
         assert!(shell.status().await.unwrap().success());
     };
-    let mut following =
-        Following::start(&format!("zk://ops:hunter2@{address}/mesos"), Some("ops hunter2"), brisk());
+    let mut follower = TestFollower::start(
+        &format!("zk://ops:hunter2@{address}/mesos"),
+        Some("ops hunter2"),
+        short_intervals(),
+    );
     let is_empty = |trouble: Trouble| trouble.cause.contains("names no leading master").then_some(());
-    following.next(|update| if let Update::Lost(trouble) = update { is_empty(trouble) } else { None }).await;
+    follower.next(|update| if let Update::Lost(trouble) = update { is_empty(trouble) } else { None }).await;
 
-    let masters = [Mock::start(guarded).await, Mock::start(guarded).await];
+    let masters = [Mock::start(leading_with_auth).await, Mock::start(leading_with_auth).await];
     let mut commands = "addauth digest ops:hunter2\ncreate /mesos\ncreate /mesos/log_replicas\n".to_owned();
     for master in &masters {
         commands +=
             &format!("create -s /mesos/json.info_ {{\"pid\":\"master@{}\"}} auth::cdrwa\n", master.address);
     }
     run(commands).await;
-    assert_eq!(following.snapshot().await.0, masters[0].address);
-    let anonymous = Following::start(&format!("zk://{address}/mesos"), None, brisk()).trouble().await;
-    assert_says(&anonymous, &["wants a user and password"]);
+    assert_eq!(follower.snapshot().await.0, masters[0].address);
+    let anonymous =
+        TestFollower::start(&format!("zk://{address}/mesos"), None, short_intervals()).next_error().await;
+    assert_mentions(&anonymous, &["wants a user and password"]);
 
     run("delete /mesos/json.info_0000000001\n".into()).await;
-    let mut following =
-        Following::start(&format!("zk://ops:hunter2@{address}/mesos"), Some("ops hunter2"), brisk());
-    assert_eq!(following.snapshot().await.0, masters[1].address);
+    let mut follower = TestFollower::start(
+        &format!("zk://ops:hunter2@{address}/mesos"),
+        Some("ops hunter2"),
+        short_intervals(),
+    );
+    assert_eq!(follower.snapshot().await.0, masters[1].address);
 }

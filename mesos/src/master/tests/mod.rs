@@ -10,19 +10,20 @@ use super::{Event, Snapshot, View};
 use crate::json::Document;
 use crate::resources::{MEGABYTE, Resources};
 
-/// A file of the recording of a real cluster.
-fn recorded(path: &str) -> &'static [u8] {
-    static FILES: LazyLock<HashMap<String, Vec<u8>>> = LazyLock::new(|| {
-        let archive = std::fs::File::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/recording.tar.gz"));
-        let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(archive.unwrap()));
-        let entries = archive.entries().unwrap().map(|entry| {
-            let (mut entry, mut bytes) = (entry.unwrap(), Vec::new());
-            entry.read_to_end(&mut bytes).unwrap();
-            (entry.path().unwrap().display().to_string(), bytes)
-        });
-        entries.collect()
+/// The files of the recording of a real cluster, by path.
+static RECORDING: LazyLock<HashMap<String, Vec<u8>>> = LazyLock::new(|| {
+    let archive = std::fs::File::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/recording.tar.gz"));
+    let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(archive.unwrap()));
+    let entries = archive.entries().unwrap().map(|entry| {
+        let (mut entry, mut bytes) = (entry.unwrap(), Vec::new());
+        entry.read_to_end(&mut bytes).unwrap();
+        (entry.path().unwrap().display().to_string(), bytes)
     });
-    &FILES[path]
+    entries.collect()
+});
+
+fn recorded(path: &str) -> &'static [u8] {
+    &RECORDING[path]
 }
 
 fn snapshot(bytes: &[u8]) -> Snapshot {

@@ -10,12 +10,9 @@ const RECORDED_AGENTS: [(&str, (f64, f64)); 2] =
 const RECORDED_FRAMEWORKS: [(&str, usize, (f64, f64)); 2] =
     [("services", 6, (2.2, 640.0)), ("batch jobs", 2, (1.0, 256.0))];
 
-fn public(path: &str) -> Option<Vec<u8>> {
-    let Some(folder) = std::env::var_os("SIDELIGHT_PUBLIC_DATA") else {
-        println!("skipped: SIDELIGHT_PUBLIC_DATA does not name the folder of public replies");
-        return None;
-    };
-    Some(std::fs::read(std::path::Path::new(&folder).join("replies").join(path)).unwrap())
+fn public(path: &str) -> Vec<u8> {
+    let folder = sidelight_test_support::required("SIDELIGHT_PUBLIC_DATA");
+    std::fs::read(std::path::Path::new(&folder).join("replies").join(path)).unwrap()
 }
 
 fn recorded_events() -> impl Iterator<Item = Event> {
@@ -98,34 +95,36 @@ fn the_lowest_recorded_zookeeper_node_leads() {
 }
 
 #[test]
+#[ignore = "needs other projects' replies in SIDELIGHT_PUBLIC_DATA"]
 fn old_masters_have_their_allocations_added_up_from_tasks() {
-    let Some(reply) = public("mesosphere-backup-mesos-cli/master_state.json") else { return };
+    let reply = public("mesosphere-backup-mesos-cli/master_state.json");
     assert_eq!(snapshot(&reply).tasks.iter().filter(|task| task.has_ended()).count(), 13);
     let old = view(snapshot(&reply));
     assert_eq!(agents(&old), [("10.141.141.10", (0.2, 32.0)), ("10.141.141.10", (0.0, 0.0))]);
     assert_eq!(frameworks(&old), [("marathon-0.6.0-SNAPSHOT", 2, (0.2, 32.0))]);
     assert!(old.agents().values().all(|agent| agent.active && amounts(agent.capacity) == (2.0, 1000.0)));
 
-    let old = view(snapshot(&public("DataDog-dd-agent/master-state.json").unwrap()));
+    let old = view(snapshot(&public("DataDog-dd-agent/master-state.json")));
     assert_eq!((old.cluster_name(), agents(&old)), ("datadog-test", vec![("localhost", (1.0, 100.0))]));
     assert_eq!(frameworks(&old), [("marathon", 1, (1.0, 100.0))]);
 }
 
 #[test]
+#[ignore = "needs other projects' replies in SIDELIGHT_PUBLIC_DATA"]
 fn replies_and_streams_of_dcos_masters_are_read() {
-    let Some(reply) = public("dcos-dcos-net/unhealthy.json") else { return };
+    let reply = public("dcos-dcos-net/unhealthy.json");
     let unhealthy = view(snapshot(&reply));
     assert_eq!(frameworks(&unhealthy), [("marathon", 1, (0.1, 128.0)), ("metronome", 0, (0.0, 0.0))]);
     let allocations = |view: &View| agents(view).into_iter().map(|(_, amounts)| amounts).collect::<Vec<_>>();
     assert_eq!(allocations(&unhealthy), [(0.1, 128.0)]);
 
-    let overlay = apply_lines(&public("dcos-dcos-net/hello-overlay.json").unwrap());
+    let overlay = apply_lines(&public("dcos-dcos-net/hello-overlay.json"));
     let expected =
         [("metronome", 0, (0.0, 0.0)), ("marathon", 1, (0.5, 1024.0)), ("hello-world", 3, (0.3, 756.0))];
     assert_eq!(frameworks(&overlay), expected);
     assert_eq!(allocations(&overlay), [(0.0, 0.0), (0.8, 1780.0)]);
 
-    let pod = apply_lines(&public("dcos-dcos-net/pod-tasks.json").unwrap());
+    let pod = apply_lines(&public("dcos-dcos-net/pod-tasks.json"));
     assert_eq!(frameworks(&pod), [("marathon", 1, (0.1, 128.0)), ("metronome", 0, (0.0, 0.0))]);
 }
 

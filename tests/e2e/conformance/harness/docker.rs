@@ -25,20 +25,17 @@ impl Docker {
         ]
     }
 
-    /// Without an image for tasks it says that the check is skipped.
-    pub(crate) fn claim(_: &Host) -> Option<Self> {
-        let image = Host::setting(
-            "SIDELIGHT_TASK_IMAGE",
-            "a Docker image with sh, env, seq, sleep, timeout, nginx and redis-server",
-        )?;
+    /// The image for tasks must have sh, env, seq, sleep, timeout, nginx and redis-server.
+    pub(crate) fn claim(_: &Host) -> Self {
+        let image = sidelight_tests::required("SIDELIGHT_TASK_IMAGE");
         assert_is_local(&image);
         let name = format!("sidelightconformance{}", uuid::Uuid::new_v4().simple());
         let is_systemd = tool("docker", &["info", "--format", "{{.CgroupDriver}}"]) == "systemd";
-        Some(Self {
+        Self {
             image,
             parent: if is_systemd { format!("{name}.slice") } else { format!("/{name}") },
             label: name,
-        })
+        }
     }
 
     /// Puts a task into a container, on the network `HOST` or `BRIDGE`.

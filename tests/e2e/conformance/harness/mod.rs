@@ -46,9 +46,9 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    /// Waits for the check's turn. Without a Mesos installation it says that the check is skipped.
-    pub(crate) async fn claim() -> Option<Self> {
-        let prefix = PathBuf::from(Self::setting("SIDELIGHT_MESOS", "the prefix of a Mesos installation")?);
+    /// Waits for the check's turn.
+    pub(crate) async fn claim() -> Self {
+        let prefix = PathBuf::from(sidelight_tests::required("SIDELIGHT_MESOS"));
         let agent = prefix.join("sbin/mesos-agent");
         assert!(
             agent.exists(),
@@ -57,19 +57,10 @@ impl Host {
         );
         assert!(rustix::process::geteuid().is_root(), "Mesos's cgroup isolators need root");
         // reqwest wants a TLS provider even for plain HTTP. The error says that one is installed already.
-        let _ = sidelight_proto::secret_file::crypto().install_default();
+        let _ = sidelight_common::secret_file::crypto().install_default();
         let turn = TURN.lock().await;
         let directory = TempDir::with_prefix("sidelight-conformance-").unwrap();
-        Some(Self { prefix, directory, mesos_environment: Vec::new(), _turn: turn })
-    }
-
-    /// What a check needs beyond Mesos. Without the variable it says that the check is skipped.
-    pub(crate) fn setting(name: &str, meaning: &str) -> Option<String> {
-        let value = env::var(name).ok().filter(|value| !value.is_empty());
-        if value.is_none() {
-            println!("skipped: set {name} to {meaning}");
-        }
-        value
+        Self { prefix, directory, mesos_environment: Vec::new(), _turn: turn }
     }
 
     /// Makes a directory that is removed with the host.
@@ -110,8 +101,8 @@ pub(crate) struct Options<'a> {
 
 impl Stack {
     /// The aggregator is given no master, so all that it knows comes from the sidecar.
-    pub(crate) async fn start(options: Options<'_>) -> Option<Self> {
-        let host = Host::claim().await?;
+    pub(crate) async fn start(options: Options<'_>) -> Self {
+        let host = Host::claim().await;
         let master = Master::start(&host, &["--registry=in_memory"]).await;
         let logger = if options.logrotate { mesos::logrotate_flags(&host) } else { Vec::new() };
         let logger: Vec<_> = logger.iter().map(String::as_str).collect();
@@ -119,7 +110,7 @@ impl Stack {
         let mut sidelight = Sidelight::start(&host, &[]).await;
         sidelight.add_sidecar(&host, &agent, options.sidecar_flags).await;
         let scheduler = Scheduler::register(&master, "conformance", options.checkpoint).await;
-        Some(Self { scheduler, sidelight, agent, master, _host: host })
+        Self { scheduler, sidelight, agent, master, _host: host }
     }
 
     pub(crate) async fn launch(&mut self, task: &Task) {

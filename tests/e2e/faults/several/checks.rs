@@ -11,8 +11,8 @@ use tokio::time::sleep;
 use tonic::Status;
 
 use super::rig::{AGENTS, Rig};
-use crate::client::{Client, channel};
-use crate::witness::Witness;
+use crate::faults::client::{Client, channel};
+use crate::faults::witness::Witness;
 
 /// Between costly questions, so that asking does not slow what it waits for.
 const POLL: Duration = Duration::from_millis(250);

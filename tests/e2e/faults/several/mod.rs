@@ -2,7 +2,6 @@
 
 mod checks;
 mod rig;
-mod servers;
 
 use std::time::{Duration, Instant};
 
@@ -13,11 +12,11 @@ use tokio::time::sleep;
 
 use self::checks::{Duty, time_until_whole, until_outage_is_told, until_ready};
 use self::rig::{AGENTS, AGGREGATORS, Rig};
-use crate::audit::{assert_all_in_history, audit, measured_service, settle_service};
-use crate::plan;
-use crate::relay::Network;
-use crate::rig::PLAIN;
-use crate::witness::Witness;
+use crate::faults::audit::{assert_all_in_history, audit, measured_service, settle_service};
+use crate::faults::plan;
+use crate::faults::rig::PLAIN;
+use crate::faults::witness::Witness;
+use sidelight_test_support::relay::Network;
 
 /// After the loss of an aggregator, the others' answers must be whole again within this time.
 const RECOVERY: Duration = Duration::from_secs(10);
@@ -48,8 +47,9 @@ const FAULTS: [Fault; 6] = [
 ];
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs PostgreSQL, MinIO and libfaketime"]
 async fn three_aggregators_lose_nothing_and_are_soon_whole_again() {
-    let Some(rig) = Rig::start().await else { return };
+    let rig = Rig::start().await;
     let (seed, urls) = (plan::seed(), rig.clients.iter().map(|client| client.url.clone()));
     let from = |first| Witness::among(urls.clone().cycle().skip(first).take(AGGREGATORS).collect());
     let witnesses = (0..AGGREGATORS).map(from).collect();

@@ -5,17 +5,16 @@ use std::sync::Arc;
 
 use rustix::process::Signal;
 use sidelight_demo::Cluster;
-use sidelight_tests::servers::setting;
 use sidelight_tests::until;
 use tokio::sync::watch;
 
-use super::servers::{Postgres, S3};
-use crate::audit::Audited;
-use crate::client::Client;
-use crate::daemon::{Daemon, faketime};
-use crate::relay::{Network, Relay};
-use crate::rig::start_cluster;
-use crate::workload::Workload;
+use crate::faults::audit::Audited;
+use crate::faults::client::Client;
+use crate::faults::daemon::{Daemon, faketime};
+use crate::faults::rig::start_cluster;
+use crate::faults::servers::{self, Postgres, S3};
+use crate::faults::workload::Workload;
+use sidelight_test_support::relay::{Network, Relay};
 
 pub(super) const AGGREGATORS: usize = 3;
 pub(super) const AGENTS: usize = 2;
@@ -47,12 +46,10 @@ pub(super) struct Rig {
 }
 
 impl Rig {
-    /// Returns once every aggregator knows of every sidecar, or says why the test is skipped.
-    pub(super) async fn start() -> Option<Self> {
-        let (programs, minio) = (setting("SIDELIGHT_POSTGRES_BIN")?, setting("SIDELIGHT_MINIO")?);
-        assert!(faketime().is_some(), "with the servers named, this test also needs Debian's libfaketime");
-        let (mut postgres, mut s3) = (Postgres::create(programs.into()), S3::create(minio.into()));
-        tokio::join!(postgres.ensure_running(), s3.ensure_running());
+    /// Returns once every aggregator knows of every sidecar.
+    pub(super) async fn start() -> Self {
+        assert!(faketime().is_some(), "this test needs Debian's libfaketime");
+        let (postgres, s3) = servers::start().await;
 
         let (mut nodes, mut clients) = (Vec::new(), Vec::new());
         for _ in 0..AGGREGATORS {
@@ -79,7 +76,7 @@ impl Rig {
         for client in &rig.clients {
             client.until_reporting(AGENTS).await;
         }
-        Some(rig)
+        rig
     }
 
     pub(super) fn assert_alive(&mut self) {

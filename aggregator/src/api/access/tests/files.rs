@@ -3,7 +3,7 @@ use std::os::unix::fs::PermissionsExt;
 use super::TokenFile;
 use crate::api::access::token_file::{digest, parse, read};
 use crate::api::access::{NewToken, add_token};
-use crate::model::caller::Right;
+use crate::model::Right;
 
 #[test]
 fn a_made_token_is_kept_as_a_hash_and_read_however_the_file_is_saved() {
@@ -19,7 +19,7 @@ fn a_made_token_is_kept_as_a_hash_and_read_however_the_file_is_saved() {
     std::fs::write(file.path(), resaved).unwrap();
     let second = file.add(&[Right::Push], |_| {});
     let entries = read(&file.path()).unwrap();
-    assert_eq!(entries[&digest(&secret)].caller.reach().unwrap().principals, ["étl\\ops\n[x]"]);
+    assert_eq!(entries[&digest(&secret)].caller.token_scope().unwrap().principals, ["étl\\ops\n[x]"]);
     assert_eq!(entries[&digest(&second)].caller.rights, [Right::Push]);
 
     let again = NewToken { name: "a.b \"c\"".into(), rights: vec![Right::Usage], ..Default::default() };
@@ -75,7 +75,7 @@ fn a_damaged_file_never_panics_or_widens_a_token() {
         let at = random.usize(..bytes.len());
         bytes[at] = *random.choice(b"[]\"'=,.\\\n {}x\xc3").unwrap();
         for entry in parse(&String::from_utf8_lossy(&bytes)).iter().flat_map(|entries| entries.values()) {
-            assert!(entry.caller.rights == [Right::Usage] && entry.caller.reach().is_some());
+            assert!(entry.caller.rights == [Right::Usage] && entry.caller.token_scope().is_some());
             accepted += 1;
         }
     }

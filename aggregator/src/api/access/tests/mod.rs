@@ -12,8 +12,7 @@ use tonic::Code;
 
 use super::{NewToken, add_token};
 use crate::Aggregator;
-use crate::model::caller::Right;
-use crate::model::config::Config;
+use crate::model::{Config, Right};
 use crate::testing::*;
 
 /// A token file in a folder of its own.

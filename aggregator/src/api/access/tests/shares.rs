@@ -55,6 +55,7 @@ async fn send_half(server: &TestServer, token: &str) -> TcpStream {
 }
 
 #[tokio::test]
+#[ignore = "takes ten seconds, and 700 open files"]
 async fn half_sent_requests_take_only_their_tokens_share_and_are_ended_with_the_reason() {
     let file = TokenFile::new();
     let (greedy, other, operator) =

@@ -8,8 +8,7 @@ use tempfile::TempDir;
 
 use super::TokenFile;
 use crate::Aggregator;
-use crate::model::caller::Right;
-use crate::model::config::Config;
+use crate::model::{Config, Right};
 use crate::testing::*;
 
 /// Makes an authority, and writes `NAME-ca.pem` and `NAME.pem`, which holds a certificate and its key.

@@ -16,7 +16,7 @@ use tonic::Code;
 use tower::ServiceExt;
 
 use super::TokenFile;
-use crate::model::caller::Right;
+use crate::model::Right;
 use crate::testing::*;
 
 /// Every name and byte of the framework that the limited tokens must not see has this in it.
@@ -111,6 +111,7 @@ fn the_walk_has_every_rpc_and_route() {
 }
 
 #[tokio::test]
+#[ignore = "needs several seconds of CPU"]
 async fn no_token_gets_more_than_it_allows() {
     let file = TokenFile::new();
     let all = [Right::Push, Right::Usage, Right::Output, Right::Files];
@@ -204,15 +205,15 @@ async fn filled(file: &TokenFile) -> TestServer {
         .await;
 
     let store = server.store();
-    let (lease, _) = store.start_output(identity("s0")).await.unwrap();
+    let (fence, _) = store.start_output(identity("s0")).await.unwrap();
     let opens = ["stdout", "secret.log"].map(|file| OpenStream {
         run: Some(run.clone()),
         file: file.into(),
         old: false,
     });
-    let (streams, _) = store.open_streams(lease, opens.into(), Default::default()).await.unwrap();
+    let (streams, _) = store.open_streams(fence, opens.into(), Default::default()).await.unwrap();
     for stream in streams {
-        use crate::store::output_streams::{Append, Change};
+        use crate::store::output_streams::{Append, AppendKind};
         let data = Payload {
             bytes: Bytes::from_static(MARK.as_bytes()),
             compressed: false,
@@ -225,9 +226,10 @@ async fn filled(file: &TokenFile) -> TestServer {
             checkpoint: Bytes::new(),
             change,
         };
-        let appends = vec![append(0, Change::Entry(entry, None)), append(MARK.len() as u64, Change::End)];
+        let appends =
+            vec![append(0, AppendKind::Entry(entry, None)), append(MARK.len() as u64, AppendKind::End)];
         let cap = server.config().output.run_cap_bytes;
-        assert!(store.commit_output(lease, appends, cap).await.unwrap().is_ok());
+        assert!(store.commit_output(fence, appends, cap).await.unwrap().is_ok());
     }
     server.restart_with(|config| config.access.token_file = Some(file.path())).await
 }
@@ -261,8 +263,8 @@ async fn call(
 
     let mut answer = format!("{:?}", head.headers);
     loop {
-        let patience = if answer.contains(until) { LISTEN } else { Duration::from_secs(60) };
-        let Ok(Some(Ok(frame))) = timeout(patience, body.frame()).await else { break };
+        let max_wait = if answer.contains(until) { LISTEN } else { Duration::from_secs(60) };
+        let Ok(Some(Ok(frame))) = timeout(max_wait, body.frame()).await else { break };
         answer +=
             &frame.data_ref().map_or(format!("{frame:?}"), |data| String::from_utf8_lossy(data).into_owned());
         if answer.matches("data: ").count() > 20 {

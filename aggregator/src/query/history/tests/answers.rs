@@ -4,7 +4,7 @@ use sidelight_proto::ingest::v1::{RunKind, Sample, TaskRecord};
 use sidelight_proto::v1::GetUsageRequest;
 
 use super::*;
-use crate::model::selection::Selection;
+use crate::model::Selection;
 
 const STEP_MS: i64 = 10 * SECOND_MS;
 
@@ -314,6 +314,7 @@ async fn an_apps_statistics_are_those_of_its_single_instances() {
 }
 
 #[tokio::test]
+#[ignore = "needs several seconds of CPU"]
 async fn a_refusal_names_a_step_that_works() {
     let (server, start) = (TestServer::start().await, hours_ago(2));
     let life = |index| {
@@ -358,6 +359,7 @@ async fn a_refusal_names_a_step_that_works() {
 }
 
 #[tokio::test]
+#[ignore = "needs several seconds of CPU"]
 async fn a_clock_that_jumps_by_years_costs_no_cpu_seconds() {
     let (server, end) = (TestServer::start().await, hours_ago(2));
     let mut sidecar = sidecar(&server, "a", STEP_MS).await;

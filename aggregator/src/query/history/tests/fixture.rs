@@ -8,9 +8,11 @@ use std::time::Duration;
 use sidelight_proto::v1::{GapReason, ListRunsRequest};
 
 use super::*;
-use crate::model::config::Config;
+use crate::model::Config;
 use crate::query::output::tests::script;
-use crate::store::FORMAT;
+
+/// The newest format. A migration raises it, and `write_fixture` then writes its fixture.
+const FORMAT: usize = 1;
 
 /// The whole hour at which the fixtures were written, as far as their history knows.
 const WRITTEN_MS: i64 = 1_767_225_600_000;

@@ -10,7 +10,7 @@ use sidelight_proto::v1::{GetHistoryRequest, GetHistoryResponse, Point, Selector
 use tonic::Status;
 
 use crate::jobs::history::CompactionRound;
-use crate::model::time::{DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, Span, round_down};
+use crate::model::{DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, Span, round_down};
 use crate::testing::*;
 
 /// A whole hour, so many hours ago.
@@ -58,11 +58,11 @@ async fn run_compaction(server: &TestServer, ahead_ms: i64) {
         .unwrap();
 }
 
-/// Seals all that was reported. The restart saves the tallies, which sealing waits for.
+/// Seals all that was reported. The restart saves the lifetime totals, which sealing waits for.
 async fn sealed(server: TestServer) -> TestServer {
     let server = server.restart().await;
     run_compaction(&server, 0).await;
-    assert!(server.store().snapshot(|db| db.senders()).await.unwrap().is_empty());
+    assert!(server.store().snapshot(|db| db.agents_with_batches()).await.unwrap().is_empty());
     server
 }
 

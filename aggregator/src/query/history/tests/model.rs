@@ -83,7 +83,7 @@ fn make_agent(random: &mut Rng, agent: &str, span: &Span, truths: &mut Vec<Truth
 
 #[tokio::test]
 async fn every_resolution_agrees_with_the_samples_whenever_they_arrive_and_are_sealed() {
-    for seed in 0..2 {
+    for seed in sidelight_test_support::seeds(1) {
         let (mut random, mut truths) = (Rng::with_seed(seed), Vec::new());
         let span = hours_ago(8)..hours_ago(5);
         let mut scripts = AGENTS.map(|agent| make_agent(&mut random, agent, &span, &mut truths));

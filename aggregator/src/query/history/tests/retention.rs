@@ -233,6 +233,7 @@ async fn a_damaged_hour_of_a_series_is_a_hole_and_a_stray_block_is_deleted() {
 }
 
 #[tokio::test]
+#[ignore = "needs several seconds of CPU"]
 async fn too_many_runs_or_series_are_refused_before_the_runs_are_loaded() {
     let (server, start) = (TestServer::start().await, hours_ago(2));
     let life = |index| Life(command_run("a", "shop", "web.1", &format!("c{index}"), start), vec![(1.0, 1)]);

@@ -1,10 +1,9 @@
 //! Cursors, blocks and queries, damaged at random.
 
 use sidelight_proto::v1::GapReason;
+use sidelight_test_support::fuzz;
 
-use crate::codec::output_block;
-use crate::codec::output_entry::Entry;
-use crate::fuzz::fuzz;
+use crate::codec::{Entry, output_block};
 use crate::fuzz_checks;
 
 #[test]

@@ -1,5 +1,5 @@
 use super::script::*;
-use crate::model::config::output::OutputPolicy;
+use crate::model::OutputPolicy;
 
 #[tokio::test]
 async fn what_was_acknowledged_survives_a_crash_with_its_checkpoint() {

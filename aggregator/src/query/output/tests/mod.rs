@@ -5,7 +5,7 @@ mod damaged_input;
 mod http;
 mod ingest;
 mod model;
-mod news;
+mod notification;
 mod reading;
 mod sandbox;
 pub(crate) mod script;

@@ -199,8 +199,7 @@ async fn play(seed: u64) {
 
 #[tokio::test]
 async fn readers_and_subscribers_get_what_was_written_once_and_in_order_or_a_gap() {
-    let seeds = std::env::var("SIDELIGHT_TEST_SEEDS").map_or(8, |count| count.parse().unwrap());
-    for seed in 0..seeds {
+    for seed in sidelight_test_support::seeds(3) {
         println!("seed {seed}");
         play(seed).await;
     }

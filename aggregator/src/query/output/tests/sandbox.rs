@@ -4,7 +4,7 @@ use std::time::Duration;
 use sidelight_proto::v1::{FileInfo, ListFilesRequest};
 
 use super::script::*;
-use crate::model::config::output::OutputPolicy;
+use crate::model::OutputPolicy;
 
 /// Answers a read of a file with this content, four bytes at a time.
 fn part(request: &SandboxRequest, content: &str) -> Answer {

@@ -7,7 +7,7 @@ use sidelight_proto::v1::{DiagnoseRequest, SubscribeOutputRequest};
 use super::script::*;
 use super::subscribing::{Subscriber, everything};
 use crate::jobs::output;
-use crate::model::caller::Caller;
+use crate::model::Caller;
 
 const DAY_MS: i64 = 86_400_000;
 
@@ -32,12 +32,12 @@ async fn a_chatty_task_is_sealed_into_one_row_and_expires_as_one_gap() {
     let mut sidecar = Sidecar::connect(&server, "a").await;
     let mut file = sidecar.start(&finished("t", "c"), "").await;
     sidecar.output.commit((0..500).map(|_| file.data("the same line\n")).collect()).await.unwrap();
-    output::tidy(server.compactor(), now_ms() + DAY_MS).await.unwrap();
+    output::run_due_work(server.compactor(), now_ms() + DAY_MS).await.unwrap();
     assert_eq!(index_rows(&server).await, 1);
     assert!(fs::metadata(&blocks(&server)[0]).unwrap().len() < 7000);
     assert_eq!(read(&server, of_task("t")).await.text(), "the same line\n".repeat(500));
 
-    output::tidy(server.compactor(), now_ms() + 8 * DAY_MS).await.unwrap();
+    output::run_due_work(server.compactor(), now_ms() + 8 * DAY_MS).await.unwrap();
     assert_eq!((index_rows(&server).await, blocks(&server).len()), (0, 0));
     assert_eq!(server.store().output_state().await.unwrap().bytes(), 0);
     sidecar.output.commit(vec![file.data("new"), file.end()]).await.unwrap();
@@ -124,7 +124,7 @@ async fn the_largest_run_gives_way_and_a_line_stays_in_its_place_until_retention
         }
         assert!(!reports_damage(&server).await);
 
-        output::tidy(server.compactor(), now_ms() + 8 * DAY_MS).await.unwrap();
+        output::run_due_work(server.compactor(), now_ms() + 8 * DAY_MS).await.unwrap();
         assert_eq!(read(&server, of_task("quiet")).await.gaps, [gap(0, GapReason::Expired, Some(7))]);
         assert_eq!(server.store().output_state().await.unwrap().bytes(), 0);
     }
@@ -181,7 +181,7 @@ async fn damage_costs_only_its_own_segment_and_is_reported() {
         .expect(&["sound sound", "sound end true", "t DAMAGED 0 Some(7)", "t later", "t end false"])
         .await;
 
-    output::tidy(server.compactor(), now_ms() + 8 * DAY_MS).await.unwrap();
+    output::run_due_work(server.compactor(), now_ms() + 8 * DAY_MS).await.unwrap();
     assert!(!reports_damage(&server).await);
 }
 
@@ -293,4 +293,21 @@ async fn the_index_points_to_a_loss_that_is_told_after_the_range_that_it_cost() 
     let store = server.store();
     assert!(store.output_index(0, 3).await.unwrap().last_loss > Some(3));
     assert!(store.output_activity(0, 3).await.unwrap().is_none());
+}
+
+#[tokio::test]
+async fn output_that_was_sealed_meanwhile_is_not_sealed_again() {
+    let server = TestServer::start().await;
+    let mut sidecar = Sidecar::connect(&server, "a").await;
+    let mut file = sidecar.start(&finished("t", "c"), "one\n").await;
+    let store = server.store();
+    sidecar.output.commit(vec![file.data("two\n"), file.end()]).await.unwrap();
+    let stale = store.unsealed_output(u64::MAX).await.unwrap().unwrap();
+    assert!(crate::jobs::output::seal(server.compactor(), 1).await.unwrap());
+    let before = store.output_state().await.unwrap().bytes();
+
+    let refusal = store.seal_output(stale.range, "output/late".into(), 1, Vec::new()).await.unwrap_err();
+    assert!(refusal.to_string().contains("sealed again"), "{refusal}");
+    assert_eq!(store.output_state().await.unwrap().bytes(), before);
+    assert_eq!(read(&server, of_task("t")).await.text(), "one\ntwo\n");
 }

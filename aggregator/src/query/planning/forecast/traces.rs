@@ -33,11 +33,8 @@ impl Trace {
     }
 }
 
-fn traces() -> Option<Vec<Trace>> {
-    let Some(folder) = std::env::var_os("SIDELIGHT_PUBLIC_DATA") else {
-        println!("skipped: SIDELIGHT_PUBLIC_DATA does not name the folder of public traces");
-        return None;
-    };
+fn traces() -> Vec<Trace> {
+    let folder = sidelight_test_support::required("SIDELIGHT_PUBLIC_DATA");
     let mut traces = Vec::new();
     for entry in std::fs::read_dir(PathBuf::from(folder).join("traces")).unwrap() {
         let path = entry.unwrap().path();
@@ -54,7 +51,7 @@ fn traces() -> Option<Vec<Trace>> {
         }
     }
     traces.sort_by(|a, b| a.name.cmp(&b.name));
-    Some(traces)
+    traces
 }
 
 /// For each lead, a regression on recent values, recent means and the values a day earlier.
@@ -100,8 +97,9 @@ fn geometric_mean<'a>(scores: impl IntoIterator<Item = &'a Score>) -> f64 {
 
 /// Both sides are fitted once, on the first four days, to keep this quick in an unoptimised build.
 #[test]
+#[ignore = "needs SIDELIGHT_PUBLIC_DATA"]
 fn the_model_beats_a_plain_regression_on_public_traces() {
-    let Some(traces) = traces() else { return };
+    let traces = traces();
     let leads: Vec<usize> = (1..=HOUR).collect();
     let mut scores = Vec::new();
     for trace in traces.iter().filter(|trace| trace.is_cpu) {
@@ -127,8 +125,9 @@ fn the_model_beats_a_plain_regression_on_public_traces() {
 }
 
 #[test]
+#[ignore = "needs SIDELIGHT_PUBLIC_DATA"]
 fn the_band_holds_about_eight_outcomes_in_ten_on_public_traces() {
-    let Some(traces) = traces() else { return };
+    let traces = traces();
     let within = |trace: &Trace| {
         forecast(trace.history(7 * DAY), STEP_SECONDS, HOUR).backtest.unwrap().percent_within_band()
     };
@@ -161,7 +160,7 @@ fn cpu_milliseconds() -> f64 {
 #[test]
 #[ignore = "refits at every origin, so it needs an optimised build"]
 fn score_table() {
-    let Some(traces) = traces() else { return };
+    let traces = traces();
     let origins = std::env::var("SIDELIGHT_FORECAST_ORIGINS").map_or(48, |count| count.parse().unwrap());
     println!("| Series | Sidelight | Regression | Sidelight, last step | Regression, last step | In band |");
     for is_cpu in [true, false] {

@@ -5,13 +5,14 @@ mod opening;
 mod outages;
 mod relay;
 
-use crate::model::config::shared_store::SharedStore;
-use crate::model::error::StoreError;
-use crate::servers;
+use sidelight_test_support::servers;
+
+use crate::model::{SharedStore, StoreError};
 use crate::store::Store;
 
-fn fresh() -> Option<SharedStore> {
-    servers::fresh_store().map(|(store, blocks)| SharedStore::new(store, blocks))
+fn fresh() -> SharedStore {
+    let (store, blocks) = servers::fresh_store();
+    SharedStore::new(store, blocks)
 }
 
 async fn open(config: &SharedStore) -> Store {

@@ -10,8 +10,9 @@ use crate::testing::{TestServer, command_run, sample};
 const STEP: &str = "copying the table frameworks";
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn a_move_that_is_cut_short_goes_on_and_keeps_every_position() {
-    let Some(config) = fresh() else { return };
+    let config = fresh();
     let server = TestServer::embedded(|_| {}).await;
     let (dir, store) = (server.dir.path().to_owned(), server.store().clone());
     let now = sidelight_proto::time::now_ms();

@@ -1,6 +1,7 @@
 use std::fs;
 
 use futures_util::future::join_all;
+use sidelight_test_support::required;
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
@@ -8,12 +9,13 @@ use tokio::net::TcpListener;
 use super::*;
 
 async fn text(store: &Store, sql: &'static str) -> String {
-    store.write(move |db| db.prepare_cached(sql)?.query_row([], |row| row.get(0))).await.unwrap()
+    store.write(move |db| db.query_row(sql, [], |row| row.get(0))).await.unwrap()
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn several_that_start_at_once_make_one_store() {
-    let Some(config) = fresh() else { return };
+    let config = fresh();
     let stores = join_all((0..4).map(|_| open(&config))).await;
     assert!(stores.iter().all(|store| store.id() == stores[0].id() && !store.id().is_empty()));
     assert_eq!(stores[0].count_rows("store, shared_store, output_state").await, 1);
@@ -22,8 +24,9 @@ async fn several_that_start_at_once_make_one_store() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn a_database_takes_no_bucket_but_its_own() {
-    let (Some(ours), Some(theirs), Some(unused)) = (fresh(), fresh(), fresh()) else { return };
+    let (ours, theirs, unused) = (fresh(), fresh(), fresh());
     let (store, _theirs) = (open(&ours).await, open(&theirs).await);
     let mixed = |store: &SharedStore, blocks: &SharedStore| SharedStore::new(&store.store, &blocks.blocks);
     assert!(refusal(&mixed(&ours, &theirs)).await.contains("another database"));
@@ -38,21 +41,23 @@ async fn a_database_takes_no_bucket_but_its_own() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn a_newer_format_or_a_strange_schema_is_refused() {
-    let Some(config) = fresh() else { return };
+    let config = fresh();
     let store = open(&config).await;
     store.run_sql("UPDATE shared_store SET format = 999").await;
     assert!(refusal(&config).await.contains("upgrade Sidelight"));
     assert!(add_framework(&store, "a").await.unwrap_err().to_string().contains("restart it"));
 
-    let Some(config) = fresh() else { return };
+    let config = fresh();
     open(&config).await.run_sql("DROP TABLE shared_store").await;
     assert!(refusal(&config).await.contains("not Sidelight's"));
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn a_password_may_be_in_a_file_and_a_wrong_one_is_not_repeated() {
-    let Some(config) = fresh() else { return };
+    let config = fresh();
     let (password, file) = (between(&config.store, "sidelight:", "@"), NamedTempFile::new().unwrap());
     let mut from_file =
         SharedStore::new(config.store.replace(&format!("sidelight:{password}"), "scram"), &config.blocks);
@@ -99,8 +104,9 @@ async fn a_server_that_is_too_old_is_named_as_such() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn hosts_that_refuse_or_hang_are_passed_over() {
-    let Some(mut config) = fresh() else { return };
+    let mut config = fresh();
     let (closing, silent) = (
         relay::Relay::to(between(&config.store, "@", "/")).await,
         std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
@@ -113,13 +119,10 @@ async fn hosts_that_refuse_or_hang_are_passed_over() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn tls_checks_what_each_mode_promises() {
-    let Some(plain) = fresh() else { return };
-    let (Some(ca), Some(s3)) =
-        (servers::setting("SIDELIGHT_TEST_CA"), servers::setting("SIDELIGHT_TEST_S3_TLS"))
-    else {
-        return;
-    };
+    let plain = fresh();
+    let (ca, s3) = (required("SIDELIGHT_TEST_CA"), required("SIDELIGHT_TEST_S3_TLS"));
     let stranger = NamedTempFile::new().unwrap();
     fs::write(&stranger, rcgen::generate_simple_self_signed(["other".to_owned()]).unwrap().cert.pem())
         .unwrap();

@@ -15,8 +15,9 @@ async fn relayed(config: &SharedStore) -> (SharedStore, Relay, Relay) {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn an_idle_store_notices_an_outage_and_its_end_and_never_calls_it_damage() {
-    let Some(config) = fresh() else { return };
+    let config = fresh();
     let (config, postgres, s3) = relayed(&config).await;
     let store = open(&config).await;
     let block = store.blocks().put("output", b"bytes".to_vec()).await.unwrap();
@@ -47,8 +48,9 @@ async fn an_idle_store_notices_an_outage_and_its_end_and_never_calls_it_damage()
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn a_read_after_an_unanswered_commit_sees_what_became_of_it() {
-    let Some(config) = fresh() else { return };
+    let config = fresh();
     let (config, postgres, _s3) = relayed(&config).await;
     let store = open(&config).await;
     let relay = postgres.clone();
@@ -61,9 +63,10 @@ async fn a_read_after_an_unanswered_commit_sees_what_became_of_it() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn a_writer_that_stalls_loses_its_turn_and_commits_nothing() {
     for stalls_on_rows in [false, true] {
-        let Some(config) = fresh() else { return };
+        let config = fresh();
         let (through_relay, postgres, _s3) = relayed(&config).await;
         let (stalling, other) = (open(&through_relay).await, open(&config).await);
         let ((has_lock, locked), (wake, woken), relay) =
@@ -94,14 +97,14 @@ async fn a_writer_that_stalls_loses_its_turn_and_commits_nothing() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and S3"]
 async fn two_writers_take_turns() {
-    let Some(config) = fresh() else { return };
+    let config = fresh();
     let count_up = async |store: Store| {
         for _ in 0..50 {
             let add_one = store.write(|db| {
-                let last: i64 = db
-                    .prepare_cached("SELECT last_sequence FROM output_state")?
-                    .query_row([], |row| row.get(0))?;
+                let last: i64 =
+                    db.query_row("SELECT last_sequence FROM output_state", [], |row| row.get(0))?;
                 db.execute("UPDATE output_state SET last_sequence = ?", [last + 1])
             });
             add_one.await.unwrap();

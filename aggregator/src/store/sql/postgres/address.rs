@@ -28,14 +28,14 @@ const PARAMETERS: [&str; 14] = [
 const DEFAULT_PORT: u16 = 5432;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub(in crate::store) struct Address {
+pub(crate) struct Address {
     /// Names, or the folders of Unix sockets, each with its port.
     pub(super) hosts: Vec<(String, u16)>,
     pub(super) user: String,
     pub(super) password: Option<String>,
     pub(super) password_file: Option<PathBuf>,
     pub(super) database: String,
-    pub(in crate::store) schema: String,
+    pub(crate) schema: String,
     pub(super) application: String,
     pub(super) options: Option<String>,
     /// For each host.
@@ -44,7 +44,7 @@ pub(in crate::store) struct Address {
 }
 
 impl Address {
-    pub(in crate::store) fn parse(
+    pub(crate) fn parse(
         url: &str,
         password_file: Option<PathBuf>,
         variable: Environment,

@@ -2,8 +2,8 @@
 
 use tokio_postgres::Row;
 
-use super::{QUERY_TIMEOUT, Session, State, reply};
-use crate::store::Result;
+use super::{Session, State, reply};
+use crate::model::Result;
 use crate::store::sql::value::Value;
 
 /// The first fetch takes this many rows, and each later one up to four times as many as the last.
@@ -12,64 +12,43 @@ const MAX_ROWS: usize = 4096;
 /// About the most that a later fetch takes.
 const MAX_BYTES: usize = 4 << 20;
 
-pub(in crate::store::sql) struct Cursor<'s> {
-    session: &'s Session,
-    number: u32,
-    /// For the next fetch. It is 0 at the end.
-    rows: usize,
-}
+type Take<'a> = &'a mut dyn FnMut(&Row) -> Result<bool>;
 
-impl<'s> Cursor<'s> {
-    /// Gives the first rows too.
-    pub(in crate::store::sql) fn open(
-        session: &'s Session,
-        sql: &str,
-        values: Vec<Value>,
-    ) -> Result<(Self, Vec<Row>)> {
-        let (number, each) = (session.cursors.get().trailing_ones(), [values]);
-        let declare = session.prepare(&format!("DECLARE c{number} NO SCROLL CURSOR FOR {sql}"), &each)?;
-        session.cursors.update(|open| open | 1 << number);
-        let mut cursor = Self { session, number, rows: FIRST_ROWS };
-        let fetch = cursor.command();
-        let rows = session.wait(QUERY_TIMEOUT, async |client| {
-            let declared = reply(client, &declare, &each[0]);
+impl Session {
+    /// Gives `take` a query's rows for as long as it returns true. It may open further cursors meanwhile.
+    pub(crate) fn stream(&self, sql: &str, values: Vec<Value>, take: Take) -> Result<()> {
+        let name = format!("c{}", self.open_cursors.replace(self.open_cursors.get() + 1));
+        let outcome = self.read_cursor(&name, sql, values, take);
+        self.open_cursors.update(|open| open - 1);
+        // A rollback closes it otherwise.
+        if self.state.get() == State::InTransaction {
+            self.defer(&format!("CLOSE {name}"));
+        }
+        outcome
+    }
+
+    fn read_cursor(&self, name: &str, sql: &str, values: Vec<Value>, take: Take) -> Result<()> {
+        let (each, mut wanted) = ([values], FIRST_ROWS);
+        let declare = self.prepare(&format!("DECLARE {name} NO SCROLL CURSOR FOR {sql}"), &each)?;
+        let fetch = |rows: usize| format!("FETCH {rows} FROM {name}");
+        let mut rows = self.query(async |client| {
+            let (declared, first) = (reply(client, &declare, &each[0]), fetch(wanted));
             let (declared, rows) =
-                futures_util::future::join(declared, client.query_typed(&fetch, &[])).await;
+                futures_util::future::join(declared, client.query_typed(&first, &[])).await;
             declared.and(rows)
         })?;
-        cursor.note(&rows);
-        Ok((cursor, rows))
-    }
-
-    /// No rows mean the end.
-    pub(in crate::store::sql) fn fetch(&mut self) -> Result<Vec<Row>> {
-        if self.rows == 0 {
-            return Ok(Vec::new());
-        }
-        let rows = self
-            .session
-            .wait(QUERY_TIMEOUT, async |client| client.query_typed(&self.command(), &[]).await)?;
-        self.note(&rows);
-        Ok(rows)
-    }
-
-    fn command(&self) -> String {
-        format!("FETCH {} FROM c{}", self.rows, self.number)
-    }
-
-    fn note(&mut self, rows: &[Row]) {
-        let bytes = rows.iter().map(Row::raw_size_bytes).sum::<usize>().max(1);
-        let next = (rows.len() * MAX_BYTES / bytes).clamp(1, MAX_ROWS.min(4 * self.rows));
-        self.rows = if rows.len() < self.rows { 0 } else { next };
-    }
-}
-
-impl Drop for Cursor<'_> {
-    fn drop(&mut self) {
-        self.session.cursors.update(|open| open & !(1 << self.number));
-        // A rollback closes it otherwise.
-        if self.session.state.get() == State::InTransaction {
-            self.session.defer(&format!("CLOSE c{}", self.number));
+        loop {
+            for row in &rows {
+                if !take(row)? {
+                    return Ok(());
+                }
+            }
+            if rows.len() < wanted {
+                return Ok(());
+            }
+            let bytes = rows.iter().map(Row::raw_size_bytes).sum::<usize>().max(1);
+            wanted = (rows.len() * MAX_BYTES / bytes).clamp(1, MAX_ROWS.min(4 * wanted));
+            rows = self.query(async |client| client.query_typed(&fetch(wanted), &[]).await)?;
         }
     }
 }

@@ -3,29 +3,28 @@
 mod address;
 mod cursor;
 mod dialect;
-mod server;
+pub(crate) mod server;
 mod tls;
 mod value;
 mod write_lock;
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use lru::LruCache;
 use tokio::runtime::{Builder, Runtime};
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Error, Row, Statement};
 use tokio_util::task::AbortOnDropHandle;
 
-pub(in crate::store) use self::address::Address;
-pub(super) use self::cursor::Cursor;
-pub(in crate::store) use self::server::Server;
-use super::CACHED_STATEMENTS;
+pub(crate) use self::address::Address;
+
+pub(crate) use self::server::Server;
 use super::value::Value;
-use crate::model::error::StoreError;
-use crate::store::Result;
+use crate::model::{Result, StoreError};
 
 /// The server gives a statement up after 30 s. If it has not even said that by this time, it is away.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(35);
@@ -33,6 +32,9 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(35);
 /// A snapshot may wait for blocks between statements.
 const READER_SETTINGS: &str =
     "SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '120s'";
+
+/// Prepared statements that a connection keeps.
+const CACHED_STATEMENTS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 /// Statements that are sent before the first of them is answered.
 const PIPELINE: usize = 512;
@@ -43,17 +45,17 @@ pub(crate) struct Session {
     runtime: Option<Runtime>,
     link: RefCell<Option<Link>>,
     state: Cell<State>,
+    query_timeout: Cell<Duration>,
     /// Commands that cannot fail on their own, which travel with the next statement.
     deferred: RefCell<String>,
-    /// A bit for each cursor that is open.
-    cursors: Cell<u64>,
+    open_cursors: Cell<u32>,
     /// A query, and what it must give whenever the write lock is taken.
     guard: RefCell<Option<(String, String)>>,
 }
 
 struct Link {
     client: Arc<Client>,
-    statements: HashMap<String, Statement>,
+    statements: LruCache<String, Statement>,
     /// Closes the socket when it is dropped, whatever is still unsent or unanswered.
     _connection: AbortOnDropHandle<Result<(), Error>>,
 }
@@ -73,7 +75,7 @@ pub(super) struct Reply {
 }
 
 impl Session {
-    pub(in crate::store) fn new(server: Arc<Server>) -> Result<Self> {
+    pub(crate) fn new(server: Arc<Server>) -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build();
         let runtime =
             runtime.map_err(|error| StoreError::Failed(format!("cannot connect to PostgreSQL: {error}")))?;
@@ -82,8 +84,9 @@ impl Session {
             runtime: Some(runtime),
             link: RefCell::default(),
             state: Cell::new(State::Idle),
+            query_timeout: Cell::new(QUERY_TIMEOUT),
             deferred: RefCell::default(),
-            cursors: Cell::new(0),
+            open_cursors: Cell::new(0),
             guard: RefCell::default(),
         })
     }
@@ -94,8 +97,8 @@ impl Session {
         Ok(())
     }
 
-    /// Makes sure of a connection, for statements that each commit by themselves and take no turn.
-    pub(in crate::store) fn begin_unlocked(&self) -> Result<()> {
+    /// Makes sure of a connection, for statements that each commit by themselves and take no write lock.
+    pub(crate) fn begin_unlocked(&self) -> Result<()> {
         self.begin(READER_SETTINGS)?;
         self.state.set(State::Idle);
         Ok(())
@@ -112,7 +115,7 @@ impl Session {
         {
             // The request is queued when it is first polled.
             client.batch_execute("ROLLBACK").now_or_never();
-            self.turn();
+            self.poll_connection();
         }
         self.deferred.take();
     }
@@ -135,8 +138,8 @@ impl Session {
     }
 
     /// Runs statements in the shared dialect that take no values.
-    pub(in crate::store) fn run_script(&self, script: &str) -> Result<()> {
-        self.wait(QUERY_TIMEOUT, async |client| client.batch_execute(&dialect::translate(script)).await)
+    pub(crate) fn run_script(&self, script: &str) -> Result<()> {
+        self.query(async |client| client.batch_execute(&dialect::translate(script)).await)
     }
 
     /// Runs a statement once for each set of values.
@@ -145,7 +148,7 @@ impl Session {
             return Ok(Vec::new());
         }
         let statement = self.prepare(sql, each)?;
-        self.wait(QUERY_TIMEOUT, async |client| {
+        self.query(async |client| {
             let replies = each.iter().map(|values| reply(client, &statement, values));
             stream::iter(replies).buffered(PIPELINE).try_collect().await
         })
@@ -160,25 +163,21 @@ impl Session {
             statement.params().iter().zip(&types).all(|(has, needs)| has == needs || *needs == Type::UNKNOWN)
         };
         if let Some(known) =
-            self.link.borrow().as_ref().and_then(|link| link.statements.get(sql)).filter(fits)
+            self.link.borrow_mut().as_mut().and_then(|link| link.statements.get(sql)).filter(fits)
         {
             return Ok(known.clone());
         }
-        let statement = self.wait(QUERY_TIMEOUT, async |client| {
-            client.prepare_typed(&dialect::translate(sql), &types).await
-        })?;
+        let statement =
+            self.query(async |client| client.prepare_typed(&dialect::translate(sql), &types).await)?;
         if let Some(Link { statements, .. }) = &mut *self.link.borrow_mut() {
-            if statements.len() >= CACHED_STATEMENTS {
-                statements.clear();
-            }
-            statements.insert(sql.to_owned(), statement.clone());
+            statements.put(sql.to_owned(), statement.clone());
         }
         Ok(statement)
     }
 
     /// Makes sure of a connection for a new transaction.
     fn begin(&self, settings: &str) -> Result<()> {
-        self.turn();
+        self.poll_connection();
         if self.client().is_ok_and(|client| client.is_closed()) {
             self.disconnect();
         }
@@ -186,7 +185,7 @@ impl Session {
             let (client, _connection) = self.runtime().block_on(self.server.connect(settings))?;
             self.link.replace(Some(Link {
                 client: Arc::new(client),
-                statements: HashMap::new(),
+                statements: LruCache::sparse(CACHED_STATEMENTS),
                 _connection,
             }));
         }
@@ -198,22 +197,26 @@ impl Session {
         self.deferred.borrow_mut().extend([command, ";"]);
     }
 
-    fn wait<T>(&self, patience: Duration, work: impl AsyncFnOnce(&Client) -> Result<T, Error>) -> Result<T> {
-        self.try_wait(patience, work)?.map_err(|error| server::failure(&error))
+    fn query<T>(&self, work: impl AsyncFnOnce(&Client) -> Result<T, Error>) -> Result<T> {
+        self.wait(self.query_timeout.get(), work)
+    }
+
+    fn wait<T>(&self, timeout: Duration, work: impl AsyncFnOnce(&Client) -> Result<T, Error>) -> Result<T> {
+        self.try_wait(timeout, work)?.map_err(|error| server::failure(&error))
     }
 
     /// Sends the deferred commands and `work` together. The outer error has cost the connection, and
     /// the inner one has spoiled the transaction.
     fn try_wait<T>(
         &self,
-        patience: Duration,
+        timeout: Duration,
         work: impl AsyncFnOnce(&Client) -> Result<T, Error>,
     ) -> Result<Result<T, Error>> {
         let (client, deferred) = (self.client()?, self.deferred.take());
         let before =
             async { if deferred.is_empty() { Ok(()) } else { client.batch_execute(&deferred).await } };
         let both =
-            async { tokio::time::timeout(patience, futures_util::future::join(before, work(&client))).await };
+            async { tokio::time::timeout(timeout, futures_util::future::join(before, work(&client))).await };
         let lost = match self.runtime().block_on(both) {
             Ok((Ok(()), Ok(value))) => return Ok(Ok(value)),
             Ok((Ok(()), Err(error))) if !server::is_outage(&error) => {
@@ -222,7 +225,7 @@ impl Session {
             }
             Ok((Err(error), _) | (_, Err(error))) => server::failure(&error),
             Err(_) => {
-                StoreError::Unavailable(format!("PostgreSQL has not answered in {} s", patience.as_secs()))
+                StoreError::Unavailable(format!("PostgreSQL has not answered in {} s", timeout.as_secs()))
             }
         };
         drop(client);
@@ -239,11 +242,11 @@ impl Session {
         self.link.take();
         self.state.set(State::Idle);
         self.deferred.take();
-        self.turn();
+        self.poll_connection();
     }
 
     /// Lets the connection write what is queued and read what has come, without waiting.
-    fn turn(&self) {
+    fn poll_connection(&self) {
         self.runtime().block_on(async {
             // The first finds what the socket is ready for, and the second acts on it.
             tokio::task::yield_now().await;

@@ -6,17 +6,16 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use sidelight_proto::secret_file;
-use tokio_postgres::config::TargetSessionAttrs;
+use sidelight_common::secret_file;
+use tokio_postgres::config::{ChannelBinding, TargetSessionAttrs};
 use tokio_postgres::error::SqlState;
-use tokio_postgres::tls::MakeTlsConnect;
+use tokio_postgres::tls::TlsStream;
 use tokio_postgres::{Client, Config, Connection, Error, Socket};
+use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Address;
-use super::tls::Connector;
-use crate::model::error::StoreError;
-use crate::store::Result;
+use crate::model::{Result, StoreError};
 use crate::store::url::root_cause;
 
 /// A host that acknowledges no packet for this long is given up.
@@ -44,14 +43,14 @@ const SETTINGS: &str = "
 type Connected = (Client, AbortOnDropHandle<Result<(), Error>>);
 
 pub(crate) struct Server {
-    pub(in crate::store) address: Address,
+    pub(crate) address: Address,
     /// The host that answered last, which is tried first.
     primary: AtomicUsize,
     failure: Mutex<Option<(Instant, StoreError)>>,
 }
 
 impl Server {
-    pub(in crate::store) fn new(address: Address) -> Self {
+    pub(crate) fn new(address: Address) -> Self {
         Self { address, primary: AtomicUsize::new(0), failure: Mutex::default() }
     }
 
@@ -112,6 +111,8 @@ impl Server {
         config.user(&address.user).dbname(&address.database).application_name(&address.application);
         config.target_session_attrs(TargetSessionAttrs::ReadWrite).tcp_user_timeout(SILENCE);
         config.keepalives_idle(SILENCE / 2).keepalives_interval(Duration::from_secs(1));
+        // It would fail behind a proxy that passes logins on under a certificate of its own.
+        config.channel_binding(ChannelBinding::Disable);
         let in_file = address.password_file.as_deref().map(secret_file::password);
         if let Some(password) = in_file.transpose()?.or_else(|| address.password.clone()) {
             config.password(password);
@@ -127,8 +128,8 @@ impl Server {
         mut config: Config,
         host: &str,
         port: u16,
-        tls: &Connector,
-    ) -> Result<(Client, Connection<Socket, <Connector as MakeTlsConnect<Socket>>::Stream>), Error> {
+        tls: &MakeRustlsConnect,
+    ) -> Result<(Client, Connection<Socket, impl TlsStream + Send + Unpin + use<>>), Error> {
         let (first, second) = self.address.tls.attempts(host);
         let mut outcome = config.host(host).port(port).ssl_mode(first).connect(tls.clone()).await;
         if let (Err(error), Some(second)) = (&outcome, second)

@@ -1,24 +1,17 @@
 //! TLS to PostgreSQL, with the checks that libpq makes for each `sslmode`.
 
-use std::io;
 use std::path::PathBuf;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
-use futures_util::future::BoxFuture;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
-use sidelight_proto::secret_file::{self, FileError};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio_postgres::Socket;
+use sidelight_common::secret_file::{self, FileError};
 use tokio_postgres::config::SslMode;
-use tokio_postgres::tls::{ChannelBinding, MakeTlsConnect, TlsConnect, TlsStream};
-use tokio_rustls::TlsConnector;
+use tokio_postgres_rustls::MakeRustlsConnect;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Mode {
@@ -51,14 +44,10 @@ impl Tls {
     }
 
     /// With the files as they are now.
-    pub(super) fn connector(&self) -> Result<Connector, FileError> {
+    pub(super) fn connector(&self) -> Result<MakeRustlsConnect, FileError> {
         let roots = match &self.roots {
             None => None,
-            Some(path) if path.as_os_str() == "system" => {
-                let mut roots = RootCertStore::empty();
-                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-                Some(roots)
-            }
+            Some(path) if path.as_os_str() == "system" => Some(secret_file::system_authorities()),
             Some(path) => Some(secret_file::authorities(path)?),
         };
         let crypto = Arc::new(secret_file::crypto());
@@ -82,7 +71,7 @@ impl Tls {
                     })?
             }
         };
-        Ok(Connector { tls: Arc::new(config).into(), host: String::new() })
+        Ok(MakeRustlsConnect::new(config))
     }
 }
 
@@ -138,62 +127,5 @@ impl ServerCertVerifier for Verifier {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.algorithms.supported_schemes()
-    }
-}
-
-#[derive(Clone)]
-pub(super) struct Connector {
-    tls: TlsConnector,
-    host: String,
-}
-
-impl MakeTlsConnect<Socket> for Connector {
-    type Stream = Stream;
-    type TlsConnect = Self;
-    type Error = io::Error;
-
-    fn make_tls_connect(&mut self, host: &str) -> io::Result<Self> {
-        Ok(Self { tls: self.tls.clone(), host: host.to_owned() })
-    }
-}
-
-impl TlsConnect<Socket> for Connector {
-    type Stream = Stream;
-    type Error = io::Error;
-    type Future = BoxFuture<'static, io::Result<Stream>>;
-
-    fn connect(self, socket: Socket) -> Self::Future {
-        Box::pin(async move {
-            let name = ServerName::try_from(self.host).map_err(io::Error::other)?;
-            self.tls.connect(name, socket).await.map(Stream)
-        })
-    }
-}
-
-pub(super) struct Stream(tokio_rustls::client::TlsStream<Socket>);
-
-impl TlsStream for Stream {
-    fn channel_binding(&self) -> ChannelBinding {
-        ChannelBinding::none()
-    }
-}
-
-impl AsyncRead for Stream {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(cx, into)
-    }
-}
-
-impl AsyncWrite for Stream {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(cx, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
     }
 }

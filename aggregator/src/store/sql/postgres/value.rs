@@ -9,8 +9,7 @@ use std::error::Error;
 use bytes::BytesMut;
 use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
 
-use crate::model::error::StoreError;
-use crate::store::Result;
+use crate::model::{Result, StoreError};
 use crate::store::sql::value::{Columns, Value};
 use crate::store::url::root_cause;
 

@@ -1,6 +1,6 @@
-//! Makes all aggregators' write transactions take turns, so that numbers rise in the order of commits.
+//! Serializes all aggregators' write transactions, so that numbers rise in the order of commits.
 //!
-//! A turn is an advisory lock that ends with its transaction. The server takes it from a holder that
+//! The write lock is an advisory lock that ends with its transaction. The server takes it from a holder that
 //! sends nothing between statements. It has no timeout for one that stops in the middle of sending a
 //! statement or of taking its rows, so those who wait end such a holder's session themselves.
 
@@ -10,8 +10,7 @@ use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::error::SqlState;
 
 use super::{Session, State, server};
-use crate::model::error::StoreError;
-use crate::store::Result;
+use crate::model::{Result, StoreError};
 
 const WRITER_SETTINGS: &str =
     "SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '2500ms'";
@@ -22,6 +21,7 @@ const IS_STALLED: &str =
 
 /// The first half of the lock's key, `SDLT`. The second is the schema's checksum.
 const LOCK_CLASS: u32 = 0x5344_4c54;
+const MIGRATION_LOCK_CLASS: u32 = LOCK_CLASS + 1;
 /// A write fails once others have kept the lock for this long.
 const LONGEST_WAIT: Duration = Duration::from_secs(40);
 /// A server that is well answers each try for the lock within a second.
@@ -29,12 +29,12 @@ const TRY_TIMEOUT: Duration = Duration::from_secs(5);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(15);
 
 impl Session {
-    pub(in crate::store::sql) fn guard_writes(&self, query: &str, answer: String) {
+    pub(crate) fn guard_writes(&self, query: &str, answer: String) {
         self.guard.replace(Some((query.to_owned(), answer)));
     }
 
-    pub(in crate::store::sql) fn begin_write(&self) -> Result<()> {
-        let key = crc32fast::hash(self.server.address.schema.as_bytes()) >> 1;
+    pub(crate) fn begin_write(&self) -> Result<()> {
+        let key = self.lock_key();
         let (query, expected) = self.guard.borrow().clone().unwrap_or_default();
         // Each statement takes its snapshot anew, so after the lock.
         let take = format!(
@@ -68,6 +68,23 @@ impl Session {
         )))
     }
 
+    /// Begins a transaction under the lock for migrations, and lifts every timeout while `work` runs.
+    pub(crate) fn as_migration(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.begin(WRITER_SETTINGS)?;
+        let usual = self.query_timeout.replace(Duration::MAX);
+        let begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0;
+             SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL enable_seqscan = on";
+        // Before PostgreSQL 13, a whole script runs under the timeout that held at its start.
+        let lock = format!("SELECT pg_advisory_xact_lock({MIGRATION_LOCK_CLASS}, {})", self.lock_key());
+        let result = self.run_script(begin).and_then(|()| self.run_script(&lock)).and_then(|()| work());
+        self.query_timeout.set(usual);
+        result
+    }
+
+    fn lock_key(&self) -> u32 {
+        crc32fast::hash(self.server.address.schema.as_bytes()) >> 1
+    }
+
     fn end_stalled_holder(&self, key: u32) -> Result<()> {
         let end = format!(
             "SELECT pg_terminate_backend(pid)::text FROM pg_locks l JOIN pg_stat_activity a USING (pid)
@@ -84,7 +101,7 @@ impl Session {
 
     /// After [`StoreError::Unavailable`], the transaction may have been committed or may yet be. That is
     /// settled by the time that anybody has the lock again.
-    pub(in crate::store::sql) fn commit(&self) -> Result<()> {
+    pub(crate) fn commit(&self) -> Result<()> {
         // In a transaction that has failed, COMMIT would succeed as a rollback.
         self.wait(COMMIT_TIMEOUT, async |client| client.batch_execute("SELECT; COMMIT").await)?;
         self.state.set(State::Idle);

@@ -6,24 +6,21 @@ mod tests;
 
 use std::{fs::File, io::Read, path::Path};
 
-use self::sheet::{Row, Sheet};
+use self::sheet::{Result, Row, Sheet, looks_numeric, normalize_number, parse_date};
 use crate::terminal::{text::count, units};
 
-/// Far more than the longest series that an aggregator takes.
+/// This is far more than the longest series that an aggregator takes.
 const MAX_INPUT_BYTES: u64 = 64 << 20;
 /// Cells that stand for a missing value.
 const MISSING: [&str; 8] = ["", "-", "na", "n/a", "#n/a", "nan", "null", "none"];
 
-/// The error says what is wrong with the input and how to mend it.
-type Result<T> = std::result::Result<T, String>;
-
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Series {
+pub(crate) struct Series {
     /// The column's heading, if it has one.
     pub(super) name: String,
-    /// Oldest first, one for each step.
-    pub(super) values: Vec<f64>,
-    /// Known if the input has times.
+    /// Each step has one, and the oldest comes first.
+    pub(crate) values: Vec<f64>,
+    /// It is known if the input has times.
     pub(super) step_seconds: Option<f64>,
     /// What was assumed or filled in.
     pub(super) warnings: Vec<String>,
@@ -46,9 +43,9 @@ pub(super) fn read(path: &Path, column: Option<&str>) -> Result<Series> {
     parse(&bytes, column).map_err(|problem| format!("{name}: {problem}"))
 }
 
-pub(super) fn parse(bytes: &[u8], column: Option<&str>) -> Result<Series> {
+pub(crate) fn parse(bytes: &[u8], column: Option<&str>) -> Result<Series> {
     let sheet = Sheet::parse(bytes)?;
-    refuse_rows_without_a_time(&sheet)?;
+    reject_undated_rows(&sheet)?;
     let times = (0..sheet.width()).find_map(|index| Some((index, times(&sheet, index)?)));
     let index = value_column(&sheet, column, times.as_ref().map(|(index, _)| *index))?;
     let mut series = Series {
@@ -56,11 +53,16 @@ pub(super) fn parse(bytes: &[u8], column: Option<&str>) -> Result<Series> {
         warnings: sheet.warnings.clone(),
         ..Default::default()
     };
+    if times.is_none() && may_be_a_value(&series.name) {
+        series
+            .warnings
+            .push(format!("{:?} is taken as the heading, and not as the first value", series.name));
+    }
     let mut values = numbers(&sheet, index)?;
     match times {
         Some((_, times)) if times.len() > 1 => {
             let step_ms;
-            (values, step_ms) = place_in_time(&sheet, times, values)?;
+            (values, step_ms) = align_to_steps(&sheet, times, values)?;
             series.step_seconds = Some(step_ms as f64 / 1000.0);
         }
         _ if sheet.width() > 1 => {
@@ -68,7 +70,7 @@ pub(super) fn parse(bytes: &[u8], column: Option<&str>) -> Result<Series> {
         }
         _ => {}
     }
-    series.values = fill_holes(&values)?;
+    series.values = interpolate(&values)?;
     let missing = values.iter().filter(|value| value.is_none()).count();
     if missing > 0 {
         let missing = count(missing as u64, "missing value");
@@ -79,10 +81,17 @@ pub(super) fn parse(bytes: &[u8], column: Option<&str>) -> Result<Series> {
     Ok(series)
 }
 
-/// Among dated rows, one with no date is a total or a remark, and must not pass for a value.
-fn refuse_rows_without_a_time(sheet: &Sheet) -> Result<()> {
+/// The row above the first number is the heading, even if it was meant as a value and mistyped.
+fn may_be_a_value(heading: &str) -> bool {
+    (!heading.is_empty() && MISSING.contains(&heading.to_lowercase().as_str()))
+        || heading.parse::<f64>().is_ok()
+        || heading.split_whitespace().any(|word| word.starts_with(char::is_numeric))
+}
+
+/// Among dated rows, one with no date is a total or a footnote, and must not pass for a value.
+fn reject_undated_rows(sheet: &Sheet) -> Result<()> {
     for index in 0..sheet.width() {
-        let undated: Vec<_> = sheet.rows.iter().filter(|row| date(row.cell(index)).is_none()).collect();
+        let undated: Vec<_> = sheet.rows.iter().filter(|row| parse_date(row.cell(index)).is_none()).collect();
         if let Some(row) = undated.first().filter(|_| undated.len() * 2 < sheet.rows.len()) {
             let (line, cell) = (row.line, row.cell(index));
             return Err(format!(
@@ -107,17 +116,9 @@ fn times(sheet: &Sheet, index: usize) -> Option<Vec<i64>> {
         }
         Ok(ms) if may_be_epoch && (1e12..1e13).contains(&ms) => Some(ms as i64),
         Ok(_) => None,
-        Err(_) => date(row.cell(index)),
+        Err(_) => parse_date(row.cell(index)),
     };
     sheet.rows.iter().map(read).collect()
-}
-
-fn date(cell: &str) -> Option<i64> {
-    let cell = cell.trim_end_matches(" UTC");
-    cell.get(4..5).filter(|&dash| dash == "-")?;
-    // Only the distances between times matter, and this machine's daylight saving must not bend them.
-    let as_utc = || Some(jiff::tz::TimeZone::UTC.to_timestamp(cell.parse().ok()?).ok()?.as_millisecond());
-    cell.parse::<jiff::Timestamp>().map(jiff::Timestamp::as_millisecond).ok().or_else(as_utc)
 }
 
 fn value_column(sheet: &Sheet, wanted: Option<&str>, time_column: Option<usize>) -> Result<usize> {
@@ -142,16 +143,8 @@ fn value_column(sheet: &Sheet, wanted: Option<&str>, time_column: Option<usize>)
     }
 }
 
-fn without_decoration(cell: &str) -> String {
-    cell.trim_end_matches('%').replace('−', "-").replace(['\u{a0}', '\u{202f}'], "").trim().to_owned()
-}
-
-fn looks_numeric(cell: &str) -> bool {
-    without_decoration(cell).replace(',', "").parse().is_ok_and(f64::is_finite)
-}
-
 fn numbers(sheet: &Sheet, index: usize) -> Result<Vec<Option<f64>>> {
-    let cells = || sheet.rows.iter().map(|row| without_decoration(row.cell(index)));
+    let cells = || sheet.rows.iter().map(|row| normalize_number(row.cell(index)));
     // In 1,234 the comma may as well part thousands, so another cell has to settle it.
     let settles = |cell: String| {
         cell.split_once(',').is_some_and(|(whole, decimals)| whole == "0" || decimals.len() != 3)
@@ -172,7 +165,7 @@ fn numbers(sheet: &Sheet, index: usize) -> Result<Vec<Option<f64>>> {
 }
 
 /// Orders the values by time, with a hole for each step that has no row. Also gives the step.
-fn place_in_time(
+fn align_to_steps(
     sheet: &Sheet,
     times: Vec<i64>,
     values: Vec<Option<f64>>,
@@ -207,14 +200,18 @@ fn place_in_time(
 }
 
 /// Draws a straight line across each hole, and holds the nearest value at either end.
-fn fill_holes(values: &[Option<f64>]) -> Result<Vec<f64>> {
+fn interpolate(values: &[Option<f64>]) -> Result<Vec<f64>> {
     let known: Vec<_> = values.iter().enumerate().filter_map(|(at, value)| Some((at, (*value)?))).collect();
     let (&(first_at, first), &(_, last)) = known.first().zip(known.last()).ok_or("it has no numbers")?;
     let mut filled = vec![first; first_at];
     for pair in known.windows(2) {
         let ((start, from), (end, to)) = (pair[0], pair[1]);
         filled.push(from);
-        filled.extend((1..end - start).map(|step| from + (to - from) * step as f64 / (end - start) as f64));
+        // The difference of two finite values can overflow, and a weighted mean cannot.
+        let shares = (1..end - start).map(|step| step as f64 / (end - start) as f64);
+        filled.extend(
+            shares.map(|share| (from * (1.0 - share) + to * share).clamp(from.min(to), from.max(to))),
+        );
     }
     filled.resize(values.len(), last);
     Ok(filled)

@@ -1,0 +1,23 @@
+//! The daemons under faults, and beside the last release. `docs/guarantees.md` says what must hold.
+
+mod audit;
+mod blind_spots;
+mod bounds;
+mod cgroups;
+mod client;
+mod daemon;
+mod damage;
+mod disk;
+mod loss;
+mod nginx;
+mod plan;
+mod proxy;
+mod release;
+mod rig;
+mod seeded;
+mod servers;
+mod several;
+mod small_disk;
+mod stopping;
+mod witness;
+mod workload;
