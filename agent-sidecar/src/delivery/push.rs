@@ -45,6 +45,7 @@ pub(crate) struct AgentSnapshot {
     /// Its agent id is empty until it is known.
     pub(crate) identity: Identity,
     pub(crate) previous_agent_ids: Vec<String>,
+    pub(crate) assumed_hostname: String,
     pub(crate) status: AgentStatus,
 }
 
@@ -118,9 +119,9 @@ impl Pusher {
         Ok(())
     }
 
-    /// Ends well when all is delivered for good, or when the agent's id changes.
+    /// Ends well when all is delivered for good, or when the agent's id or host name changes.
     async fn stream(&mut self, snapshot: AgentSnapshot, progress: &mut Progress) -> Result<(), LinkError> {
-        let agent_id = snapshot.identity.agent_id.clone();
+        let identity = snapshot.identity.clone();
         let (up, mut down, welcome) = self.handshake(snapshot).await?;
         let mut sent = welcome.committed;
         // Nothing has been sent yet, so the numbers are an earlier start's: the directory is a restored copy, say.
@@ -153,7 +154,7 @@ impl Pusher {
                 health_due = Instant::now() + HEALTH_INTERVAL;
             }
             if (is_over && unsent.is_empty() && in_flight.is_empty())
-                || self.snapshot.borrow().identity.agent_id != agent_id
+                || self.snapshot.borrow().identity != identity
             {
                 return Ok(());
             }
@@ -207,6 +208,7 @@ impl Pusher {
             runs: runs.await.unwrap_or_default(),
             identity: Some(snapshot.identity),
             previous_agent_ids: snapshot.previous_agent_ids,
+            assumed_hostname: snapshot.assumed_hostname,
             time_ms: now_ms(),
             interval_ms: self.interval.as_millis() as u32,
         };

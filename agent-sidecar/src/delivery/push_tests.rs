@@ -202,6 +202,17 @@ async fn a_fenced_sidecar_keeps_its_spool_and_does_not_take_the_stream_back_to_d
 }
 
 #[tokio::test]
+async fn the_stream_is_opened_anew_when_the_host_name_changes() {
+    let mut harness = Harness::start("agent");
+    let mut call = harness.welcome(0).await;
+    assert_eq!([call.batch().await, call.batch().await], [Some(1), Some(2)]);
+    harness.snapshot.send_modify(|snapshot| snapshot.identity.hostname = "agent-7".into());
+    call.send(usage_down::Message::Committed(1));
+    let mut call = timeout(Duration::from_secs(20), harness.welcome(1)).await.unwrap();
+    assert_eq!(call.batch().await, Some(2));
+}
+
+#[tokio::test]
 async fn trouble_is_reported_until_the_agents_id_is_known() {
     let mut harness = Harness::start("");
     let finding = Finding { code: "agent-unreachable".into(), ..Finding::default() };

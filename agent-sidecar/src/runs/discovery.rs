@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use sidelight_mesos::agent::ExecutorKind;
 use sidelight_mesos::checkpoint::{self, Launch};
-use sidelight_mesos::layout::{self, CONTAINERS, Sandbox, is_check, is_file_name, nest};
+use sidelight_mesos::layout::{CONTAINERS, Sandbox, is_check, is_file_name, nest};
 use sidelight_mesos::resources::COMMAND_ALLOWANCE;
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{RunKind, RunRecord};
@@ -114,11 +114,8 @@ impl Tracker {
                     self.history.rescan();
                 }
             }
-            if !self.host.has_state()
-                && !self.host.awaits_hostname()
-                && let Some(agent_id) = layout::current_agent_id(&work_dir)
-            {
-                self.host.learn_agent_id(&agent_id);
+            if !self.host.has_state() {
+                self.host.learn_from_checkpoint(&work_dir);
             }
         }
         if !self.watches.sees_runtime_dir() || self.watches.failure.is_some() {

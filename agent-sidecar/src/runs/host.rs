@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use sidelight_mesos::agent::{Flags, Framework, Listing, Settings, State};
 use sidelight_mesos::http::{Error, Problem};
 use sidelight_mesos::resources::Resources;
+use sidelight_mesos::{checkpoint, layout};
 use sidelight_proto::ingest::v1::RunKind;
 use sidelight_proto::v1::Finding;
 
@@ -51,6 +52,9 @@ pub(super) struct AgentInfo {
     cgroup_mount: Option<String>,
     #[prost(string, optional, tag = "8")]
     cgroup_parent: Option<String>,
+    /// The machine's own name, if it has ever stood in for `hostname`.
+    #[prost(string, tag = "9")]
+    pub(super) assumed_hostname: String,
 }
 
 /// Where things are, as this process sees them.
@@ -174,7 +178,7 @@ impl Host {
 
     /// Whether the agent may yet say its host name. The store ties runs to that name, so to report
     /// under this machine's own in the meantime would cut the sidecar off from its runs.
-    pub(super) fn awaits_hostname(&self) -> bool {
+    fn awaits_hostname(&self) -> bool {
         self.info.hostname.is_empty()
             && !self.has_listing()
             && self.state_failing_since.is_none_or(|since| since.elapsed() <= RECOVERY_TIMEOUT)
@@ -222,8 +226,8 @@ impl Host {
     }
 
     pub(super) fn learn_state(&mut self, state: &State) {
-        self.learn_agent_id(&state.agent_id);
         self.info.hostname = state.hostname.clone();
+        self.learn_agent_id(&state.agent_id);
         self.info.started_at_ms = state.started_at_ms;
         self.version = state.version.clone();
         self.capacity = Some(state.resources);
@@ -237,9 +241,29 @@ impl Host {
         }
     }
 
+    /// Reads the agent's id and host name from its work directory, for when it gives no state.
+    pub(super) fn learn_from_checkpoint(&mut self, work_dir: &Path) {
+        let Some(agent_id) = layout::current_agent_id(work_dir) else { return };
+        if let Some(hostname) = checkpoint::agent_hostname(work_dir, &agent_id) {
+            self.info.hostname = hostname;
+        }
+        if !self.awaits_hostname() {
+            self.learn_agent_id(&agent_id);
+        }
+    }
+
+    /// The agent's host name, or the machine's own until that is known.
+    pub(super) fn hostname(&self) -> String {
+        let machine = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        if self.info.hostname.is_empty() { machine() } else { self.info.hostname.clone() }
+    }
+
     pub(super) fn learn_agent_id(&mut self, agent_id: &str) {
         if agent_id.is_empty() || agent_id == self.info.agent_id {
             return;
+        }
+        if self.info.hostname.is_empty() {
+            self.info.assumed_hostname = self.hostname();
         }
         let previous = std::mem::replace(&mut self.info.agent_id, agent_id.to_owned());
         let ids = &mut self.info.previous_agent_ids;

@@ -6,7 +6,6 @@ use prost::Message;
 use sidelight_proto::ingest::v1::{Identity, RunKind, RunRecord, Sample, UsageBatch};
 use sidelight_proto::time::now_ms;
 
-use super::host::AgentInfo;
 use super::inbox::{Event, Events, MAX_FILE_EVENTS};
 use super::{Run, Tracker};
 use crate::handoff::RunNotice;
@@ -182,11 +181,9 @@ impl Tracker {
 
     /// Its agent id is empty until that is known.
     pub(super) fn identity(&self) -> Identity {
-        let own_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let AgentInfo { agent_id, hostname, .. } = &self.host.info;
         Identity {
-            agent_id: agent_id.clone(),
-            hostname: if hostname.is_empty() { own_name() } else { hostname.clone() },
+            agent_id: self.host.info.agent_id.clone(),
+            hostname: self.host.hostname(),
             state_id: self.state_id.clone(),
             sidecar_version: env!("CARGO_PKG_VERSION").to_owned(),
         }

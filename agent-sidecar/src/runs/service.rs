@@ -11,6 +11,7 @@ use sidelight_proto::v1::{Finding, Severity};
 use tokio::sync::{mpsc, watch};
 
 use super::allocation::charged;
+use super::host::AgentInfo;
 use super::inbox::{Event, Events};
 use super::ledger::Ledger;
 use super::schedule::PollSchedule;
@@ -325,8 +326,9 @@ impl Service {
         let generation = self.output_generation;
         let agent = work_dir.map(|work_dir| ServedAgent { identity: identity.clone(), work_dir, generation });
         send_if_changed(&self.channels.host, agent);
-        let previous_agent_ids = tracker.host.info.previous_agent_ids.clone();
-        send_if_changed(&self.channels.snapshot, AgentSnapshot { identity, previous_agent_ids, status });
+        let AgentInfo { previous_agent_ids, assumed_hostname, .. } = tracker.host.info.clone();
+        let snapshot = AgentSnapshot { identity, previous_agent_ids, assumed_hostname, status };
+        send_if_changed(&self.channels.snapshot, snapshot);
     }
 
     fn damage_finding(&self) -> Option<Finding> {

@@ -103,7 +103,11 @@ async fn take_over(service: &Ingest, start: &UsageStart, state_id: &str) -> Resu
         }
         let is_rival = agent.connection.is_some() && agent.progress.state_id != state_id;
         contested_ms = if is_rival { Some(now_ms()) } else { agent.contested_ms };
-        let is_current = !agent.uncommitted && start.replaced_agents.is_empty() && !service.store.is_shared();
+        let is_current = !agent.uncommitted
+            && start.replaced_agents.is_empty()
+            && !service.store.is_shared()
+            // Runs can have been ended under another id of the same host.
+            && agent.has_only_live_runs(&start.live_container_ids);
         // From here on the older stream, if any, can change nothing in memory.
         (agent.epoch, agent.replica, agent.contested_ms) = (fence.epoch, None, contested_ms);
         agent.connection = is_current.then_some(fence.epoch);
@@ -130,11 +134,14 @@ impl<'a> Session<'a> {
         let Some(Ok(Ok(Some(UsageUp { message: Some(usage_up::Message::Hello(hello)) })))) = first else {
             return Err(CallError::invalid_argument("a usage stream must open with a hello"));
         };
-        let UsageHello { identity, mut previous_agent_ids, time_ms, interval_ms, runs } = hello;
+        let UsageHello { identity, mut previous_agent_ids, time_ms, interval_ms, runs, assumed_hostname } =
+            hello;
         let now = now_ms();
         let identity = admit(service, caller, identity).await?;
         previous_agent_ids.truncate(MAX_PREVIOUS_IDS);
-        let start = service.store.start_usage(identity.clone(), previous_agent_ids).await?;
+        let assumed_hostname =
+            Some(assumed_hostname).filter(|name| !name.is_empty() && caller.require_host(name).is_ok());
+        let start = service.store.start_usage(identity.clone(), previous_agent_ids, assumed_hostname).await?;
         start.replaced_agents.iter().for_each(|row| service.live.remove(*row));
         service.trouble_reports.clear(&identity.state_id);
 

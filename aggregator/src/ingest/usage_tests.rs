@@ -233,3 +233,51 @@ async fn runs_that_another_host_reported_first_are_counted_and_named() {
     assert!(found.problem.contains("2 runs") && found.problem.contains("of host-s0"), "{}", found.problem);
     assert!(runs(&server).await.iter().all(|run| run.hostname == "host-s0"));
 }
+
+#[tokio::test]
+async fn runs_that_were_reported_under_an_assumed_host_name_follow_their_agent() {
+    let (server, start) = (TestServer::start().await, now_ms() - 20_000);
+    let assumed = Some(Identity { hostname: "machine".into(), ..identity("s0") });
+    let mut before = server.sidecar_with(UsageHello { identity: assumed, ..hello("s0") }).await;
+    for n in 0..=20 {
+        before.send_batch(second(start, n)).await.unwrap();
+    }
+    let named = |assumed_hostname: &str| UsageHello {
+        identity: Some(Identity { agent_id: "s9".into(), ..identity("s0") }),
+        previous_agent_ids: strings(&["s0"]),
+        assumed_hostname: assumed_hostname.into(),
+        ..hello("s0")
+    };
+    assert_eq!(server.sidecar_with(named("another")).await.welcome.live_container_ids, strings(&[]));
+    assert_eq!(server.sidecar_with(named("machine")).await.welcome.live_container_ids, strings(&["c"]));
+    assert_twenty_seconds(&server).await;
+    assert_eq!(runs(&server).await[0].hostname, "host-s0");
+}
+
+#[tokio::test]
+async fn an_agent_that_returns_under_its_old_id_takes_back_nothing_of_a_run_that_has_ended() {
+    let (server, start) = (TestServer::start().await, now_ms() - 20_000);
+    let mut old = server.sidecar("s0").await;
+    for n in 0..=2 {
+        old.send_batch(second(start, n)).await.unwrap();
+    }
+    drop(old);
+    let identity = Some(Identity { agent_id: "s9".into(), state_id: "other".into(), ..identity("s0") });
+    let mut new = server.sidecar_with(UsageHello { identity, ..hello("s0") }).await;
+    let run = command_run("s0", "web", "t", "c", start);
+    new.send(start + 2500, vec![run.clone()], vec![]).await;
+    for n in 3..=20 {
+        new.send_batch(second(start, n)).await.unwrap();
+    }
+    let end = ended(run, start + 20_000, "TASK_FINISHED");
+    new.send(start + 20_000, vec![end.clone()], vec![]).await;
+    let before = runs(&server).await;
+    assert_near(before[0].cpu_seconds, 10.0);
+
+    let mut old = server.sidecar("s0").await;
+    old.send(now_ms(), vec![end], vec![sample("c", start + 3000, 1.5, 3)]).await;
+    assert_eq!(runs(&server).await, before);
+    let history = server.json("/v1/history?since=1h&step_seconds=3600").await;
+    let points = history["series"][0]["points"].as_array().unwrap();
+    assert_near(Some(points.iter().filter_map(|point| point["cpu_seconds"].as_f64()).sum()), 10.0);
+}

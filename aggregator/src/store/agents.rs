@@ -33,18 +33,21 @@ pub(crate) struct UsageStart {
 }
 
 impl Store {
-    /// Fences any older usage stream of this agent, and says where to resume.
+    /// Fences any older usage stream of this agent, and says where to resume. Its earlier ids may be stored
+    /// under its host name, or under the one that its sidecar assumed before it knew that.
     pub(crate) async fn start_usage(
         &self,
         identity: Identity,
         previous_ids: Vec<String>,
+        assumed_hostname: Option<String>,
     ) -> Result<UsageStart> {
         let origin = self.origin();
         self.write(move |db| {
             let fence = take_fence(db, &identity, StreamKind::Usage)?;
             let mut replaced_agents = Vec::new();
+            let hostnames = [&identity.hostname, assumed_hostname.as_ref().unwrap_or(&identity.hostname)];
             for previous in previous_ids.iter().filter(|previous| **previous != identity.agent_id) {
-                replaced_agents.extend(fold_into(db, fence.agent, previous, &identity.hostname)?);
+                replaced_agents.extend(fold_into(db, fence.agent, previous, hostnames)?);
             }
             if !replaced_agents.is_empty() {
                 let dropped_agents = [&replaced_agents[..], &[fence.agent]].concat();
@@ -85,9 +88,11 @@ impl Store {
 /// Gives a stream of this agent a new epoch, and so fences the one before.
 pub(super) fn take_fence(db: &Connection, identity: &Identity, kind: StreamKind) -> Result<FencingToken> {
     let epoch = kind.column();
+    // The usage stream holds runs in memory under the agent's name, so only it may change that.
+    let rename = if matches!(kind, StreamKind::Usage) { "hostname = ?2," } else { "" };
     let sql = format!(
         "INSERT INTO agents (agent_id, hostname, {epoch}) VALUES (?1, ?2, 1)
-         ON CONFLICT (agent_id) DO UPDATE SET hostname = ?2, {epoch} = agents.{epoch} + 1 RETURNING id, {epoch}"
+         ON CONFLICT (agent_id) DO UPDATE SET {rename} {epoch} = agents.{epoch} + 1 RETURNING id, {epoch}"
     );
     let fence = |row: &Row| Ok(FencingToken { agent: row.get(0)?, epoch: row.get(1)? });
     db.query_row(&sql, [&identity.agent_id, &identity.hostname], fence)
@@ -109,10 +114,15 @@ impl StreamKind {
 }
 
 /// Hands all that was reported under an earlier id of the same host to the agent's present row.
-fn fold_into(db: &Connection, agent: i64, previous_id: &str, hostname: &str) -> Result<Option<i64>> {
+fn fold_into(
+    db: &Connection,
+    agent: i64,
+    previous_id: &String,
+    [hostname, assumed]: [&String; 2],
+) -> Result<Option<i64>> {
     // The host name must agree, as a work directory can be copied with a machine's image.
-    let sql = "SELECT id FROM agents WHERE agent_id = ? AND hostname = ?";
-    let previous: Option<i64> = db.query_optional(sql, [previous_id, hostname], |row| row.get(0))?;
+    let sql = "SELECT id FROM agents WHERE agent_id = ? AND hostname IN (?, ?)";
+    let previous: Option<i64> = db.query_optional(sql, [previous_id, hostname, assumed], |row| row.get(0))?;
     let Some(previous) = previous else { return Ok(None) };
     lifetimes::flush(db, previous)?;
     lifetimes::flush(db, agent)?;

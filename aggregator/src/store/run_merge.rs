@@ -35,7 +35,9 @@ pub(super) fn merge(
         return Ok(());
     }
     run.record.tasks.clear();
-    run.lifetime = lifetime.unwrap_or(run.lifetime);
+    // Two rows of one host can each hold a run in memory, and the one that knows less can end it last.
+    let is_news = |new: &LifetimeUsage| !had_ended || new.cpu_nanos > run.lifetime.cpu_nanos;
+    run.lifetime = lifetime.filter(is_news).unwrap_or(run.lifetime);
 
     let record = &run.record;
     if id.is_none() || framework_before != (record.framework_name.clone(), record.principal.clone(), id) {

@@ -108,6 +108,12 @@ pub fn exit_code(wait_status: i32) -> i32 {
     }
 }
 
+/// The host name that the agent with this id registered under.
+pub fn agent_hostname(work_dir: &Path, agent_id: &str) -> Option<String> {
+    let path = work_dir.join("meta/slaves").join(agent_id).join("slave.info");
+    Some(text(&read_records::<wire::SlaveInfo>(&path).last()?.hostname)).filter(|name| !name.is_empty())
+}
+
 /// A checkpointing framework's id, name and principal.
 pub fn framework(work_dir: &Path, sandbox: &Sandbox) -> Option<Framework> {
     let path = work_dir.join(sandbox.checkpoints().ancestors().nth(4)?).join("framework.info");

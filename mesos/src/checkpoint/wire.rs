@@ -53,6 +53,12 @@ pub(super) struct Labels {
 }
 
 #[derive(Message)]
+pub(super) struct SlaveInfo {
+    #[prost(bytes, tag = "1")]
+    pub(super) hostname: Vec<u8>,
+}
+
+#[derive(Message)]
 pub(super) struct FrameworkInfo {
     #[prost(bytes, tag = "2")]
     pub(super) name: Vec<u8>,

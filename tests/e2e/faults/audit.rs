@@ -139,7 +139,7 @@ async fn check_runs(
         totals.stored_cpu_seconds += run.cpu_seconds.unwrap_or(0.0);
         totals.outside_cpu_seconds += run.cpu_seconds_outside_history.unwrap_or(0.0);
     }
-    let was_damaged = blind_spots.is_some_and(|blind_spots| blind_spots.damaged_blocks > 0);
+    let was_damaged = blind_spots.is_some_and(|blind_spots| !blind_spots.damaged_blocks.is_empty());
     assert!(totals.damaged_runs == 0 || was_damaged && client.reports_damage().await);
     // The cluster's sums are in the database, so no damaged block costs them anything.
     totals.history_cpu_seconds = client.history(&[]).await;

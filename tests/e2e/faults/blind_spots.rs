@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
+use crate::faults::damage::Original;
+
 /// The time that a new sidecar gets to find its runs, on a busy machine.
 const START_UP: Duration = Duration::from_secs(4);
 
@@ -13,7 +15,7 @@ pub(crate) struct BlindSpots {
     /// When a sidecar's clock was off. The stand-in's files keep the true time, so it cannot tell that a run is new.
     pub(crate) skewed: Periods,
     /// The aggregator's blocks that were damaged.
-    pub(crate) damaged_blocks: usize,
+    pub(crate) damaged_blocks: Vec<Original>,
 }
 
 /// Each with its agent.

@@ -6,21 +6,28 @@ use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
 
-/// Changes a byte of one file below a directory, cuts it short or deletes it. Says whether there was any.
-pub(crate) fn damage_a_file(directory: &Path, rng: &mut Rng) -> bool {
-    let Some((path, length)) = rng.choice(files(directory)) else { return false };
+/// A file as it was before it was damaged.
+pub(crate) struct Original(PathBuf, Vec<u8>);
+
+impl Original {
+    pub(crate) fn restore(self) {
+        fs::write(self.0, self.1).unwrap();
+    }
+}
+
+/// Changes a byte of one file below a directory, cuts it short or deletes it, if there is any.
+pub(crate) fn damage_a_file(directory: &Path, rng: &mut Rng) -> Option<Original> {
+    let (path, length) = rng.choice(files(directory))?;
     let (place, harm) = (rng.u64(..length), rng.u8(..4));
-    let damage = || {
-        let (file, mut byte) = (File::options().read(true).write(true).open(&path)?, [0]);
-        file.read_exact_at(&mut byte, place)?;
-        match harm {
-            0 => fs::remove_file(&path),
-            1 => file.set_len(place),
-            _ => file.write_all_at(&[byte[0] ^ 0x40], place),
-        }
-    };
     // Its daemon may have deleted it meanwhile.
-    damage().is_ok()
+    let (file, bytes) = (File::options().write(true).open(&path).ok()?, fs::read(&path).ok()?);
+    let byte = bytes.get(place as usize)?;
+    let damaged = match harm {
+        0 => fs::remove_file(&path),
+        1 => file.set_len(place),
+        _ => file.write_all_at(&[byte ^ 0x40], place),
+    };
+    damaged.ok().map(|()| Original(path, bytes))
 }
 
 /// Takes up to 4 KiB off the last file of a directory, as if that had not been synced.

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use crate::faults::audit::{assert_all_in_history, audit, measured_service, settle_service};
 use crate::faults::cgroups::Hierarchy;
 use crate::faults::daemon::{Daemon, faketime};
-use crate::faults::damage::{damage_a_file, lose_unsynced_end};
+use crate::faults::damage::{Original, damage_a_file, lose_unsynced_end};
 use crate::faults::plan;
 use crate::faults::rig::{Host, PLAIN, ROTATING, Rig, cluster_config};
 use crate::faults::witness::Witness;
@@ -133,10 +133,26 @@ async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
     assert_all_in_history(&rig, &service).await;
     rig.daemons().for_each(Daemon::assert_alive);
     assert!(used > 0.0 && totals.stored_bytes > 0, "the workload did nothing");
-    let (faults, damaged) = (plan.len(), rig.blind_spots.as_ref().unwrap().damaged_blocks);
+    let (faults, damaged) = (plan.len(), rig.blind_spots.as_ref().unwrap().damaged_blocks.len());
     println!(
         "seed {seed}: {faults} faults, {while_connected} with both streams open, {damaged} damaged blocks; {totals:.2?}"
     );
+
+    // One damaged block excuses a shortfall in the history of nearly every run, and so could hide another loss.
+    if damaged > 0 {
+        restore_blocks(&mut rig).await;
+        let totals = audit(&rig, [&mut witness]).await;
+        assert_all_in_history(&rig, &service).await;
+        println!("seed {seed}, with its blocks restored: {totals:.2?}");
+    }
+}
+
+async fn restore_blocks(rig: &mut Rig) {
+    rig.kill_aggregator();
+    let originals = std::mem::take(&mut rig.blind_spots.get_or_insert_default().damaged_blocks);
+    // A block can have been damaged twice.
+    originals.into_iter().rev().for_each(Original::restore);
+    rig.start_aggregator().await;
 }
 
 async fn connects(relay: &Relay) -> bool {
@@ -240,8 +256,8 @@ async fn inject(rig: &mut Rig, fault: Fault, agent: usize, rng: &mut Rng) {
             damage_a_file(host.sidecar.files(), rng);
         }
         Fault::DamageBlock => {
-            let is_damaged = damage_a_file(&rig.aggregator.files().join("blocks"), rng);
-            rig.blind_spots.get_or_insert_default().damaged_blocks += usize::from(is_damaged);
+            let original = damage_a_file(&rig.aggregator.files().join("blocks"), rng);
+            rig.blind_spots.get_or_insert_default().damaged_blocks.extend(original);
         }
         Fault::HourOutage => {
             rig.set_network(Network::Cut);

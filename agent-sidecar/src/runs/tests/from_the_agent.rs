@@ -430,3 +430,19 @@ fn the_ledger_is_saved_as_soon_as_a_nested_run_is_found() {
     };
     assert!(harness.notices.iter().any(is_its_end));
 }
+
+#[test]
+fn a_host_name_that_was_assumed_is_remembered_once_the_agent_gives_its_own() {
+    let named = || Ok(with(state(&[]), json!({ "hostname": "agent-7" })));
+    let mut harness = Harness::new(CGROUPS);
+    harness.poll_with(named(), Ok(json!([])));
+    assert_eq!(harness.tracker.host.info.assumed_hostname, "");
+
+    let mut harness = Harness::new(CGROUPS);
+    harness.poll_with(Err(Problem::Forbidden), Ok(json!([container("web", "c", 1.0, 1.0)])));
+    let assumed = harness.tracker.identity().hostname;
+    harness.restart(|_| {});
+    harness.poll_with(named(), Ok(json!([])));
+    assert_eq!(harness.tracker.identity().hostname, "agent-7");
+    assert_eq!(harness.tracker.host.info.assumed_hostname, assumed);
+}

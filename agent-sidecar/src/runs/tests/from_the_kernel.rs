@@ -463,3 +463,17 @@ fn a_new_sidecar_does_not_report_for_a_restarting_agent_under_a_guessed_host_nam
     harness.round();
     assert_eq!(harness.tracker.identity().agent_id, "S0");
 }
+
+#[test]
+fn the_host_name_comes_from_the_checkpoint_while_the_agent_gives_no_state() {
+    for problem in [Problem::Unavailable, Problem::Status(404), Problem::Forbidden] {
+        let mut harness = Harness::new(CGROUPS);
+        harness.write(&[("work/meta/slaves/S0/slave.info", "\x09\0\0\0\x0a\x07agent-7")]);
+        let (target, link) = (harness.path("work/meta/slaves/S0"), harness.path("work/meta/slaves/latest"));
+        std::os::unix::fs::symlink(target, link).unwrap();
+        harness.poll_with(Err(problem), Ok(json!([])));
+        harness.round();
+        let identity = harness.tracker.identity();
+        assert_eq!((&*identity.agent_id, &*identity.hostname), ("S0", "agent-7"));
+    }
+}

@@ -9,7 +9,7 @@ use sidelight_proto::v1::Finding;
 use super::live_run::{LiveRun, SampleInterval};
 use super::{CounterDelta, Pending};
 use crate::codec::Progress;
-use crate::model::{HashMap, LifetimeUsage, MAX_TIME_MS, MAX_WINDOW_MS, Run, limit_reached};
+use crate::model::{HashMap, HashSet, LifetimeUsage, MAX_TIME_MS, MAX_WINDOW_MS, Run, limit_reached};
 use crate::store::StoredAgent;
 
 /// Runs of one agent that memory holds. Further ones are stored without their samples.
@@ -139,6 +139,12 @@ impl Agent {
                 }
             }
         }
+    }
+
+    /// Whether each of its live runs has one of these container ids.
+    pub(crate) fn has_only_live_runs(&self, container_ids: &[String]) -> bool {
+        let keys: HashSet<u64> = container_ids.iter().map(|id| run_key(id)).collect();
+        self.runs.iter().all(|(key, live)| !live.run.is_live() || keys.contains(key))
     }
 
     pub(crate) fn lifetimes(&self) -> Vec<(u64, LifetimeUsage)> {

@@ -178,7 +178,7 @@ async fn check(store: &Store, stored: &[Stored], search: RunSearch, random: &mut
 
 async fn fence(store: &Store, agent_id: &str, host: &str, previous_ids: Vec<String>) -> FencingToken {
     let identity = sidelight_proto::ingest::v1::Identity { agent_id: agent_id.into(), ..identity(host) };
-    store.start_usage(identity, previous_ids).await.unwrap().fence
+    store.start_usage(identity, previous_ids, None).await.unwrap().fence
 }
 
 async fn commit(
