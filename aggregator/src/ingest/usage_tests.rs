@@ -242,14 +242,14 @@ async fn runs_that_were_reported_under_an_assumed_host_name_follow_their_agent()
     for n in 0..=20 {
         before.send_batch(second(start, n)).await.unwrap();
     }
-    let named = |assumed_hostname: &str| UsageHello {
-        identity: Some(Identity { agent_id: "s9".into(), ..identity("s0") }),
+    let named = |agent_id: &str, assumed_hostname: &str| UsageHello {
+        identity: Some(Identity { agent_id: agent_id.into(), ..identity("s0") }),
         previous_agent_ids: strings(&["s0"]),
         assumed_hostname: assumed_hostname.into(),
         ..hello("s0")
     };
-    assert_eq!(server.sidecar_with(named("another")).await.welcome.live_container_ids, strings(&[]));
-    assert_eq!(server.sidecar_with(named("machine")).await.welcome.live_container_ids, strings(&["c"]));
+    assert_eq!(server.sidecar_with(named("s8", "another")).await.welcome.live_container_ids, strings(&[]));
+    assert_eq!(server.sidecar_with(named("s9", "machine")).await.welcome.live_container_ids, strings(&["c"]));
     assert_twenty_seconds(&server).await;
     assert_eq!(runs(&server).await[0].hostname, "host-s0");
 }
