@@ -16,6 +16,9 @@ mod link;
 mod output;
 mod runs;
 mod sandbox;
+#[cfg(feature = "simulation")]
+#[doc(hidden)]
+pub mod simulation;
 mod state_dir;
 
 use std::time::Duration;

@@ -76,7 +76,7 @@ impl Aggregator {
         let services = handles.services(access);
         let compactor = handles.compactor();
         handles.join_peers(services.diagnosis.findings.clone(), address.port()).await;
-        handles.spawn_followers(follower, services.access.clone());
+        handles.spawn_followers(follower, &services);
         handles.spawn_compaction(&compactor);
         handles.spawn_exports(&services.exporter, graphite);
 

@@ -13,7 +13,7 @@ use crate::api::connection_limit::ConnectionLimit;
 use crate::api::metrics::graphite::{self, PushFailure};
 use crate::api::metrics::{Counters, Exporter};
 use crate::api::services::Services;
-use crate::ingest::{Committer, Ingest};
+use crate::ingest::{Ingest, Writers};
 use crate::jobs::follow::PeerFollower;
 use crate::jobs::heartbeat::Heartbeat;
 use crate::jobs::master::MasterFollower;
@@ -21,7 +21,7 @@ use crate::jobs::relay::RelayWorker;
 use crate::jobs::{self, Compactor};
 use crate::model::{Config, GraphiteConfig, Result, StoreError};
 use crate::query::concurrency::ConcurrencyLimits;
-use crate::query::{Diagnosis, OutputQueries, Queries};
+use crate::query::{self, Diagnosis, OutputQueries, Queries};
 use crate::state::{
     Cluster, Disk, Findings, ForeignRuns, History, Live, Output, Peers, TroubleReports, UsageCache, live,
     usage_cache,
@@ -83,13 +83,13 @@ impl Handles {
         let (access, connection_limit) = (Arc::new(access), Arc::new(ConnectionLimit::of_this_process()));
         let queries = Arc::new(service!(self => Queries {
             config, store, live, cluster, peers, usage_cache, history, shutdown;
-            limits: ConcurrencyLimits::default(),
+            limits: ConcurrencyLimits::default(), cluster_cache: Default::default(),
         }));
         let output =
             service!(self => OutputQueries { config, store, live, cluster, peers, output, shutdown });
         let ingest = Arc::new(service!(self => Ingest {
             config, store, live, usage_cache, output, disk, peers, trouble_reports, foreign_runs, shutdown, tasks;
-            committer: Committer::start(self.store.clone()),
+            writers: Writers::start(&self.config, &self.store, self.live.clone()),
         }));
         let exporter = Arc::new(service!(self => Exporter { output, counters; queries: queries.clone() }));
         let counters = self.counters.clone();
@@ -138,12 +138,17 @@ impl Handles {
     }
 
     /// Keeps memory up with the clock, the store, the master and the files of the access settings.
-    pub(crate) fn spawn_followers(&self, master: Option<Follower>, access: Arc<Access>) {
+    pub(crate) fn spawn_followers(&self, master: Option<Follower>, services: &Services) {
         let Self { store, live, output, usage_cache, .. } = self;
         self.spawn(live::maintain(live.clone(), store.clone()));
-        self.spawn(usage_cache::refresh_regularly(usage_cache.clone(), live.clone()));
+        self.spawn(usage_cache::refresh_regularly(
+            usage_cache.clone(),
+            live.clone(),
+            self.config.flush_interval,
+        ));
+        self.spawn(query::cluster::refresh_regularly(services.queries.clone()));
         self.spawn(jobs::notify::run(output.clone(), store.clone(), live.subscribe()));
-        self.spawn(access::reload_regularly(access));
+        self.spawn(access::reload_regularly(services.access.clone()));
         if let Some(master) = master {
             let service = service!(self => MasterFollower { store, live, cluster, peers });
             self.spawn(jobs::master::follow(Arc::new(service), master));

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use prost::Message;
 use sidelight_common::process;
 use sidelight_proto::ingest::v1::{
-    AgentStatus, Identity, SidecarHealth, TroubleReport, UsageBatch, UsageDown, UsageHello, UsageUp,
-    UsageWelcome, usage_down, usage_up,
+    AgentStatus, Identity, SidecarHealth, TroubleReport, UsageBatch, UsageDown, UsageFlush, UsageHello,
+    UsageUp, UsageWelcome, usage_down, usage_up,
 };
 use sidelight_proto::time::now_ms;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -27,6 +28,9 @@ const WINDOW: usize = 64;
 /// The longest that an aggregator may ask for samples to be held back, and the most batches that are.
 pub(crate) const MAX_HOLD: Duration = Duration::from_secs(10);
 const MAX_HELD: usize = 16;
+
+/// A message takes no further batch past this size.
+const FLUSH_BYTES: usize = 64 << 10;
 
 /// Messages that may wait for the connection.
 const SEND_QUEUE: usize = 4;
@@ -123,7 +127,7 @@ impl Pusher {
     async fn stream(&mut self, snapshot: AgentSnapshot, progress: &mut Progress) -> Result<(), LinkError> {
         let identity = snapshot.identity.clone();
         let (up, mut down, welcome) = self.handshake(snapshot).await?;
-        let mut sent = welcome.committed;
+        let (mut sent, takes_flushes) = (welcome.committed, welcome.takes_flushes);
         // Nothing has been sent yet, so the numbers are an earlier start's: the directory is a restored copy, say.
         if progress.committed.is_none() && sent >= self.first_sequence {
             let from = self.first_sequence;
@@ -146,7 +150,7 @@ impl Pusher {
             };
             let fetched = unsent.back().map_or(sent, |batch| batch.sequence);
             if (unsent.is_empty() || is_held(&unsent)) && *self.appended.borrow_and_update() > fetched {
-                unsent.extend(self.with_spool(move |spool| spool.after(fetched)).await.unwrap_or_default());
+                unsent.extend(self.batches_after(fetched).await);
             }
             let is_held = is_held(&unsent) && status_sent.as_ref() == Some(&self.snapshot.borrow().status);
             if let Some(next) = unsent.front_mut().filter(|_| Instant::now() >= health_due) {
@@ -160,20 +164,25 @@ impl Pusher {
             }
             tokio::select! {
                 Ok(permit) = up.reserve(), if !unsent.is_empty() && !is_held && in_flight.len() < WINDOW => {
-                    let Some(mut batch) = unsent.pop_front() else { continue };
+                    let most = if takes_flushes { WINDOW - in_flight.len() } else { 1 };
+                    let mut batches = take_front(&mut unsent, most);
                     let status = &self.snapshot.borrow().status;
                     if status_sent.as_ref() != Some(status) {
                         status_sent = Some(status.clone());
-                        batch.status = status_sent.clone();
+                        batches[0].status = status_sent.clone();
                     }
                     if in_flight.is_empty() {
                         deadline = Instant::now() + ACKNOWLEDGE_TIMEOUT;
                     }
-                    // What was held goes out in one piece, and what follows waits for the answer to that.
+                    // What follows a flush waits for its answer, which names the time of the next.
                     let hold = if is_asked_to_hold && unsent.is_empty() { self.max_hold } else { Duration::ZERO };
-                    (sent, hold_until) = (batch.sequence, Instant::now() + hold);
-                    in_flight.push_back(sent);
-                    permit.send(UsageUp { message: Some(usage_up::Message::Batch(batch)) });
+                    in_flight.extend(batches.iter().map(|batch| batch.sequence));
+                    (sent, hold_until) = (batches[batches.len() - 1].sequence, Instant::now() + hold);
+                    let message = match batches.len() {
+                        1 => usage_up::Message::Batch(batches.remove(0)),
+                        _ => usage_up::Message::Flush(UsageFlush { batches }),
+                    };
+                    permit.send(UsageUp { message: Some(message) });
                 }
                 message = down.message() => {
                     let message = message.map_err(|status| self.link.status_error(&status))?;
@@ -222,6 +231,15 @@ impl Pusher {
         }
     }
 
+    async fn batches_after(&self, sequence: u64) -> Vec<UsageBatch> {
+        // Keeping up needs no file, and so no other thread.
+        let newest = self.spool.try_lock().and_then(|spool| spool.after_without_reading(sequence));
+        match newest {
+            Some(batches) => batches,
+            None => self.with_spool(move |spool| spool.after(sequence)).await.unwrap_or_default(),
+        }
+    }
+
     async fn with_spool<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Spool) -> T + Send + 'static,
@@ -229,6 +247,18 @@ impl Pusher {
         let spool = self.spool.clone();
         tokio::task::spawn_blocking(move || work(&mut spool.lock())).await.ok()
     }
+}
+
+/// The batches for one message: at least one, if there is any.
+fn take_front(unsent: &mut VecDeque<UsageBatch>, most: usize) -> Vec<UsageBatch> {
+    let mut bytes = 0;
+    let fits = |batch: &&UsageBatch| {
+        let has_room = bytes < FLUSH_BYTES;
+        bytes += batch.encoded_len();
+        has_room
+    };
+    let count = unsent.iter().take(most).take_while(fits).count();
+    unsent.drain(..count).collect()
 }
 
 fn health(spool: &Spool) -> SidecarHealth {

@@ -43,7 +43,7 @@ impl Call {
     async fn batch(&mut self) -> Option<u64> {
         match timeout(DEADLINE, self.0.message()).await.unwrap().ok()??.message? {
             usage_up::Message::Batch(batch) => Some(batch.sequence),
-            usage_up::Message::Hello(_) => panic!("a second hello"),
+            other => panic!("{other:?} where one batch was due"),
         }
     }
 }
@@ -188,6 +188,19 @@ async fn samples_are_held_when_the_aggregator_asks_until_news_comes() {
     assert!(timeout(Duration::from_millis(300), call.batch()).await.is_err());
     call.1.send(Ok(UsageDown { message: Some(usage_down::Message::Committed(4)), hold_ms: 0 })).unwrap();
     assert_eq!(call.batch().await, Some(5));
+}
+
+#[tokio::test]
+async fn waiting_batches_share_a_message_if_the_aggregator_takes_that() {
+    let mut harness = Harness::start("agent");
+    let mut call = timeout(DEADLINE, harness.calls.recv()).await.unwrap().unwrap();
+    call.0.message().await.unwrap();
+    call.send(usage_down::Message::Welcome(UsageWelcome { takes_flushes: true, ..UsageWelcome::default() }));
+    let Some(usage_up::Message::Flush(flush)) = call.0.message().await.unwrap().unwrap().message else {
+        panic!("the batches came singly");
+    };
+    let sent: Vec<_> = flush.batches.iter().map(|batch| (batch.sequence, batch.status.is_some())).collect();
+    assert_eq!(sent, [(1, true), (2, false)]);
 }
 
 #[tokio::test]

@@ -84,6 +84,12 @@ impl Spool {
         Ok(spool)
     }
 
+    /// One whose files can never be made.
+    #[cfg(feature = "simulation")]
+    pub(crate) fn in_memory() -> Self {
+        Self { directory: "/dev/null".into(), limit: u64::MAX, ..Self::default() }
+    }
+
     /// Adds a batch whose number is higher than any before, making room if need be.
     pub(crate) fn append(&mut self, batch: UsageBatch) {
         let mut bytes = Vec::new();
@@ -118,8 +124,8 @@ impl Spool {
 
     /// The next batches after a sequence number, at most a file's worth.
     pub(crate) fn after(&self, sequence: u64) -> Vec<UsageBatch> {
-        if let Some((_, newest)) = self.newest.as_ref().filter(|(previous, _)| *previous <= sequence) {
-            return Vec::from_iter((newest.sequence > sequence).then(|| newest.clone()));
+        if let Some(batches) = self.after_without_reading(sequence) {
+            return batches;
         }
         let later = self.segments.iter().filter(|segment| segment.last > sequence);
         let mut unsent = later.map(|segment| {
@@ -128,6 +134,12 @@ impl Spool {
             batches
         });
         unsent.find(|batches| !batches.is_empty()).unwrap_or_default()
+    }
+
+    /// The same, if at most the newest batch follows.
+    pub(super) fn after_without_reading(&self, sequence: u64) -> Option<Vec<UsageBatch>> {
+        let (_, newest) = self.newest.as_ref().filter(|(previous, _)| *previous <= sequence)?;
+        Some(Vec::from_iter((newest.sequence > sequence).then(|| newest.clone())))
     }
 
     /// Lets go of the batches up to a sequence number. The open file stays until it is full.

@@ -1,6 +1,7 @@
 //! What the tailer's thread is sent.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use sidelight_proto::ingest::v1::{OpenedStream, OutputWelcome};
 use tokio::sync::OwnedSemaphorePermit;
@@ -14,7 +15,7 @@ pub(super) enum Message {
     Connected { uplink: Uplink, welcome: OutputWelcome, work_dir: PathBuf },
     Disconnected { error: Option<String> },
     Opened(Vec<OpenedStream>),
-    Committed(u64),
+    Committed { sequence: u64, flush_interval: Duration },
     Flush { request_id: u64, container_id: String, file: String },
     Wake(Key),
     Stop,

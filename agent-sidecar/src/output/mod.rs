@@ -19,6 +19,8 @@ mod rotation;
 mod schedule;
 mod search;
 mod session;
+#[cfg(feature = "simulation")]
+pub(crate) mod simulation;
 mod stream;
 mod tailer;
 #[cfg(test)]

@@ -22,6 +22,9 @@ pub(super) const HEADROOM: usize = 1 << 20;
 /// The window narrows when acknowledgements take this much longer than the quickest did.
 const TOLERATED_DELAY: Duration = Duration::from_millis(100);
 
+/// The longest that an aggregator may ask for lines to be left.
+const MAX_FLUSH_INTERVAL: Duration = Duration::from_secs(5);
+
 const FULL_BATCH: usize = 512 << 10;
 
 /// What a chunk counts for besides its data, so that tiny chunks are bounded too.
@@ -60,6 +63,11 @@ pub(super) struct Outbox {
     bytes: usize,
     window: usize,
     min_delay: Duration,
+    /// As the aggregator last stated it.
+    pub(super) flush_interval: Duration,
+    /// Something has been sent since the last pause.
+    has_sent: bool,
+    paused_until: Option<Instant>,
 }
 
 impl Outbox {
@@ -73,7 +81,26 @@ impl Outbox {
             bytes: 0,
             window: MIN_WINDOW,
             min_delay: Duration::MAX,
+            flush_interval: Duration::ZERO,
+            has_sent: false,
+            paused_until: None,
         }
+    }
+
+    /// Every file is drained. If that took a batch, new lines gather for the flush interval.
+    pub(super) fn pause(&mut self, now: Instant) {
+        if mem::take(&mut self.has_sent) {
+            self.paused_until = Some(now + self.flush_interval.min(MAX_FLUSH_INTERVAL));
+        }
+    }
+
+    pub(super) fn resume(&mut self) {
+        self.paused_until = None;
+    }
+
+    /// The end of the pause, if there is one at `now`.
+    pub(super) fn paused_until(&self, now: Instant) -> Option<Instant> {
+        self.paused_until.filter(|until| now < *until)
     }
 
     pub(super) fn has_room_for_busy(&self) -> bool {
@@ -109,7 +136,7 @@ impl Outbox {
         if self.chunks.is_empty() {
             return;
         }
-        self.sequence += 1;
+        (self.sequence, self.has_sent) = (self.sequence + 1, true);
         let (sequence, chunks) = (self.sequence, mem::take(&mut self.chunks));
         self.unacknowledged.push_back(Sent { sequence, bytes: mem::take(&mut self.batch_bytes), at: now });
         self.uplink.send(output_up::Message::Batch(OutputBatch { sequence, chunks }));

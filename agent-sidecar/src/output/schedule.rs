@@ -49,6 +49,10 @@ impl Schedule {
         Some(key)
     }
 
+    pub(super) fn is_idle(&self) -> bool {
+        self.queued.is_empty()
+    }
+
     /// Replaces the key's timer.
     pub(super) fn set_timer(&mut self, key: Key, due: Option<Instant>) {
         if let Some(old) = self.timer_of.remove(&key) {

@@ -87,9 +87,11 @@ impl Session<'_> {
         self.send(Message::Connected { uplink: uplink.clone(), welcome, work_dir: host.work_dir.clone() });
         loop {
             let down = incoming.message().await.map_err(|status| self.link.status_error(&status))?;
-            match down.ok_or_else(|| self.link.closed())?.message {
+            let down = down.ok_or_else(|| self.link.closed())?;
+            let flush_interval = Duration::from_millis(down.flush_interval_ms.into());
+            match down.message {
                 Some(Down::Opened(opened)) => self.send(Message::Opened(opened.streams)),
-                Some(Down::Committed(sequence)) => self.send(Message::Committed(sequence)),
+                Some(Down::Committed(sequence)) => self.send(Message::Committed { sequence, flush_interval }),
                 Some(Down::Request(request)) => self.serve(request, host, &uplink),
                 Some(Down::Welcome(_)) | None => {}
             }

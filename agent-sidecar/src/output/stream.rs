@@ -8,6 +8,7 @@ use sidelight_proto::ingest::v1::chunk::Body;
 use sidelight_proto::ingest::v1::{Chunk, OpenedStream, Payload, RunRecord};
 use sidelight_proto::v1::{Gap, GapReason};
 use zstd::bulk::Compressor;
+use zstd::zstd_safe::CParameter;
 
 use super::checkpoint::Checkpoint;
 use super::config::STANDARD_FILES;
@@ -16,6 +17,10 @@ use super::outbox::Outbox;
 use super::waker::{NameWatch, Waker};
 use crate::file_events::{FileEvents, InotifyFailure, WatchError};
 use crate::sandbox::SandboxFile;
+
+const ZSTD_LEVEL: i32 = 1;
+/// Longer matches from a smaller table pack logs about as well, and sooner.
+const ZSTD_TUNING: [CParameter; 2] = [CParameter::MinMatch(7), CParameter::HashLog(12)];
 
 /// A time slice ends after this many bytes or this much time, whichever comes first.
 pub(super) const SLICE_BYTES: usize = 256 << 10;
@@ -275,7 +280,7 @@ impl Stream {
     }
 }
 
-fn compress(bytes: Vec<u8>, compressor: &mut Compressor) -> Payload {
+pub(super) fn compress(bytes: Vec<u8>, compressor: &mut Compressor) -> Payload {
     let length = bytes.len() as u32;
     let compressed = (bytes.len() >= COMPRESS_FROM).then(|| compressor.compress(&bytes).ok()).flatten();
     match compressed.filter(|compressed| compressed.len() < bytes.len()) {
@@ -289,4 +294,10 @@ fn compress(bytes: Vec<u8>, compressor: &mut Compressor) -> Payload {
 
 pub(super) fn uncompressed(bytes: Vec<u8>) -> Payload {
     Payload { length: bytes.len() as u32, bytes: bytes.into(), compressed: false }
+}
+
+pub(super) fn compressor() -> io::Result<Compressor<'static>> {
+    let mut compressor = Compressor::new(ZSTD_LEVEL)?;
+    ZSTD_TUNING.into_iter().try_for_each(|parameter| compressor.set_parameter(parameter))?;
+    Ok(compressor)
 }

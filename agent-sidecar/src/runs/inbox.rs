@@ -49,7 +49,7 @@ struct QueueState {
 /// and one hello at a time, and one container and one last sample for each run.
 #[derive(Clone)]
 pub(crate) struct Inbox {
-    sender: mpsc::Sender<Event>,
+    deliver: Arc<dyn Fn(Event) + Send + Sync>,
     queue: Arc<QueueState>,
 }
 
@@ -61,13 +61,20 @@ pub(crate) struct Events {
 pub(crate) fn inbox() -> (Inbox, Events) {
     let (sender, receiver) = mpsc::channel();
     let queue = Arc::<QueueState>::default();
-    (Inbox { sender, queue: queue.clone() }, Events { receiver, queue })
+    // A tracker that has stopped needs no events.
+    let deliver = Arc::new(move |event| drop(sender.send(event)));
+    (Inbox { deliver, queue: queue.clone() }, Events { receiver, queue })
 }
 
 impl Inbox {
+    /// One that hands each event to a function, in place of a tracker's thread.
+    #[cfg(feature = "simulation")]
+    pub(crate) fn calling(deliver: impl Fn(Event) + Send + Sync + 'static) -> Self {
+        Self { deliver: Arc::new(deliver), queue: Arc::default() }
+    }
+
     pub(crate) fn send(&self, event: Event) {
-        // A tracker that has stopped needs no events.
-        let _ = self.sender.send(event);
+        (self.deliver)(event);
     }
 
     pub(super) fn send_file(&self, event: WatchEvent) {

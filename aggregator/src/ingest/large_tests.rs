@@ -1,21 +1,29 @@
-//! A cluster that is large enough for paced commits and for usage that is added up in advance.
+//! A cluster that is large enough for long flush intervals, admission, and usage that is added up in advance.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::join_all;
-use sidelight_proto::ingest::v1::{UsageBatch, UsageUp, usage_down, usage_up};
+use sidelight_proto::ingest::v1::{
+    RunKind, RunRecord, UsageBatch, UsageDown, UsageFlush, UsageUp, usage_down, usage_up,
+};
 use sidelight_proto::time::{from_ms, now_ms};
-use sidelight_proto::v1::{GetHistoryRequest, GetUsageRequest, GetUsageResponse, ListRunsRequest, Selector};
-use tokio::time::{advance, pause, resume, sleep};
+use sidelight_proto::v1::{
+    GetClusterRequest, GetHistoryRequest, GetUsageRequest, GetUsageResponse, ListRunsRequest, Selector,
+};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::time::{pause, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use crate::model::Caller;
+use super::Messages;
+use super::admission::AT_ONCE;
+use crate::model::{CallError, Caller, Grouping};
 use crate::state::live::LARGE_CLUSTER;
 use crate::testing::*;
 
 /// Each agent runs one task, in one of three frameworks, at a hundredth of a core for each place in
-/// the row. Its run is committed at once, and its last sample when its slot comes.
+/// the row. Every fifth is an executor that serves a second app too.
 async fn report(server: &TestServer, start_ms: i64) -> Vec<TestSidecar> {
     let ids: Vec<_> = (0..LARGE_CLUSTER).map(|index| format!("s{index}")).collect();
     let mut sidecars = Vec::new();
@@ -24,7 +32,12 @@ async fn report(server: &TestServer, start_ms: i64) -> Vec<TestSidecar> {
     }
     let send = async |(index, sidecar): (usize, &mut TestSidecar)| {
         let id = &ids[index];
-        let run = command_run(id, ["a", "b", "c"][index % 3], id, id, start_ms);
+        let mut run =
+            command_run(id, ["a", "b", "c"][index % 3], &format!("app-{}.{id}", index % 7), id, start_ms);
+        if index % 5 == 0 {
+            run.kind = RunKind::Custom.into();
+            run.tasks.push(task(&format!("guest.{id}"), start_ms));
+        }
         sidecar.send(start_ms, vec![run], vec![start_sample(id, start_ms)]).await;
         let end_ms = start_ms + 30_000;
         sidecar.send(end_ms, vec![], vec![sample(id, end_ms, 0.3 * index as f64, 10)]).await;
@@ -37,7 +50,7 @@ const CPU_SECONDS: f64 = 0.3 * (LARGE_CLUSTER * (LARGE_CLUSTER - 1) / 2) as f64;
 
 #[tokio::test]
 #[ignore = "needs several seconds of CPU"]
-async fn what_a_paced_commit_acknowledges_survives_a_crash() {
+async fn what_a_group_commit_acknowledges_survives_a_crash() {
     let server = TestServer::start().await;
     let start_ms = now_ms() - 60_000;
     let _sidecars = report(&server, start_ms).await;
@@ -57,11 +70,20 @@ async fn usage_that_is_added_up_in_advance_is_that_of_the_runs() {
     let server = TestServer::start().await;
     let _sidecars = report(&server, now_ms() - 30_000).await;
     let of_b = Selector { framework: strings(&["b"]), ..Default::default() };
-    for (selector, group_by) in [(Selector::default(), "framework"), (of_b, "role")] {
+    let all = Selector::default;
+    let questions = [
+        (all(), "framework"),
+        (of_b.clone(), "role"),
+        (all(), "app"),
+        (of_b, "framework,app"),
+        (all(), "agent"),
+    ];
+    for (selector, group_by) in questions {
+        let grouping = Grouping::parse(&strings(&group_by.split(',').collect::<Vec<_>>())).unwrap();
         let ask = async |selector: Selector| {
             let request = GetUsageRequest {
                 selector: Some(selector),
-                group_by: strings(&[group_by]),
+                group_by: group_by.split(',').map(String::from).collect(),
                 ..Default::default()
             };
             server.usage().await.get_usage(request).await.unwrap().into_inner()
@@ -74,7 +96,7 @@ async fn usage_that_is_added_up_in_advance_is_that_of_the_runs() {
             let is_ready = server
                 .queries()
                 .usage_cache
-                .answering(&Default::default(), &Default::default(), crate::model::DEFAULT_WINDOW_MS)
+                .answering(&Default::default(), &grouping, crate::model::DEFAULT_WINDOW_MS)
                 .is_some();
             let (in_advance, visited) = (ask(selector.clone()).await, ask(every_run.clone()).await);
             (is_ready && figures(&in_advance) == figures(&visited)).then_some(in_advance)
@@ -82,52 +104,111 @@ async fn usage_that_is_added_up_in_advance_is_that_of_the_runs() {
         .await;
         assert!(in_advance.total.unwrap().cpu.unwrap().used > Some(60.0));
     }
+
+    eventually(async || {
+        server.usage().await.get_cluster(GetClusterRequest::default()).await.unwrap();
+        server.queries().cluster_cache.ask()
+    })
+    .await;
+    let (mut request, mut used) = (GetClusterRequest { page_size: 70, ..Default::default() }, Vec::new());
+    for has_more in [true, true, false] {
+        let page = server.usage().await.get_cluster(request.clone()).await.unwrap().into_inner();
+        assert_eq!(
+            (page.frameworks.len(), page.next_page_token.is_empty()),
+            (if used.is_empty() { 3 } else { 0 }, !has_more)
+        );
+        used.extend(page.agents.iter().map(|agent| agent.cpu.unwrap().used.unwrap()));
+        request.page_token = page.next_page_token;
+    }
+    assert_eq!(used.len(), LARGE_CLUSTER);
+    assert_near(Some(used.iter().sum()), CPU_SECONDS / 30.0);
 }
 
 fn figures(answer: &GetUsageResponse) -> (Vec<String>, [u32; 3]) {
     let rows = answer.rows.iter().chain(&answer.total).map(|row| {
         let (cpu, memory) = (row.cpu.unwrap(), row.memory.unwrap());
-        format!("{} {:?} {} {:.4?} {memory:.4?}", row.name, row.key, row.containers, cpu)
+        format!("{} {:?} {} {} {:.4?} {memory:.4?}", row.name, row.key, row.shared, row.containers, cpu)
     });
     let coverage = answer.coverage.unwrap();
     (rows.collect(), [coverage.agents_expected, coverage.containers_running, coverage.containers_measured])
 }
 
-#[tokio::test]
-async fn held_batches_that_arrive_in_parts_are_committed_together() {
-    let server = TestServer::start().await;
-    let _sidecars =
-        join_all((0..LARGE_CLUSTER).map(async |index| server.sidecar(&format!("s{index}")).await)).await;
-    // With no socket in between, a paused clock decides when each message arrives.
-    let (up, inbound) = tokio::sync::mpsc::unbounded_channel();
-    let inbound = UnboundedReceiverStream::new(inbound).boxed();
-    let mut down = server.services().ingest.push_usage(Caller::unlimited(), inbound).unwrap();
-    let send = |message| up.send(Ok(UsageUp { message: Some(message) })).unwrap();
-    let send_batch = |sequence, age_ms| {
-        send(usage_up::Message::Batch(UsageBatch { sequence, ..batch(now_ms() - age_ms, vec![], vec![]) }));
-    };
-    send(usage_up::Message::Hello(hello("held")));
-    down.next().await.unwrap().unwrap();
+/// A usage stream with no socket in between.
+struct Direct(UnboundedSender<Result<UsageUp, CallError>>, Messages<UsageDown>);
 
-    // Just after its hello, a sidecar is not asked to hold batches.
-    pause();
-    advance(Duration::from_secs(6)).await;
-    resume();
-    let (mut sequence, mut hold_ms) = (0, 0);
-    while hold_ms == 0 {
-        sequence += 1;
-        send_batch(sequence, 5000);
-        hold_ms = down.next().await.unwrap().unwrap().hold_ms;
+impl Direct {
+    fn open(server: &TestServer, agent_id: &str) -> Self {
+        let (up, inbound) = unbounded_channel();
+        let inbound = UnboundedReceiverStream::new(inbound).boxed();
+        let stream = Self(up, server.services().ingest.push_usage(Caller::unlimited(), inbound).unwrap());
+        stream.send(usage_up::Message::Hello(hello(agent_id)));
+        stream
     }
 
-    pause();
-    sleep(Duration::from_millis(u64::from(hold_ms) + 2)).await;
-    send_batch(sequence + 1, 4000);
-    sleep(Duration::from_millis(50)).await;
-    send_batch(sequence + 2, 0);
-    resume();
+    fn send(&self, message: usage_up::Message) {
+        self.0.send(Ok(UsageUp { message: Some(message) })).unwrap();
+    }
+
+    fn flush(&self, sequences: RangeInclusive<u64>, runs: Vec<RunRecord>) {
+        let batches =
+            sequences.map(|sequence| UsageBatch { sequence, ..batch(now_ms(), runs.clone(), vec![]) });
+        self.send(usage_up::Message::Flush(UsageFlush { batches: batches.collect() }));
+    }
+
+    /// What the next reply acknowledges, and how long it asks to hold.
+    async fn acknowledgement(&mut self) -> (u64, u32) {
+        match self.1.next().await.unwrap().unwrap() {
+            UsageDown { message: Some(usage_down::Message::Committed(sequence)), hold_ms } => {
+                (sequence, hold_ms)
+            }
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "waits five seconds"]
+async fn a_flush_is_committed_whole_and_answered_with_the_time_of_the_next() {
+    let server = TestServer::with(|config| config.flush_interval = Some(Duration::from_secs(4))).await;
+    let mut stream = Direct::open(&server, "s0");
+    stream.1.next().await.unwrap().unwrap();
+    // A scheduler may be waiting for the agent to report past a start or an end.
+    stream.flush(1..=2, vec![command_run("s0", "web", "t", "c", now_ms())]);
+    assert_eq!(stream.acknowledgement().await, (2, 0));
+    let mut sent = 2;
+    let hold_ms = eventually(async || {
+        stream.flush(sent + 1..=sent + 4, vec![]);
+        sent += 4;
+        let (committed, hold_ms) = stream.acknowledgement().await;
+        assert_eq!(committed, sent);
+        (hold_ms > 0).then_some(hold_ms)
+    });
+    assert!(hold_ms.await <= 4000);
+
+    // A backlog goes on at once, in pieces.
+    stream.flush(sent + 1..=sent + 1100, vec![]);
     assert_eq!(
-        down.next().await.unwrap().unwrap().message,
-        Some(usage_down::Message::Committed(sequence + 2))
+        [stream.acknowledgement().await, stream.acknowledgement().await],
+        [(sent + 1024, 0), (sent + 1100, 0)]
     );
+}
+
+#[tokio::test]
+async fn a_sidecar_waits_for_admission_while_others_catch_up() {
+    let server = TestServer::start().await;
+    let admission = &server.services().ingest.writers.admission;
+    let mut others: Vec<_> = join_all((0..AT_ONCE).map(|_| admission.enter())).await;
+    let mut stream = Direct::open(&server, "s0");
+    assert!(timeout(Duration::from_millis(200), stream.1.next()).await.is_err());
+    others.pop();
+    stream.1.next().await.unwrap().unwrap();
+    // Neither a sidecar that has caught up nor one that sends nothing keeps its place.
+    stream.flush(1..=1, vec![]);
+    stream.acknowledgement().await;
+    let mut silent = Direct::open(&server, "s1");
+    silent.1.next().await.unwrap().unwrap();
+    others.push(Ok(admission.enter().await.unwrap()));
+
+    pause();
+    assert!(admission.enter().await.unwrap_err().message().contains("still taking in"));
 }

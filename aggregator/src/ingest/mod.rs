@@ -1,10 +1,12 @@
 //! Takes in the sidecars' streams, and commits what they bring.
 
+mod admission;
 mod checks;
 mod committer;
 #[cfg(test)]
 mod large_tests;
 mod output;
+mod output_pace;
 mod usage;
 #[cfg(test)]
 mod usage_tests;
@@ -17,11 +19,14 @@ use sidelight_proto::ingest::v1::{Identity, TroubleReceipt, TroubleReport};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::admission::Admission;
 pub(crate) use self::checks::check_record;
-pub(crate) use self::committer::Committer;
-use crate::model::{CallError, Caller, Config};
-use crate::state::{Disk, ForeignRuns, Live, Output, Peers, TroubleReports, UsageCache};
-use crate::store::Store;
+use self::committer::Committer;
+use self::output_pace::OutputPace;
+use crate::model::{CallError, Caller, Config, Span};
+use crate::state::{Disk, ForeignRuns, Live, Output, Peers, TroubleReports, UsageCache, flush};
+use crate::store::output_streams::{Committed, Misplaced, OutputCommit};
+use crate::store::{Store, UsageCommit};
 
 /// A stream that has not said hello by then is closed.
 pub(crate) const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
@@ -40,11 +45,47 @@ pub(crate) struct Ingest {
     pub(crate) output: Arc<Output>,
     pub(crate) disk: Arc<Disk>,
     pub(crate) peers: Arc<Peers>,
-    pub(crate) committer: Committer,
+    pub(crate) writers: Writers,
     pub(crate) trouble_reports: Arc<TroubleReports>,
     pub(crate) foreign_runs: Arc<ForeignRuns>,
     pub(crate) shutdown: CancellationToken,
     pub(crate) tasks: TaskTracker,
+}
+
+/// Groups of commits that a flush interval is spread over.
+const GROUPS_PER_FLUSH: u32 = 20;
+
+/// What all streams go through on their way to the store.
+pub(crate) struct Writers {
+    admission: Admission,
+    /// It gives the stored span of reports that a commit has extended, if it has.
+    usage: Committer<UsageCommit, Option<Span>>,
+    output: Committer<OutputCommit, Result<Committed, Misplaced>>,
+    output_pace: Arc<OutputPace>,
+}
+
+impl Writers {
+    pub(crate) fn start(config: &Config, store: &Store, live: Arc<Live>) -> Self {
+        let (setting, run_cap_bytes) = (config.flush_interval, config.output.run_cap_bytes);
+        let (for_usage, for_output, output_pace) =
+            (store.clone(), store.clone(), Arc::<OutputPace>::default());
+        let pace = output_pace.clone();
+        let usage = Committer::start(
+            move || flush::interval(setting, live.count()) / GROUPS_PER_FLUSH,
+            move |commits| {
+                let store = for_usage.clone();
+                async move { store.commit_usage(commits).await }
+            },
+        );
+        let output = Committer::start(
+            move || pace.note(0) / GROUPS_PER_FLUSH,
+            move |commits| {
+                let store = for_output.clone();
+                async move { store.commit_output(commits, run_cap_bytes).await }
+            },
+        );
+        Self { admission: Admission::default(), usage, output, output_pace }
+    }
 }
 
 impl Ingest {

@@ -19,7 +19,7 @@ use crate::codec::{Entry, SMALL_BYTES};
 use crate::model::{CallError, Caller, StoreError};
 use crate::state::output::counters::OutputCounters;
 use crate::state::output::links::Link;
-use crate::store::output_streams::{Append, AppendKind, Misplaced};
+use crate::store::output_streams::{Append, AppendKind, Misplaced, OutputCommit};
 use crate::store::{FencingToken, offload};
 
 /// Checked messages that may wait for their commit.
@@ -33,6 +33,13 @@ const QUIET_ALLOWANCE: u64 = 4;
 /// The interval between polls of whether the sealer has caught up.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// A chunk of less than this costs more as a row than for its bytes.
+const SMALL_CHUNK_BYTES: u64 = 4 << 10;
+/// Roughly what the store takes over each.
+const CHUNK_COST: Duration = Duration::from_micros(20);
+const KIB_COST: Duration = Duration::from_micros(40);
+/// Streams that one write opens, so that it holds up other writes only briefly.
+const OPENED_AT_ONCE: usize = 200;
 const MAX_STREAMS_PER_OPEN: usize = 1000;
 /// Streams that one connection may have open at once.
 const MAX_OPEN_STREAMS: usize = 200_000;
@@ -83,7 +90,8 @@ async fn receive(
     };
     let identity = admit(service, caller, hello.identity).await?;
     let (fence, unfinished) = service.store.start_output(identity.clone()).await?;
-    let mut session = Session { service, identity, fence, replies, open: HashSet::new() };
+    let mut session =
+        Session { service, identity, fence, replies, open: HashSet::new(), flush_interval: Duration::ZERO };
     let welcome = OutputWelcome { store_id: service.store.id().into(), unfinished };
     session.reply(output_down::Message::Welcome(welcome)).await?;
 
@@ -193,6 +201,7 @@ struct Session<'a> {
     replies: &'a Replies,
     /// The streams that this connection has opened, and so may write to.
     open: HashSet<i64>,
+    flush_interval: Duration,
 }
 
 impl Session<'_> {
@@ -244,10 +253,17 @@ impl Session<'_> {
             }
         }
         let Ingest { store, config, output, .. } = self.service;
-        let records: Vec<_> = usable.iter().filter_map(|request| request.run.clone()).collect();
-        let (mut streams, sequence) = store.open_streams(self.fence, usable, config.output.clone()).await?;
-        output.feed.committed(sequence);
-        records.iter().for_each(|record| output.feed.run_changed(record));
+        let mut streams = Vec::new();
+        for requests in usable.chunks(OPENED_AT_ONCE) {
+            let (opened, sequence) =
+                store.open_streams(self.fence, requests.to_vec(), config.output.clone()).await?;
+            output.feed.committed(sequence);
+            requests
+                .iter()
+                .flat_map(|request| &request.run)
+                .for_each(|record| output.feed.run_changed(record));
+            streams.extend(opened);
+        }
         self.open
             .extend(streams.iter().filter(|stream| !stream.closed).map(|stream| stream.stream_id as i64));
         streams.extend(refused);
@@ -269,8 +285,12 @@ impl Session<'_> {
                 AppendKind::CheckpointOnly => {}
             }
         }
-        let Ingest { store, config, output, .. } = self.service;
-        let committed = store.commit_output(self.fence, batch.appends, config.output.run_cap_bytes).await?;
+        let Ingest { writers, output, .. } = self.service;
+        let is_small = |append: &&Append| matches!(&append.change, AppendKind::Entry(entry, _) if entry.span < SMALL_CHUNK_BYTES);
+        self.flush_interval = writers.output_pace.note(batch.appends.iter().filter(is_small).count());
+        let cost = CHUNK_COST * batch.appends.len() as u32 + KIB_COST * (batch.bytes >> 10) as u32;
+        let committed =
+            writers.output.commit(OutputCommit { fence: self.fence, appends: batch.appends }, cost).await?;
         let committed = committed.map_err(|Misplaced { stream, offset }| {
             CallError::failed_precondition(format!(
                 "a chunk of stream {} begins at offset {offset}, but the stream {} {}; open it again",
@@ -304,7 +324,8 @@ impl Session<'_> {
     }
 
     async fn reply(&self, message: output_down::Message) -> Result<(), CallError> {
-        let sending = self.replies.send(Ok(OutputDown { message: Some(message) }));
+        let flush_interval_ms = self.flush_interval.as_millis() as u32;
+        let sending = self.replies.send(Ok(OutputDown { message: Some(message), flush_interval_ms }));
         let sent = self.service.shutdown.run_until_cancelled(sending).await.ok_or(StoreError::Closed)?;
         sent.map_err(|_| CallError::cancelled("the sidecar has hung up"))
     }

@@ -11,14 +11,14 @@ use sidelight_proto::ingest::v1::{
     RunRecord, UsageBatch, UsageDown, UsageHello, UsageUp, UsageWelcome, usage_down, usage_up,
 };
 use sidelight_proto::time::now_ms;
-use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until};
+use tokio::sync::{SemaphorePermit, mpsc};
+use tokio::time::{Instant, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::{HELLO_TIMEOUT, Ingest, Messages, REPLY_QUEUE, admit, check_record, checks};
 use crate::model::{CallError, Caller, MAX_TIME_MS, MAX_WINDOW_MS, Span, StoreError};
 use crate::state::live::Pending;
-use crate::state::{Agent, SharedAgent, commit_schedule};
+use crate::state::{Agent, SharedAgent, flush};
 use crate::store::FencingToken;
 use crate::store::agents::UsageStart;
 
@@ -27,16 +27,19 @@ const SAVE_LIFETIMES_EVERY_MS: i64 = 30_000;
 /// After a run starts or ends, a scheduler may be waiting for the agent to report past that moment.
 /// So for this long its sidecar is not asked to hold batches.
 const NO_HOLD_AFTER_UPDATE: Duration = Duration::from_secs(5);
-/// Batches that were held together arrive within this time of one another.
-const HELD_BATCHES_SPREAD: Duration = Duration::from_millis(5);
-/// An agent that was asked to hold batches gets this long past its slot to send them.
-const HELD_BATCHES_GRACE: Duration = Duration::from_millis(500);
-/// A backlog is committed without waiting for its slot, in pieces of about this size at most.
+/// A sidecar keeps others waiting for admission no longer than this, or than the next if it sends nothing.
+const LONGEST_CATCH_UP: Duration = Duration::from_secs(10);
+const LONGEST_SILENT_CATCH_UP: Duration = Duration::from_millis(250);
+/// A backlog is committed in pieces of about this size.
 const COMMIT_BYTES: usize = 64 << 10;
 const COMMIT_RUNS: usize = 200;
-/// So many batches are a backlog. It is half of what a sidecar sends unacknowledged.
-const BACKLOG_BATCHES: usize = 32;
 const MAX_BATCHES: usize = 1024;
+/// A commit of so many batches is part of a backlog. It is half of what a sidecar sends unacknowledged.
+const BACKLOG_BATCHES: usize = 32;
+/// Roughly what the store takes over each.
+const COMMIT_COST: Duration = Duration::from_micros(50);
+const RUN_COST: Duration = Duration::from_micros(300);
+const KIB_COST: Duration = Duration::from_micros(20);
 const MAX_PREVIOUS_IDS: usize = 100;
 
 /// Boxed, as a channel keeps room for up to a hundred of its items.
@@ -55,6 +58,10 @@ struct Session<'a> {
     updated_at: Instant,
     /// A commit has failed, so memory and the store may differ.
     has_failed: bool,
+    /// Its admission and when that runs out, until it has caught up.
+    catching_up: Option<(SemaphorePermit<'a>, Instant)>,
+    /// What is left of a message that did not fit one commit.
+    unapplied: std::vec::IntoIter<UsageBatch>,
 }
 
 impl Ingest {
@@ -138,6 +145,8 @@ impl<'a> Session<'a> {
             hello;
         let now = now_ms();
         let identity = admit(service, caller, identity).await?;
+        let admitted = service.shutdown.run_until_cancelled(service.writers.admission.enter()).await;
+        let permit = admitted.ok_or(StoreError::Closed)??;
         previous_agent_ids.truncate(MAX_PREVIOUS_IDS);
         let assumed_hostname =
             Some(assumed_hostname).filter(|name| !name.is_empty() && caller.require_host(name).is_ok());
@@ -167,12 +176,14 @@ impl<'a> Session<'a> {
             lifetimes_saved_ms,
             updated_at: Instant::now(),
             has_failed: false,
+            catching_up: Some((permit, Instant::now() + LONGEST_CATCH_UP)),
+            unapplied: Default::default(),
         };
         if let Err(error) = session.take_missing(runs).await {
             session.close().await;
             return Err(error.into());
         }
-        Ok((session, UsageWelcome { committed, live_container_ids, newest_time_ms }))
+        Ok((session, UsageWelcome { committed, live_container_ids, newest_time_ms, takes_flushes: true }))
     }
 
     /// Stores those of the hello's runs that the store lacks, or whose end it lacks.
@@ -191,7 +202,7 @@ impl<'a> Session<'a> {
             agent.uncommitted = true;
             agent.apply_runs(runs, &[], 0, 0, &mut self.pending);
         }
-        self.commit(false).await
+        self.commit().await
     }
 
     async fn serve(
@@ -204,30 +215,27 @@ impl<'a> Session<'a> {
         let shutdown = self.service.shutdown.child_token();
         let mut stopping = pin!(shutdown.cancelled());
         let mut reply = UsageDown { message: Some(usage_down::Message::Welcome(welcome)), hold_ms: 0 };
-        let mut commit_time = Duration::ZERO;
         loop {
-            let agents = self.service.live.count();
-            let wait = commit_schedule::wait(agents, self.fence.agent, now_ms());
-            // After a slow commit, samples have been held for long enough already.
-            if self.updated_at.elapsed() > NO_HOLD_AFTER_UPDATE
-                && commit_time < commit_schedule::period(agents) / 2
-            {
-                reply.hold_ms = wait.map_or(0, |wait| wait.as_millis() as u32);
-            }
-            let (commit_at, is_held) = (wait.map(|wait| Instant::now() + wait), reply.hold_ms > 0);
             let exchange = async {
-                let Ok(()) = replies.send(Ok(reply.into())).await else { return Ok(None) };
-                self.take_batches(inbound, commit_at, is_held).await
+                let Ok(()) = replies.send(Ok(reply.into())).await else { return Ok(false) };
+                self.take_batches(inbound).await
             };
-            let waited_for_slot = tokio::select! {
+            let is_open = tokio::select! {
                 biased;
                 outcome = exchange => outcome?,
                 () = &mut stopping => return Err(StoreError::Closed.into()),
             };
-            let Some(waited_for_slot) = waited_for_slot else { return Ok(()) };
-            let began = Instant::now();
-            Box::pin(self.commit(waited_for_slot)).await?;
-            (reply, commit_time) = (self.acknowledgement(), began.elapsed());
+            if !is_open {
+                return Ok(());
+            }
+            let is_behind = self.is_full() || self.pending.batches >= BACKLOG_BATCHES;
+            Box::pin(self.commit()).await?;
+            self.catching_up.take_if(|(_, until)| !is_behind || Instant::now() >= *until);
+            reply = self.acknowledgement();
+            if !is_behind && self.updated_at.elapsed() > NO_HOLD_AFTER_UPDATE {
+                let interval = flush::interval(self.service.config.flush_interval, self.service.live.count());
+                reply.hold_ms = flush::wait(interval, self.fence.agent, now_ms()).as_millis() as u32;
+            }
             if shutdown.is_cancelled() {
                 let _ = replies.try_send(Ok(reply.into()));
                 return Err(StoreError::Closed.into());
@@ -239,59 +247,44 @@ impl<'a> Session<'a> {
         UsageDown { message: Some(usage_down::Message::Committed(self.committed)), hold_ms: 0 }
     }
 
-    /// Applies batches until it is time to commit, and says whether that is because the agent's slot
-    /// has come. Nothing if the stream has ended.
-    async fn take_batches(
-        &mut self,
-        inbound: &mut Messages<UsageUp>,
-        commit_at: Option<Instant>,
-        is_held: bool,
-    ) -> Result<Option<bool>, CallError> {
-        let mut next = inbound.next().await;
-        let Some(commit_at) = commit_at else {
-            return self.drain_ready(next, inbound).await;
-        };
-        // A batch can cross the request to hold. If it were committed without the held ones, they would
-        // cross the next request, and the agent would stay a whole period behind. A piece can also come in parts.
-        let mut due = pin!(sleep_until(if is_held { commit_at + HELD_BATCHES_GRACE } else { commit_at }));
-        let mut is_due = false;
-        while self.handle_message(next).await? {
-            if !is_due && Instant::now() >= commit_at && (!is_held || self.has_newest_batch()) {
-                is_due = true;
-                due.as_mut().reset(Instant::now() + HELD_BATCHES_SPREAD);
+    /// Applies the next batches, and those that have arrived behind them, up to what one commit takes. False
+    /// once the stream has ended.
+    async fn take_batches(&mut self, inbound: &mut Messages<UsageUp>) -> Result<bool, CallError> {
+        while !self.is_full() {
+            if let Some(batch) = self.unapplied.next() {
+                self.take_batch(batch).await?;
+                continue;
             }
-            if self.pending.has_updates() || self.pending.batches >= BACKLOG_BATCHES || self.is_full() {
-                let Some(next) = inbound.next().now_or_never() else { return Ok(Some(false)) };
-                return self.drain_ready(next, inbound).await;
-            }
-            next = tokio::select! {
-                biased;
-                next = inbound.next() => next,
-                () = &mut due => return Ok(Some(true)),
+            let next = match self.pending.batches {
+                0 => self.await_message(inbound).await,
+                _ => match inbound.next().now_or_never() {
+                    Some(next) => next,
+                    None => break,
+                },
+            };
+            self.unapplied = match next.transpose()?.map(|up| up.message) {
+                None => return Ok(false),
+                Some(Some(usage_up::Message::Batch(batch))) => vec![batch].into_iter(),
+                Some(Some(usage_up::Message::Flush(flush))) => flush.batches.into_iter(),
+                Some(_) => return Err(CallError::invalid_argument("only batches may follow the hello")),
             };
         }
-        Ok(None)
+        if self.unapplied.len() == 0 {
+            self.unapplied = Default::default();
+        }
+        Ok(true)
     }
 
-    /// Whether the last batch is at most 1.25 sample intervals old, so that no newer one is likely to be held.
-    fn has_newest_batch(&self) -> bool {
-        let progress = &self.agent.lock().progress;
-        now_ms() - progress.heard_ms <= i64::from(progress.interval_ms) * 5 / 4
-    }
-
-    /// Applies a message, and those that have arrived behind it.
-    async fn drain_ready(
-        &mut self,
-        mut next: Option<Result<UsageUp, CallError>>,
-        inbound: &mut Messages<UsageUp>,
-    ) -> Result<Option<bool>, CallError> {
-        while self.handle_message(next).await? {
-            match if self.is_full() { None } else { inbound.next().now_or_never() } {
-                Some(behind) => next = behind,
-                None => return Ok(Some(false)),
+    async fn await_message(&mut self, inbound: &mut Messages<UsageUp>) -> Option<Result<UsageUp, CallError>> {
+        if let Some((_, until)) = self.catching_up {
+            match Box::pin(timeout_at(until.min(Instant::now() + LONGEST_SILENT_CATCH_UP), inbound.next()))
+                .await
+            {
+                Ok(next) => return next,
+                Err(_) => self.catching_up = None,
             }
         }
-        Ok(None)
+        inbound.next().await
     }
 
     fn is_full(&self) -> bool {
@@ -301,19 +294,13 @@ impl<'a> Session<'a> {
             || pending.batches >= MAX_BATCHES
     }
 
-    /// Applies the stream's next message. False at its end.
-    async fn handle_message(&mut self, next: Option<Result<UsageUp, CallError>>) -> Result<bool, CallError> {
-        let Some(UsageUp { message }) = next.transpose()? else { return Ok(false) };
-        let Some(usage_up::Message::Batch(mut batch)) = message else {
-            return Err(CallError::invalid_argument("only batches may follow the hello"));
-        };
+    async fn take_batch(&mut self, mut batch: UsageBatch) -> Result<(), StoreError> {
         checks::check_batch(&mut batch);
         if !batch.runs.is_empty() {
             self.updated_at = Instant::now();
             Box::pin(self.load_stored_runs(&batch.runs)).await?;
         }
-        self.apply(batch)?;
-        Ok(true)
+        self.apply(batch)
     }
 
     fn apply(&mut self, batch: UsageBatch) -> Result<(), StoreError> {
@@ -344,8 +331,11 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    async fn commit(&mut self, waited_for_slot: bool) -> Result<(), StoreError> {
+    async fn commit(&mut self) -> Result<(), StoreError> {
         let (now, sequence) = (now_ms(), self.pending.sequence);
+        let cost = COMMIT_COST
+            + RUN_COST * self.pending.run_count() as u32
+            + KIB_COST * (self.pending.byte_count() >> 10) as u32;
         let next = Pending::after(sequence, self.pending.state_id.clone());
         let pending = std::mem::replace(&mut self.pending, next);
         let (commit, receipt) = {
@@ -362,11 +352,11 @@ impl<'a> Session<'a> {
             }
             self.service.usage_cache.note(&agent);
             commit.reports.stored.clone_from(&self.reported);
-            (Box::new(commit), receipt)
+            (commit, receipt)
         };
         let updates: Vec<_> = commit.runs.iter().map(|(record, _)| Arc::new(record.clone())).collect();
         self.has_failed = true;
-        self.reported = self.service.committer.commit(commit, waited_for_slot).await?;
+        self.reported = self.service.writers.usage.commit(commit, cost).await?;
         (self.committed, self.has_failed) = (sequence, false);
         let mut agent = self.agent.lock();
         if agent.epoch == self.fence.epoch {
@@ -378,9 +368,10 @@ impl<'a> Session<'a> {
     }
 
     async fn close(&mut self) {
+        self.catching_up = None;
         let was_ours = self.agent.lock().connection.take_if(|epoch| *epoch == self.fence.epoch).is_some();
         if was_ours && !self.has_failed {
-            let _ = self.commit(false).await;
+            let _ = self.commit().await;
         }
     }
 }

@@ -71,6 +71,14 @@ impl Run {
     /// Merges an update of this run. It returns false, and changes nothing, for one of another run
     /// that has the same key, as an executor can choose the ids of its nested containers.
     pub(crate) fn merge(&mut self, update: &RunRecord) -> bool {
+        let is_merged = self.merge_without_tasks(update);
+        if is_merged {
+            self.merge_tasks(&update.tasks);
+        }
+        is_merged
+    }
+
+    pub(crate) fn merge_without_tasks(&mut self, update: &RunRecord) -> bool {
         let known = &mut self.record;
         let ids = [
             (&known.container_id, &update.container_id),
@@ -119,7 +127,6 @@ impl Run {
                 end.cpu_nanos = end.cpu_nanos.max(new.cpu_nanos);
             }
         }
-        self.merge_tasks(&update.tasks);
         true
     }
 

@@ -7,7 +7,8 @@ use sidelight_mesos::resources::Resources;
 use sidelight_proto::ingest::v1::Allocation;
 use sidelight_proto::time::{from_ms, now_ms};
 use sidelight_proto::v1::{
-    Agent, Capacity, Framework, GetClusterRequest, GetClusterResponse, Master, ResourceUsage, UsageRow,
+    Agent, Capacity, Coverage, Framework, GetClusterRequest, GetClusterResponse, Master, ResourceUsage,
+    UsageRow,
 };
 
 use super::usage::page::Usage;
@@ -36,19 +37,42 @@ pub(crate) async fn get(
     request: GetClusterRequest,
 ) -> Result<GetClusterResponse, CallError> {
     let after: Option<(String, String)> = paging::parse_token(&request.page_token)?;
-    let _permit = service.limits.cluster.acquire(caller).await?;
-    let mut cluster = whole(service).await?;
-    if let Some((hostname, id)) = &after {
-        cluster.agents.retain(|agent| (&agent.hostname, &agent.agent_id) > (hostname, id));
-        cluster.frameworks.clear();
+    let cluster = match service.cluster_cache.ask() {
+        Some(cluster) => cluster,
+        None => {
+            let _permit = service.limits.cluster.acquire(caller).await?;
+            Arc::new(whole(service).await?)
+        }
+    };
+    let is_before = |agent: &Agent| {
+        after.as_ref().is_some_and(|(name, id)| (&agent.hostname, &agent.agent_id) <= (name, id))
+    };
+    let rest = &cluster.agents[cluster.agents.partition_point(is_before)..];
+    let page = &rest[..paging::fitting(rest, paging::size(request.page_size, DEFAULT_PAGE, MAX_PAGE))];
+    let last = page.last().filter(|_| page.len() < rest.len());
+    let outage = service.peers.outage(&service.store).map(Into::into);
+    Ok(GetClusterResponse {
+        next_page_token: last
+            .map(|last| paging::token(&(&last.hostname, &last.agent_id)))
+            .unwrap_or_default(),
+        agents: page.to_vec(),
+        frameworks: if after.is_some() { Vec::new() } else { cluster.frameworks.clone() },
+        master: cluster.master.clone(),
+        coverage: cluster.coverage.map(|coverage| Coverage { outage, ..coverage }),
+        ..*cluster
+    })
+}
+
+/// Makes the answer anew after each round of usage, while there are rounds and callers.
+pub(crate) async fn refresh_regularly(service: Arc<Queries>) {
+    let mut rounds = service.usage_cache.finished.subscribe();
+    while rounds.changed().await.is_ok() {
+        let is_due = rounds.borrow_and_update().is_some() && service.cluster_cache.is_wanted();
+        let answer = if is_due { whole(&service).await.ok() } else { None };
+        if let Some(before) = service.cluster_cache.replace(answer) {
+            let _ = offload(move || drop(before)).await;
+        }
     }
-    let fitting = paging::fitting(&cluster.agents, paging::size(request.page_size, DEFAULT_PAGE, MAX_PAGE));
-    if fitting < cluster.agents.len() {
-        let last = &cluster.agents[fitting - 1];
-        cluster.next_page_token = paging::token(&(&last.hostname, &last.agent_id));
-        cluster.agents.truncate(fitting);
-    }
-    Ok(cluster)
 }
 
 /// The answer with all agents, before it is paged.
@@ -83,7 +107,7 @@ fn assemble(service: &Queries, by_agent: Usage, by_framework: Usage) -> GetClust
     let rows =
         |usage: Usage| -> Rows { usage.rows.into_iter().map(|(group, row)| (group.concat(), row)).collect() };
     let (coverage, measured, now) = (by_agent.coverage, by_agent.total.clone(), now_ms());
-    let (by_agent, mut agents, mut running) = (rows(by_agent), HashMap::new(), BTreeMap::new());
+    let (by_agent, mut agents, mut running) = (rows(by_agent), HashMap::new(), Running::default());
     for agent in service.live.agents() {
         let agent = agent.lock();
         agents.insert(agent.agent_id.clone(), reported(&agent, by_agent.get(&agent.agent_id), now));
@@ -207,18 +231,25 @@ fn add_up(parts: Vec<Capacity>, has_master: bool) -> Capacity {
     }
 }
 
-/// The roles and the number of unfinished tasks of a framework that has live runs.
-type Running = BTreeMap<String, (BTreeSet<String>, u32)>;
+/// For each owner that has live runs: its framework's id, its role and the number of its unfinished tasks.
+type Running = crate::model::HashMap<u64, (String, String, u32)>;
 
 fn count_tasks(agent: &live::Agent, running: &mut Running) {
-    for record in agent.runs.values().filter(|live| live.run.is_live()).map(|live| &live.run.record) {
-        let (roles, tasks) = running.entry(record.framework_id.clone()).or_default();
-        roles.extend(Some(record.role.clone()).filter(|role| !role.is_empty()));
+    for live in agent.runs.values().filter(|live| live.run.is_live()) {
+        let record = &live.run.record;
+        let owner = || (record.framework_id.clone(), record.role.clone(), 0);
+        let (.., tasks) = running.entry(live.owner_hash).or_insert_with(owner);
         *tasks += record.tasks.iter().filter(|task| task.ended_at_ms == 0).count() as u32;
     }
 }
 
-fn frameworks(state: &State, mut running: Running, rows: &Rows) -> Vec<Framework> {
+fn frameworks(state: &State, owners: Running, rows: &Rows) -> Vec<Framework> {
+    let mut running = BTreeMap::<String, (BTreeSet<String>, u32)>::new();
+    for (framework_id, role, count) in owners.into_values() {
+        let (roles, tasks) = running.entry(framework_id).or_default();
+        roles.extend(Some(role).filter(|role| !role.is_empty()));
+        *tasks += count;
+    }
     let mut frameworks = Vec::new();
     for listed in state.view.frameworks().values() {
         let (row, tasks) = (rows.get(&listed.id), state.view.task_count(&listed.id) as u32);

@@ -1,6 +1,7 @@
 //! Answers users' calls, from memory and from the store.
 
 pub(crate) mod cluster;
+pub(crate) mod cluster_cache;
 pub(crate) mod concurrency;
 pub(crate) mod diagnosis;
 mod display;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
+use self::cluster_cache::ClusterCache;
 use self::concurrency::ConcurrencyLimits;
 pub(crate) use self::diagnosis::Diagnosis;
 pub(crate) use self::output::OutputQueries;
@@ -30,6 +32,7 @@ pub(crate) struct Queries {
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) peers: Arc<Peers>,
     pub(crate) usage_cache: Arc<UsageCache>,
+    pub(crate) cluster_cache: ClusterCache,
     pub(crate) history: Arc<History>,
     pub(crate) limits: ConcurrencyLimits,
     pub(crate) shutdown: CancellationToken,

@@ -1,10 +1,10 @@
 //! What memory holds: live runs, the feed of output, the other aggregators and the master's view.
 
 pub(crate) mod cluster;
-pub(crate) mod commit_schedule;
 pub(crate) mod disk;
 pub(crate) mod families;
 pub(crate) mod findings;
+pub(crate) mod flush;
 pub(crate) mod foreign_runs;
 pub(crate) mod history;
 pub(crate) mod live;

@@ -1,28 +1,40 @@
-//! A large cluster's current usage by framework and role, added up in advance.
+//! A large cluster's current usage as additive parts: by owner, by app and by agent. An answer merges parts
+//! instead of visiting every run.
 //!
-//! It is made in rounds. An agent is added when it next commits, while its runs are in the
+//! They are made in rounds. An agent is added when it next commits, while its runs are in the
 //! processor's cache, and those that do not are added at the round's end.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sidelight_proto::ingest::v1::RunRecord;
+use sidelight_proto::ingest::v1::{RunKind, RunRecord, TaskRecord};
 use sidelight_proto::time::now_ms;
+use tokio::sync::watch;
 
-use super::commit_schedule;
-use super::live::{Agent, Live};
+use super::flush;
+use super::live::{Agent, Live, LiveRun};
 use super::usage_sums::{Figures, Total};
 use crate::model::{DEFAULT_WINDOW_MS, Dimension, Grouping, HashMap, HashSet, Run, Selection};
 use crate::store::offload;
 
-/// A round lasts this much longer than the time between an agent's commits.
+/// A round lasts this much longer than the flush interval.
 const MARGIN: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(crate) struct UsageCache {
     building: Mutex<Option<Round>>,
-    finished: Mutex<Option<Arc<Round>>>,
+    /// The newest finished round, while the cluster is large.
+    pub(crate) finished: watch::Sender<Option<Arc<Round>>>,
+}
+
+/// The sum of some runs, with a run that selections and groupings treat as they do each of them.
+pub(crate) struct Part {
+    pub(crate) run: Run,
+    pub(crate) total: Total,
+    /// Some of its containers also serve other apps.
+    pub(crate) is_shared: bool,
 }
 
 #[derive(Default)]
@@ -30,24 +42,34 @@ pub(crate) struct Round {
     /// The rows of the agents in it.
     pub(crate) agents: HashSet<i64>,
     pub(crate) agents_reporting: u32,
-    /// For each owner, a run that selections and groupings treat as they do all of its runs.
-    pub(crate) owners: HashMap<u64, (Run, Total)>,
+    /// An owner is a framework in one of its roles.
+    pub(crate) by_owner: Parts,
+    /// By owner and app. A container that serves several apps is in the part of each.
+    pub(crate) by_app: Parts,
+    pub(crate) by_agent: Parts,
+    hasher: RandomState,
+}
+
+#[derive(Default)]
+pub(crate) struct Parts {
+    pub(crate) all: Vec<Part>,
+    positions: HashMap<u64, usize>,
 }
 
 impl UsageCache {
-    /// The newest round, if it can give this answer.
+    /// The newest round, if its parts can give this answer.
     pub(crate) fn answering(
         &self,
         selection: &Selection,
         grouping: &Grouping,
         window_ms: i64,
     ) -> Option<Arc<Round>> {
-        use Dimension::{Framework, FrameworkName, Role};
-        let selector = &selection.selector;
-        let is_enough = window_ms == DEFAULT_WINDOW_MS
-            && selection.value_count() == selector.framework.len() + selector.role.len()
-            && grouping.dimensions.iter().all(|by| matches!(by, Framework | FrameworkName | Role));
-        self.finished.lock().clone().filter(|_| is_enough)
+        use Dimension::{Agent, App, Framework, FrameworkName, Role};
+        let (selector, by) = (&selection.selector, &grouping.dimensions);
+        let of_owners = selection.value_count() == selector.framework.len() + selector.role.len()
+            && by.iter().all(|by| matches!(by, Framework | FrameworkName | Role | App));
+        let of_agents = selection.value_count() == 0 && selection.token_scope.is_none() && *by == [Agent];
+        self.finished.borrow().clone().filter(|_| window_ms == DEFAULT_WINDOW_MS && (of_owners || of_agents))
     }
 
     /// Adds an agent to the round under way, unless it is in it.
@@ -66,35 +88,83 @@ impl UsageCache {
             live.agents().iter().for_each(|agent| self.note(&agent.lock()));
         }
         let ended = std::mem::replace(&mut *self.building.lock(), wanted.then(Round::default));
-        *self.finished.lock() = ended.filter(|_| wanted).map(Arc::new);
+        self.finished.send_replace(ended.filter(|_| wanted).map(Arc::new));
     }
 }
 
 impl Round {
+    /// The parts that tell a grouping's groups apart.
+    pub(crate) fn parts(&self, grouping: &Grouping) -> &[Part] {
+        match &grouping.dimensions {
+            by if by.contains(&Dimension::App) => &self.by_app.all,
+            by if by.contains(&Dimension::Agent) => &self.by_agent.all,
+            _ => &self.by_owner.all,
+        }
+    }
+
     fn add(&mut self, agent: &Agent, now_ms: i64) {
         self.agents_reporting += u32::from(agent.is_reporting(now_ms));
-        let until_ms = agent.window_end_ms();
-        for live in agent.runs.values().filter(|live| agent.is_top_level(&live.run)) {
-            if let Some(figures) = Figures::of(live, agent, DEFAULT_WINDOW_MS, until_ms, now_ms) {
-                let owner = self
-                    .owners
-                    .entry(live.owner_hash)
-                    .or_insert_with(|| (placeholder(&live.run), Total::default()));
-                owner.1.add(&figures, agent);
+        let (until_ms, everything) = (agent.window_end_ms(), Selection::default());
+        let by_app = Grouping { dimensions: vec![Dimension::App] };
+        agent.for_each_family(|family, runs| {
+            let total_of = |live: &LiveRun| {
+                let mut total = Total::default();
+                total.add(&Figures::of(live, agent, DEFAULT_WINDOW_MS, until_ms, now_ms)?, agent);
+                Some(total)
+            };
+            let (head, whole) = (family[0], total_of(family[0]));
+            if let Some(whole) = &whole {
+                self.by_owner.add(head.owner_hash, whole, false, || owner(&head.run, None));
+                self.by_agent.add(head.agent_key, whole, false, || host(&head.run));
             }
-        }
+            for placed in by_app.place(&everything, runs, until_ms - DEFAULT_WINDOW_MS) {
+                let nested = (placed.measured_index > 0).then(|| total_of(family[placed.measured_index]));
+                let Some(total) = nested.as_ref().unwrap_or(&whole) else { continue };
+                let key = self.hasher.hash_one((head.owner_hash, &placed.group[0]));
+                self.by_app.add(key, total, placed.shared, || owner(&head.run, Some(&placed.group[0])));
+            }
+        });
     }
 }
 
-fn placeholder(run: &Run) -> Run {
-    let RunRecord { framework_id, framework_name, principal, role, .. } = run.record.clone();
-    let record = RunRecord { framework_id, framework_name, principal, role, ..RunRecord::default() };
+impl Parts {
+    fn add(&mut self, key: u64, total: &Total, is_shared: bool, run: impl FnOnce() -> Run) {
+        let position = *self.positions.entry(key).or_insert_with(|| {
+            self.all.push(Part { run: run(), total: Total::default(), is_shared: false });
+            self.all.len() - 1
+        });
+        self.all[position].total.merge(total);
+        self.all[position].is_shared |= is_shared;
+    }
+}
+
+fn owner(run: &Run, app: Option<&str>) -> Run {
+    let record = RunRecord {
+        framework_id: run.record.framework_id.clone(),
+        framework_name: run.record.framework_name.clone(),
+        principal: run.record.principal.clone(),
+        role: run.record.role.clone(),
+        kind: RunKind::Command.into(),
+        tasks: Vec::from_iter(app.map(|app| TaskRecord { app: app.into(), ..TaskRecord::default() })),
+        ..RunRecord::default()
+    };
     Run { record, ..Run::default() }
 }
 
-pub(crate) async fn refresh_regularly(usage_cache: Arc<UsageCache>, live: Arc<Live>) {
+fn host(run: &Run) -> Run {
+    let record = RunRecord { agent_id: run.record.agent_id.clone(), ..RunRecord::default() };
+    Run { record, hostname: run.hostname.clone(), ..Run::default() }
+}
+
+/// `flush_interval` is the setting.
+pub(crate) async fn refresh_regularly(
+    usage_cache: Arc<UsageCache>,
+    live: Arc<Live>,
+    flush_interval: Option<Duration>,
+) {
     loop {
-        tokio::time::sleep(commit_schedule::period(live.count()) + MARGIN).await;
+        let interval = flush::interval(flush_interval, live.count()).max(Duration::from_secs(1));
+        tokio::time::sleep(interval + MARGIN).await;
         let (usage_cache, live) = (usage_cache.clone(), live.clone());
         let rotate = move || usage_cache.rotate(&live);
         let _ = offload(rotate).await;

@@ -4,11 +4,11 @@ use sidelight_proto::ingest::v1::Identity;
 
 use super::agent_state::{StoredAgent, load_agent};
 use super::columns::message;
-use super::sql::{Connection, Row};
+use super::sql::{Connection, List, Row};
 use super::{Store, changes, lifetimes};
 use crate::codec::Progress;
 use crate::codec::usage_change::Changes;
-use crate::model::{Result, StoreError};
+use crate::model::{HashMap, Result, StoreError};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum StreamKind {
@@ -102,6 +102,15 @@ pub(super) fn take_fence(db: &Connection, identity: &Identity, kind: StreamKind)
 pub(super) fn check_fence(db: &Connection, fence: FencingToken, kind: StreamKind) -> Result<()> {
     let sql = format!("SELECT 1 FROM agents WHERE id = ? AND {} = ?", kind.column());
     if db.exists(&sql, [fence.agent, fence.epoch])? { Ok(()) } else { Err(StoreError::Fenced) }
+}
+
+/// Opens a write for many streams: says for each whether it is still its agent's newest.
+pub(super) fn check_fences(db: &Connection, fences: &[FencingToken], kind: StreamKind) -> Result<Vec<bool>> {
+    let sql =
+        format!("SELECT id, {} FROM agents WHERE id IN (SELECT value FROM json_each(?))", kind.column());
+    let agents = List(fences.iter().map(|fence| fence.agent).collect::<Vec<_>>());
+    let epochs: HashMap<i64, i64> = db.query_all(&sql, [agents], |row| row.try_into())?.into_iter().collect();
+    Ok(fences.iter().map(|fence| epochs.get(&fence.agent) == Some(&fence.epoch)).collect())
 }
 
 impl StreamKind {

@@ -1,10 +1,12 @@
 //! Changes to stored runs that come from the master, and so under no sidecar's fencing token.
 
+use std::collections::BTreeSet;
+
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 
 use super::columns::message;
-use super::sql::Connection;
+use super::run_merge::RunUpdate;
 use super::{Store, agent_state, changes, lifetimes, run_merge};
 use crate::codec::usage_change::Changes;
 use crate::model::{Result, Run};
@@ -29,7 +31,24 @@ pub(crate) struct Attempt {
 impl Store {
     /// The stored run for each query, where there is one.
     pub(crate) async fn find_attempts(&self, queries: Vec<AttemptQuery>) -> Result<Vec<Option<Attempt>>> {
-        self.read(move |db| queries.iter().map(|query| find_attempt(db, query)).collect()).await
+        let sql =
+            "SELECT r.container_id, r.ended_at IS NULL, t.record FROM tasks t CROSS JOIN runs r ON r.id = t.run
+             WHERE t.task_id = ?1 AND r.framework_id = ?2 AND r.agent_id = ?3
+                 AND coalesce(r.container_id = ?4, r.started_at <= ?5)
+             ORDER BY r.started_at DESC LIMIT 1";
+        self.read(move |db| {
+            let mut found: Vec<_> = queries.iter().map(|_| None).collect();
+            let values = queries
+                .iter()
+                .map(|it| (&it.task_id, &it.framework_id, &it.agent_id, &it.container_id, it.at_ms));
+            db.query_each(sql, values, |position, row| {
+                let (container_id, run_is_live) = row.try_into()?;
+                found[position] = Some(Attempt { container_id, run_is_live, task: message(row, 2)? });
+                Ok(())
+            })?;
+            Ok(found)
+        })
+        .await
     }
 
     /// The runs of an agent that have not ended.
@@ -52,33 +71,21 @@ impl Store {
         }
         let origin = self.origin();
         self.write(move |db| {
+            let mut updates = Vec::new();
+            let keys = records.iter().map(|record| [run_key(&record.container_id) as i64]);
+            db.query_each("SELECT agent FROM runs WHERE key = ?", keys, |position, row| {
+                row.get(0).map(|agent| {
+                    updates.push(RunUpdate { agent, record: &records[position], lifetime: None })
+                })
+            })?;
             // Only the runs of an agent that is gone are ended this way.
-            let mut dropped_agents = Vec::new();
-            for record in &records {
-                let key = run_key(&record.container_id) as i64;
-                let sql = "SELECT agent FROM runs WHERE key = ?";
-                let Some(agent) = db.query_optional(sql, [key], |row| row.get(0))? else { continue };
-                if record.end.is_some() && !dropped_agents.contains(&agent) {
-                    lifetimes::flush(db, agent)?;
-                    dropped_agents.push(agent);
-                }
-                run_merge::merge(db, agent, record, None)?;
-            }
+            let ending = updates.iter().filter(|update| update.record.end.is_some());
+            let dropped_agents = Vec::from_iter(ending.map(|update| update.agent).collect::<BTreeSet<_>>());
+            dropped_agents.iter().try_for_each(|agent| lifetimes::flush(db, *agent))?;
+            run_merge::merge(db, &updates)?;
             let changes = Changes { amendments: records, dropped_agents, ..Changes::default() };
             changes::publish(db, origin, &changes)
         })
         .await
     }
-}
-
-fn find_attempt(db: &Connection, query: &AttemptQuery) -> Result<Option<Attempt>> {
-    let AttemptQuery { framework_id, task_id, agent_id, container_id, at_ms } = query;
-    let sql =
-        "SELECT r.container_id, r.ended_at IS NULL, t.record FROM tasks t CROSS JOIN runs r ON r.id = t.run
-         WHERE t.task_id = ?1 AND r.framework_id = ?2 AND r.agent_id = ?3
-             AND coalesce(r.container_id = ?4, r.started_at <= ?5)
-         ORDER BY r.started_at DESC LIMIT 1";
-    db.query_optional(sql, (task_id, framework_id, agent_id, container_id, at_ms), |row| {
-        Ok(Attempt { container_id: row.get(0)?, run_is_live: row.get(1)?, task: message(row, 2)? })
-    })
 }

@@ -62,19 +62,11 @@ pub(super) fn save(db: &Connection, agents: &[(i64, &[(u64, LifetimeUsage)])]) -
         let (run_keys, lifetimes) = of_runs.iter().copied().unzip();
         (*agent, SavedLifetimes { run_keys, lifetimes }.encode_to_vec())
     };
-    db.execute_each(
+    db.execute_set(
         "INSERT INTO live_tallies VALUES (?, ?) ON CONFLICT (agent) DO UPDATE SET tallies = excluded.tallies",
         agents.iter().map(encode),
     )?;
     mark_batches_summed(db, agents.iter().map(|(agent, _)| *agent))
-}
-
-/// The whole lifetime totals of a live run that this agent reports, if the run is stored under another agent's row.
-pub(super) fn hand_over(db: &Connection, key: i64, agent: i64) -> Result<Option<LifetimeUsage>> {
-    let sql = "SELECT agent FROM runs WHERE key = ? AND agent <> ?";
-    let Some(before) = db.query_optional(sql, [key, agent], |row| row.get(0))? else { return Ok(None) };
-    flush(db, before)?;
-    Ok(runs::load(db, key as u64)?.map(|run| run.lifetime))
 }
 
 pub(super) fn flush(db: &Connection, agent: i64) -> Result<()> {
@@ -85,7 +77,7 @@ pub(super) fn flush(db: &Connection, agent: i64) -> Result<()> {
 }
 
 pub(super) fn mark_batches_summed(db: &Connection, agents: impl IntoIterator<Item = i64>) -> Result<()> {
-    db.execute_each(
+    db.execute_set(
         "UPDATE agents SET tallied_batch = coalesce((SELECT max(id) FROM usage_batches WHERE agent = ?1), tallied_batch)
          WHERE id = ?1",
         agents.into_iter().map(|agent| [agent]),

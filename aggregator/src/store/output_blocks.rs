@@ -141,7 +141,7 @@ pub(super) fn list_segments(db: &Connection, segments: &[Segment]) -> Result<()>
             segment.checksum.into(),
         ]
     });
-    db.execute_each("INSERT INTO output_segments VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows).map(drop)
+    db.execute_set("INSERT INTO output_segments VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows).map(drop)
 }
 
 pub(super) fn state(db: &Connection) -> Result<OutputState> {

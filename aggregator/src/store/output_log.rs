@@ -10,7 +10,7 @@ use sidelight_proto::v1::GapReason;
 
 use super::columns::unsigned;
 use super::output_streams::{Append, AppendKind, Committed, Misplaced, ROW_BYTES, STREAM_COLUMNS, Stream};
-use super::sql::Connection;
+use super::sql::{Connection, List};
 use crate::codec::Entry;
 use crate::model::{Result, STANDARD_FILES};
 
@@ -53,9 +53,9 @@ impl Log {
         let (mut files, mut by_run) = (BTreeMap::new(), HashMap::<_, Vec<_>>::new());
         let sql = format!(
             "SELECT {STREAM_COLUMNS}, file, kept_bytes, first_sequence, last_sequence, checkpoint FROM output_streams
-             WHERE run_key = (SELECT run_key FROM output_streams WHERE id = ?)"
+             WHERE run_key IN (SELECT run_key FROM output_streams WHERE id IN (SELECT value FROM json_each(?)))"
         );
-        db.query_each(&sql, BTreeSet::from_iter(streams).into_iter().map(|id| [id]), |_, row| {
+        db.for_each(&sql, [List(Vec::from_iter(BTreeSet::from_iter(streams)))], |row| {
             let file = File {
                 stream: Stream::from_row(row)?,
                 is_standard: STANDARD_FILES.contains(&&*row.get::<String>(7)?),
@@ -89,27 +89,51 @@ impl Log {
         Some(cap.saturating_sub(taken))
     }
 
-    pub(super) fn take(&mut self, append: Append) -> Result<(), Misplaced> {
-        let Append { stream: id, offset, checkpoint, change } = append;
-        // A stream goes with its run, and what is still on its way goes too.
-        let Some(file) = self.files.get_mut(&id) else { return Ok(()) };
-        if file.stream.ended || file.stream.size != offset {
-            return Err(Misplaced { stream: file.stream, offset });
-        }
-        (file.checkpoint, file.is_changed) = (checkpoint, true);
-        match change {
-            AppendKind::Entry(entry, line_start) => self.append_capped(id, entry, line_start),
-            AppendKind::End => self.end(id),
-            AppendKind::CheckpointOnly => {}
+    /// The stream as it stands, with its sidecar's checkpoint.
+    pub(super) fn position(&self, id: i64) -> Option<(Stream, Bytes)> {
+        self.files.get(&id).map(|file| (file.stream, file.checkpoint.clone()))
+    }
+
+    /// Takes all the chunks, or none.
+    pub(super) fn take(&mut self, appends: &[Append]) -> Result<(), Misplaced> {
+        self.check(appends)?;
+        for Append { stream: id, checkpoint, change, .. } in appends {
+            // A stream goes with its run, and what is still on its way goes too.
+            let Some(file) = self.files.get_mut(id) else { continue };
+            (file.checkpoint, file.is_changed) = (checkpoint.clone(), true);
+            match change {
+                AppendKind::Entry(entry, line_start) => self.append_capped(*id, entry.clone(), *line_start),
+                AppendKind::End => self.end(*id),
+                AppendKind::CheckpointOnly => {}
+            }
         }
         Ok(())
     }
 
-    /// Ends a stream with a gap of unknown length, and gives it as it then is.
-    pub(super) fn cut_off(&mut self, id: i64, reason: GapReason) -> Option<Stream> {
-        self.append(id, Entry::gap(self.files.get(&id)?.stream.size, reason, None), None);
-        self.end(id);
-        Some(self.files[&id].stream)
+    /// Whether each chunk begins where its stream will then end.
+    fn check(&self, appends: &[Append]) -> Result<(), Misplaced> {
+        let mut streams = BTreeMap::new();
+        for Append { stream: id, offset, change, .. } in appends {
+            let Some(file) = self.files.get(id) else { continue };
+            let stream = streams.entry(id).or_insert(file.stream);
+            match change {
+                _ if stream.ended || stream.size != *offset => {
+                    return Err(Misplaced { stream: *stream, offset: *offset });
+                }
+                AppendKind::Entry(entry, _) => stream.size = entry.end(),
+                AppendKind::End => stream.ended = true,
+                AppendKind::CheckpointOnly => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends a stream with a gap of unknown length, unless it has ended.
+    pub(super) fn cut_off(&mut self, id: i64, reason: GapReason) {
+        if let Some(file) = self.files.get(&id).filter(|file| !file.stream.ended) {
+            self.append(id, Entry::gap(file.stream.size, reason, None), None);
+            self.end(id);
+        }
     }
 
     /// A sidecar knows each file's cap, but not what the run's other files take from it meanwhile.
@@ -156,21 +180,19 @@ impl Log {
     }
 
     pub(super) fn finish(self, db: &Connection) -> Result<Committed> {
-        db.execute_each("INSERT INTO output_chunks VALUES (?, ?, ?, ?, ?)", self.chunks)?;
+        db.execute_set("INSERT INTO output_chunks VALUES (?, ?, ?, ?, ?)", self.chunks)?;
         let changed = self.files.into_values().filter(|file| file.is_changed).map(|file| {
             let Stream { id, size, line_start, gap_until, .. } = file.stream;
             let [size, line_start, gap_until, kept] =
                 [size, line_start, gap_until, file.kept_bytes].map(|number| number as i64);
             (size, line_start, gap_until, kept, file.first_sequence, file.last_sequence, file.checkpoint, id)
         });
-        db.execute_each(
+        db.execute_set(
             "UPDATE output_streams SET size = ?, line_start = ?, gap_until = ?, kept_bytes = ?, first_sequence = ?,
                  last_sequence = ?, checkpoint = ? WHERE id = ?",
             changed,
         )?;
-        if !self.ends.is_empty() {
-            db.execute_each("UPDATE output_streams SET end_sequence = ? WHERE id = ?", self.ends)?;
-        }
+        db.execute_set("UPDATE output_streams SET end_sequence = ? WHERE id = ?", self.ends)?;
         db.execute(
             "UPDATE output_state SET last_sequence = ?, recent_bytes = ?",
             [self.sequence, self.recent_bytes as i64],

@@ -6,20 +6,30 @@ use crate::model::Result;
 /// Rows that `output_forgotten` keeps.
 const MAX_FORGOTTEN: i64 = 10_000;
 
-/// Gives each stream that the run had begun a naming for the task that has just been stored.
-pub(super) fn note_late_task(db: &Connection, run_key: i64, task: i64) -> Result<()> {
-    let late_tasks = db.execute(
-        "INSERT INTO output_namings
-         SELECT o.last_sequence + row_number() OVER (ORDER BY s.id), s.id, ?, s.size,
-             CASE WHEN s.end_sequence IS NULL THEN 0 ELSE 1 END
-         FROM output_streams s, output_state o
-         WHERE s.run_key = ? AND (s.size > 0 OR s.end_sequence IS NOT NULL)",
-        [task, run_key],
-    )?;
-    if late_tasks > 0 {
-        db.execute("UPDATE output_state SET last_sequence = last_sequence + ?", [late_tasks as i64])?;
+/// Gives each stream that a run had begun a naming for each task that has just been stored. A task is
+/// given as its run's row and its id.
+pub(super) fn note_late_tasks<'a>(
+    db: &Connection,
+    tasks: impl IntoIterator<Item = (i64, &'a str)>,
+) -> Result<()> {
+    let sql = "SELECT t.id, s.id, s.size, s.end_sequence IS NOT NULL
+         FROM tasks t CROSS JOIN runs r ON r.id = t.run CROSS JOIN output_streams s ON s.run_key = r.key
+         WHERE t.run = ? AND t.task_id = ? AND (s.size > 0 OR s.end_sequence IS NOT NULL)";
+    let mut namings: Vec<(i64, i64, i64, bool)> = Vec::new();
+    db.query_each(sql, tasks, |_, row| row.try_into().map(|naming| namings.push(naming)))?;
+    if namings.is_empty() {
+        return Ok(());
     }
-    Ok(())
+    namings.sort_unstable();
+    let (sql, count) = (
+        "UPDATE output_state SET last_sequence = last_sequence + ? RETURNING last_sequence",
+        namings.len() as i64,
+    );
+    let first = db.query_row(sql, [count], |row| row.get::<i64>(0))? - count + 1;
+    let rows = (first..)
+        .zip(namings)
+        .map(|(sequence, (task, stream, size, ended))| (sequence, stream, task, size, ended));
+    db.execute_set("INSERT INTO output_namings VALUES (?, ?, ?, ?, ?)", rows).map(drop)
 }
 
 /// Deletes the streams of runs that are about to be deleted, and notes whose they were. Sealing and

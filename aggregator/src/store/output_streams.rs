@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::agents::FencingToken;
 use super::columns::unsigned;
 use super::sql::{Connection, Row};
 use crate::codec::Entry;
@@ -66,7 +67,14 @@ pub(crate) struct Misplaced {
     pub(crate) offset: u64,
 }
 
+/// What an output stream commits in one piece.
+pub(crate) struct OutputCommit {
+    pub(crate) fence: FencingToken,
+    pub(crate) appends: Vec<Append>,
+}
+
 /// How the store stands after a commit.
+#[derive(Clone, Copy)]
 pub(crate) struct Committed {
     pub(crate) last_sequence: i64,
     /// What waits to be sealed.

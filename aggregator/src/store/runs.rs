@@ -8,14 +8,14 @@ use super::columns::message;
 use super::run_sums::class;
 use super::sql::{Connection, List, Params, Row};
 use crate::model::lifetime_usage::LifetimeUsage;
-use crate::model::{Result, Run, TASKS_PER_RUN};
+use crate::model::{HashMap, Result, Run, TASKS_PER_RUN};
 
 /// Live tasks that are loaded with a run.
 const MAX_LIVE_TASKS: u32 = 10_000;
 
 /// Selects what [`from_row`] reads. The run's table is `r`.
 pub(super) const SELECT_RUNS: &str = "
-    SELECT r.id, r.record, r.tally, a.hostname, f.name, f.principal FROM runs r
+    SELECT r.id, r.record, r.tally, a.hostname, f.name, f.principal, r.agent FROM runs r
     JOIN agents a ON a.id = r.agent LEFT JOIN frameworks f ON f.framework_id = r.framework_id";
 
 impl Store {
@@ -54,10 +54,6 @@ impl Store {
     }
 }
 
-pub(super) fn load(db: &Connection, key: u64) -> Result<Option<Run>> {
-    Ok(load_all(db, &format!("{SELECT_RUNS} WHERE r.key = ?"), [key as i64])?.pop().map(|(_, run)| run))
-}
-
 /// Runs a query that begins with [`SELECT_RUNS`], and gives each run's row id with it.
 pub(super) fn load_all(db: &Connection, sql: &str, values: impl Params) -> Result<Vec<(i64, Run)>> {
     with_tasks(db, db.query_all(sql, values, from_row)?)
@@ -65,11 +61,17 @@ pub(super) fn load_all(db: &Connection, sql: &str, values: impl Params) -> Resul
 
 /// The runs that are stored under these keys.
 pub(super) fn load_each(db: &Connection, keys: impl IntoIterator<Item = u64>) -> Result<Vec<Run>> {
-    let (sql, mut found) = (format!("{SELECT_RUNS} WHERE r.key = ?"), Vec::new());
-    db.query_each(&sql, keys.into_iter().map(|key| [key as i64]), |_, row| {
-        from_row(row).map(|run| found.push(run))
-    })?;
-    Ok(with_tasks(db, found)?.into_iter().map(|(_, run)| run).collect())
+    let keys = List(keys.into_iter().map(|key| key as i64).collect::<Vec<_>>());
+    if keys.0.is_empty() {
+        return Ok(Vec::new());
+    }
+    let sql = format!("{SELECT_RUNS} WHERE r.key IN (SELECT value FROM json_each(?))");
+    Ok(load_all(db, &sql, [keys])?.into_iter().map(|(_, run)| run).collect())
+}
+
+/// The row of the agent that a selected run is stored under.
+pub(super) fn agent_of(row: &Row) -> Result<i64> {
+    row.get(6)
 }
 
 pub(super) fn from_row(row: &Row) -> Result<(i64, Run)> {
@@ -101,43 +103,52 @@ pub(super) fn save_lifetimes(db: &Connection, runs: &[Run]) -> Result<()> {
         let LifetimeUsage { cpu_nanos, peak_rss_bytes, .. } = run.lifetime;
         (run.lifetime.encode_to_vec(), signed(cpu_nanos), signed(peak_rss_bytes), run.key() as i64)
     };
-    db.execute_each(
+    db.execute_set(
         "UPDATE runs SET tally = ?, cpu_nanos = ?, peak_rss_bytes = ? WHERE key = ? AND ended_at IS NULL",
         runs.iter().map(values),
     )?;
     Ok(())
 }
 
-pub(super) fn write_row(db: &Connection, agent: i64, run: &Run) -> Result<i64> {
-    let record = &run.record;
-    let sql = "INSERT INTO runs (key, agent, container_id, agent_id, failed, parent_key, framework_id, role, executor_id,
-             started_at, ended_at, cpu_nanos, cpu_exact, peak_rss_bytes, peak_total_bytes, oom_killed, record, tally, class)
-         VALUES (?1, ?2, ?3, ?4, 0, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18)
-         ON CONFLICT (key) DO UPDATE SET parent_key = ?5, framework_id = ?6, role = ?7, executor_id = ?8,
-             started_at = ?9, ended_at = ?10, cpu_nanos = ?11, cpu_exact = ?12, peak_rss_bytes = ?13,
-             peak_total_bytes = ?14, oom_killed = ?15, record = ?16, tally = ?17, class = ?18
-         RETURNING id";
-    let values = (
-        run.key() as i64,
-        agent,
-        &record.container_id,
-        &record.agent_id,
-        run.parent_key().map(|key| key as i64),
-        &record.framework_id,
-        &record.role,
-        &record.executor_id,
-        record.started_at_ms,
-        run.ended_at_ms(),
-        signed(run.cpu_nanos()),
-        record.end.is_some_and(|end| end.cpu_exact),
-        signed(run.lifetime.peak_rss_bytes),
-        signed(record.peak_total_bytes),
-        record.oom_killed,
-        record.encode_to_vec(),
-        run.lifetime.encode_to_vec(),
-        class::likely(run),
+/// Adds or replaces runs, each given with its agent's row. Gives their rows by their keys.
+pub(super) fn write_rows<'a>(
+    db: &Connection,
+    runs: impl Iterator<Item = (i64, &'a Run)>,
+) -> Result<HashMap<i64, i64>> {
+    let changing = "parent_key, framework_id, role, executor_id, started_at, ended_at, cpu_nanos, cpu_exact, \
+         peak_rss_bytes, peak_total_bytes, oom_killed, record, tally, class";
+    let sql = format!(
+        "INSERT INTO runs (key, agent, container_id, agent_id, failed, {changing})
+         VALUES (?, ?, ?, ?, 0, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+         ON CONFLICT (key) DO UPDATE SET ({changing}) = (excluded.{}) RETURNING key, id",
+        changing.replace(", ", ", excluded.")
     );
-    db.query_row(sql, values, |row| row.get(0))
+    let values = |(agent, run): (i64, &'a Run)| {
+        let record = &run.record;
+        (
+            run.key() as i64,
+            agent,
+            &record.container_id,
+            &record.agent_id,
+            run.parent_key().map(|key| key as i64),
+            &record.framework_id,
+            &record.role,
+            &record.executor_id,
+            record.started_at_ms,
+            run.ended_at_ms(),
+            signed(run.cpu_nanos()),
+            record.end.is_some_and(|end| end.cpu_exact),
+            signed(run.lifetime.peak_rss_bytes),
+            signed(record.peak_total_bytes),
+            record.oom_killed,
+            record.encode_to_vec(),
+            run.lifetime.encode_to_vec(),
+            class::likely(run),
+        )
+    };
+    let mut ids = HashMap::default();
+    db.query_set(&sql, runs.map(values), |row| row.try_into().map(|(key, id)| _ = ids.insert(key, id)))?;
+    Ok(ids)
 }
 
 /// What a task's `labels` hold if `KEY` or `KEY=VALUE` selects it. A newline begins nothing else there.

@@ -1,10 +1,13 @@
-//! Commits agents' usage. A group of commits without run updates takes a few statements in all.
+//! Commits agents' usage. A group of commits takes the same few statements however large it is.
+
+use std::sync::Arc;
 
 use prost::Message;
 use sidelight_proto::ingest::v1::{AgentStatus, RunRecord};
 
-use super::agents::FencingToken;
+use super::agents::{FencingToken, StreamKind, check_fences};
 use super::history::SpanKind;
+use super::run_merge::RunUpdate;
 use super::sql::Connection;
 use super::{Store, changes, lifetimes, run_merge};
 use crate::codec::framework_sums::CommitSums;
@@ -57,46 +60,46 @@ impl CoverageSpans {
 
 impl Store {
     /// For each commit, gives the span of reports that it has extended, or says that it is fenced.
-    pub(crate) async fn commit_usage(&self, commits: Vec<UsageCommit>) -> Result<Vec<Result<Option<Span>>>> {
+    pub(crate) async fn commit_usage(
+        &self,
+        commits: Vec<Arc<UsageCommit>>,
+    ) -> Result<Vec<Result<Option<Span>>>> {
         let origin = self.origin();
-        let has_updates = commits.iter().any(|commit| !commit.runs.is_empty());
-        let job = move |db: &Connection| {
-            let progress = commits.iter().map(|commit| {
-                let status = commit.status.as_ref().map(Message::encode_to_vec);
-                (commit.progress.encode_to_vec(), status, commit.fence.agent, commit.fence.epoch)
-            });
-            let changed = db.execute_each(
-                "UPDATE agents SET progress = ?, status = coalesce(?, status) WHERE id = ? AND usage_epoch = ?",
-                progress,
-            )?;
-            let holders = commits.into_iter().zip(&changed).filter(|(_, count)| **count > 0);
-            let mut spans = store(db, origin, holders.map(|(commit, _)| commit).collect())?.into_iter();
+        // Behind a storm of other writes, the whole cluster's samples would pile up.
+        self.write_first(move |db| {
+            let fences: Vec<_> = commits.iter().map(|commit| commit.fence).collect();
+            let are_newest = check_fences(db, &fences, StreamKind::Usage)?;
+            let newest = commits.iter().zip(&are_newest).filter(|(_, is_newest)| **is_newest);
+            let mut spans = store(db, origin, newest.map(|(commit, _)| &**commit).collect())?.into_iter();
             let outcome =
-                |count: &usize| if *count > 0 { spans.next() } else { None }.ok_or(StoreError::Fenced);
-            Ok(changed.iter().map(outcome).collect())
-        };
-        // New runs are slow to store. Behind a storm of them, the whole cluster's samples would pile up.
-        if !has_updates && self.0.writer.is_behind() {
-            self.write_first(job).await
-        } else {
-            self.write(job).await
-        }
+                |is_newest: bool| is_newest.then(|| spans.next()).flatten().ok_or(StoreError::Fenced);
+            Ok(are_newest.into_iter().map(outcome).collect())
+        })
+        .await
     }
 }
 
-fn store(db: &Connection, origin: i64, commits: Vec<UsageCommit>) -> Result<Vec<Option<Span>>> {
-    db.execute_each(
+fn store(db: &Connection, origin: i64, commits: Vec<&UsageCommit>) -> Result<Vec<Option<Span>>> {
+    let progress = commits.iter().map(|commit| {
+        (
+            commit.progress.encode_to_vec(),
+            commit.status.as_ref().map(Message::encode_to_vec),
+            commit.fence.agent,
+        )
+    });
+    db.execute_set("UPDATE agents SET progress = ?, status = coalesce(?, status) WHERE id = ?", progress)?;
+    db.execute_set(
         "INSERT INTO positions VALUES (?, ?, ?) ON CONFLICT (agent, state_id) DO UPDATE SET sequence = excluded.sequence",
         commits.iter().map(|commit| (commit.fence.agent, &commit.state_id, commit.sequence as i64)),
     )?;
-    for commit in &commits {
-        for (record, lifetime) in &commit.runs {
-            run_merge::merge(db, commit.fence.agent, record, *lifetime)?;
-        }
-    }
+    let updates = commits.iter().flat_map(|commit| {
+        let agent = commit.fence.agent;
+        commit.runs.iter().map(move |(record, lifetime)| RunUpdate { agent, record, lifetime: *lifetime })
+    });
+    run_merge::merge(db, &updates.collect::<Vec<_>>())?;
     let batches =
         || commits.iter().filter_map(|commit| Some((commit.fence.agent, commit.interval_log.as_ref()?)));
-    db.execute_each(
+    db.execute_set(
         "INSERT INTO usage_batches (agent, start_ms, end_ms, intervals) VALUES (?, ?, ?, ?)",
         batches().map(|(agent, (span, log))| (agent, span.start, span.end, log)),
     )?;
@@ -109,7 +112,7 @@ fn store(db: &Connection, origin: i64, commits: Vec<UsageCommit>) -> Result<Vec<
     let (mut sums, mut published) = (FrameworkSums::default(), Changes::default());
     for commit in commits {
         sums.add_commit(&commit.sums);
-        published.commits.extend(commit.change);
+        published.commits.extend(commit.change.clone());
     }
     if let Some(span) = span {
         let sql = "INSERT INTO recent_sums (start_ms, end_ms, sums) VALUES (?, ?, ?)";
@@ -119,17 +122,18 @@ fn store(db: &Connection, origin: i64, commits: Vec<UsageCommit>) -> Result<Vec<
     Ok(reported)
 }
 
-fn note_reports(db: &Connection, commits: &[UsageCommit]) -> Result<Vec<Option<Span>>> {
+fn note_reports(db: &Connection, commits: &[&UsageCommit]) -> Result<Vec<Option<Span>>> {
     let mut spans: Vec<_> = commits.iter().map(|commit| commit.reports.continuation()).collect();
     let continued =
         commits.iter().zip(&spans).filter_map(|(commit, span)| Some((commit.fence.agent, span.as_ref()?)));
-    let changed = db.execute_each(
+    let changed = db.execute_set(
         "UPDATE reporting_spans SET end_ms = max(end_ms, ?) WHERE agent = ? AND kind = 0 AND start_ms = ?",
         continued.map(|(agent, span)| [span.end, agent, span.start]),
     )?;
-    let mut changed = changed.into_iter();
+    // A span that has expired or moved is rare, and noting a report twice does no harm.
+    let are_all_stored = changed == spans.iter().flatten().count();
     for (commit, span) in commits.iter().zip(&mut spans) {
-        if span.is_none() || changed.next() == Some(0) {
+        if span.is_none() || !are_all_stored {
             *span = note_any_reports(db, commit.fence.agent, &commit.reports)?;
         }
     }

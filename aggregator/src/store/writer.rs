@@ -18,8 +18,6 @@ use crate::model::{Result, StoreError};
 const QUEUE: usize = 4096;
 /// A transaction takes no further write once it has been open this long.
 const GROUP_TIME: Duration = Duration::from_millis(20);
-/// With this many writes waiting, another would wait for more than one transaction.
-const BEHIND: usize = 16;
 /// With this many writes waiting, none is done soon anyway. A longer transaction then does more in
 /// a second, as it writes each page once however often it changes it.
 const BACKLOG: usize = 100;
@@ -82,10 +80,6 @@ impl Writer {
             outcome = outcome => outcome.unwrap_or(Err(StoreError::Closed)),
             () = self.queue.closed() => Err(StoreError::Closed),
         }
-    }
-
-    pub(super) fn is_behind(&self) -> bool {
-        QUEUE - self.queue.capacity() >= BEHIND
     }
 
     pub(super) fn failure(&self) -> Option<StoreError> {

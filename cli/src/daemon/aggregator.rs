@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sidelight_aggregator::{Aggregator, Config};
+use sidelight_proto::time::parse_duration;
 
 use super::{LogArgs, parse_listen_address};
 use crate::error::{Error, Result};
@@ -31,6 +32,9 @@ pub(crate) struct Args {
     /// How long a silent agent goes on lowering the coverage
     #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "1h")]
     forget_agents_after: Duration,
+    /// How often sidecars send their samples; starts and ends go at once [default: 5ms for each agent, up to 5s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    flush_interval: Option<Duration>,
     /// How long to keep every sample of usage
     #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "6h")]
     keep_samples: Duration,
@@ -71,6 +75,7 @@ impl Args {
         config.masters.clone_from(&self.master);
         config.master_credentials = self.master_credentials.credentials();
         config.forget_agents_after = self.forget_agents_after;
+        config.flush_interval = self.flush_interval;
         config.history.keep_samples = self.keep_samples;
         config.history.keep_minutes = self.keep_minutes;
         config.history.keep_hours = self.keep_hours;

@@ -13,7 +13,6 @@ use sidelight_proto::ingest::v1::sandbox_reply::Result as Answer;
 use sidelight_proto::v1::Finding;
 use tokio::sync::watch;
 use tonic::Code;
-use zstd::zstd_safe::CParameter;
 
 use super::backlog::Backlog;
 use super::config::OutputConfig;
@@ -22,15 +21,11 @@ use super::message::Message;
 use super::on_demand::refuse;
 use super::outbox::Outbox;
 use super::schedule::{Key, Lane, Schedule};
-use super::stream::{Phase, SLICE_TIME, SharedState, SliceOutcome, Stream};
+use super::stream::{Phase, SLICE_TIME, SharedState, SliceOutcome, Stream, compressor};
 use super::waker::Waker;
 use crate::file_events::{FileEvents, Watch};
 use crate::handoff::RunNotice;
 use crate::limits::descriptor_limit;
-
-const ZSTD_LEVEL: i32 = 1;
-/// Longer matches from a smaller table pack logs about as well, and sooner.
-const ZSTD_TUNING: [CParameter; 2] = [CParameter::MinMatch(7), CParameter::HashLog(12)];
 
 /// A batch that is not full is sent after this much work, and the mailbox is read.
 const MAX_WORK_TIME: Duration = Duration::from_millis(2);
@@ -121,8 +116,7 @@ impl Tailer {
         mailbox: mpsc::Sender<Message>,
         findings: watch::Sender<Vec<Finding>>,
     ) -> io::Result<Self> {
-        let mut compressor = zstd::bulk::Compressor::new(ZSTD_LEVEL)?;
-        ZSTD_TUNING.into_iter().try_for_each(|parameter| compressor.set_parameter(parameter))?;
+        let compressor = compressor()?;
         let quiet_period = config.quiet_period;
         Ok(Self {
             shared: SharedState {
@@ -155,8 +149,10 @@ impl Tailer {
 
     pub(super) fn run(mut self, messages: &mpsc::Receiver<Message>) {
         loop {
-            let worked = self.work(Instant::now());
-            let first = match self.schedule.next_timer() {
+            let now = Instant::now();
+            let worked = self.work(now);
+            let pause = self.outbox.as_ref().and_then(|outbox| outbox.paused_until(now));
+            let first = match self.schedule.next_timer().into_iter().chain(pause).min() {
                 _ if worked => None,
                 Some(due) => messages.recv_timeout(due.saturating_duration_since(Instant::now())).ok(),
                 None => messages.recv().ok(),
@@ -171,6 +167,10 @@ impl Tailer {
     }
 
     pub(super) fn handle(&mut self, message: Message, now: Instant) {
+        // Somebody may be waiting for a run's first or last bytes, or for those that they asked for.
+        if matches!(message, Message::Notice { .. } | Message::Opened(_) | Message::Flush { .. }) {
+            self.outbox.iter_mut().for_each(Outbox::resume);
+        }
         match message {
             Message::Notice { notice, work_dir, .. } => {
                 self.work_dir = work_dir;
@@ -184,8 +184,11 @@ impl Tailer {
             }
             Message::Disconnected { error } => self.disconnect(error, now),
             Message::Opened(streams) => streams.iter().for_each(|opened| self.opened(opened)),
-            Message::Committed(sequence) => {
-                self.outbox.iter_mut().for_each(|outbox| outbox.acknowledge(sequence, now));
+            Message::Committed { sequence, flush_interval } => {
+                if let Some(outbox) = &mut self.outbox {
+                    outbox.acknowledge(sequence, now);
+                    outbox.flush_interval = flush_interval;
+                }
                 self.findings.set(Subject::Link, None);
             }
             Message::Flush { request_id, container_id, file } => self.flush(request_id, &container_id, &file),
@@ -201,6 +204,7 @@ impl Tailer {
         }
         let (started, mut worked) = (Instant::now(), false);
         while let Some(outbox) = self.outbox.as_ref().filter(|outbox| outbox.has_room_for_quiet())
+            && (self.ended_runs > 0 || outbox.paused_until(now).is_none())
             && let Some(key) = self.schedule.next(!outbox.has_room_for_busy())
         {
             worked = true;
@@ -213,7 +217,12 @@ impl Tailer {
                 break;
             }
         }
-        self.outbox.iter_mut().for_each(|outbox| outbox.send_batch(now));
+        if let Some(outbox) = &mut self.outbox {
+            outbox.send_batch(now);
+            if self.schedule.is_idle() {
+                outbox.pause(now);
+            }
+        }
         worked |= self.run_after_commit();
         worked |= self.admit(now);
         self.offer();

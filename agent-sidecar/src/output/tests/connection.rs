@@ -31,7 +31,7 @@ struct Call {
 
 impl Call {
     fn send(&self, message: Down) {
-        self.down.send(Ok(OutputDown { message: Some(message) })).unwrap();
+        self.down.send(Ok(OutputDown { message: Some(message), ..OutputDown::default() })).unwrap();
     }
 
     async fn next(&mut self) -> Up {

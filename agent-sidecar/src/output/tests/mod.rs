@@ -1,6 +1,7 @@
 //! Tests of the whole output half on real files.
 
 mod connection;
+mod flushing;
 mod following;
 mod logger;
 mod model;

@@ -53,6 +53,8 @@ pub(super) struct Rig {
     /// Sent, and not yet committed.
     pub(super) in_flight: VecDeque<OutputBatch>,
     pub(super) replies: Vec<SandboxReply>,
+    /// What the store states with each acknowledgement.
+    pub(super) flush_interval: Duration,
     events: FileEvents,
     barrier: Option<Watch>,
     sidecar: Option<Sidecar>,
@@ -75,6 +77,7 @@ impl Rig {
             store: Store::default(),
             in_flight: VecDeque::new(),
             replies: Vec::new(),
+            flush_interval: Duration::ZERO,
             events,
             sidecar: None,
             notices: Vec::new(),
@@ -179,7 +182,7 @@ impl Rig {
     pub(super) fn commit_one(&mut self) -> bool {
         let Some(batch) = self.in_flight.pop_front() else { return false };
         self.store.commit(batch.chunks);
-        self.send(Message::Committed(batch.sequence));
+        self.send(Message::Committed { sequence: batch.sequence, flush_interval: self.flush_interval });
         true
     }
 

@@ -16,6 +16,9 @@ use sidelight_proto::address::DEFAULT_PORT;
 use self::history::HistoryConfig;
 use self::output::OutputConfig;
 
+/// Half the time after which an agent's data is stale.
+pub(crate) const MAX_FLUSH_INTERVAL: Duration = Duration::from_secs(5);
+
 /// How an aggregator runs. [`Config::new`] fills in the defaults.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -32,6 +35,8 @@ pub struct Config {
     pub master_credentials: Credentials,
     /// How long a silent agent goes on lowering the coverage. Default one hour.
     pub forget_agents_after: Duration,
+    /// How often sidecars send their samples, at most 5 s. The default is 5 ms for each agent.
+    pub flush_interval: Option<Duration>,
     /// What is archived of tasks' output, and for how long.
     pub output: OutputConfig,
     pub history: HistoryConfig,
@@ -53,6 +58,7 @@ impl Config {
             masters: Vec::new(),
             master_credentials: Default::default(),
             forget_agents_after: Duration::from_secs(3600),
+            flush_interval: None,
             output: Default::default(),
             history: HistoryConfig::default(),
             access: Default::default(),
@@ -61,8 +67,13 @@ impl Config {
         }
     }
 
-    /// Zero reads as "no limit" to many, and would delete what is stored.
+    /// A limit of zero reads as "no limit" to many, and would delete what is stored.
     pub(crate) fn check_limits(&self) -> Result<(), String> {
+        if self.flush_interval > Some(MAX_FLUSH_INTERVAL) {
+            return Err(
+                "--flush-interval would make agents look silent between flushes; give at most 5s".into()
+            );
+        }
         let OutputConfig { max_bytes, max_readers, run_cap_bytes, .. } = self.output;
         let limits = [
             ("--disk-budget", self.history.disk_budget_bytes, ""),

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
+use sidelight_proto::ingest::run_key;
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{Coverage, UsageRow};
 
 use super::page::{Groups, Page, Usage};
 use super::unreported::{Unreported, holds_nothing};
-use crate::model::{CallError, Caller, Dimension, GroupId, Grouping, Run, Selection};
+use crate::model::{
+    CallError, Caller, Dimension, GroupId, Grouping, HashMap, HashSet, Placement, Run, Selection,
+};
 use crate::query::Queries;
-use crate::state::usage_cache::Round;
+use crate::state::usage_cache::{Part, Round};
 use crate::state::usage_sums::{Figures, Total};
 use crate::state::{Agent, LiveRun, Sums};
 use crate::store::offload;
@@ -34,7 +37,9 @@ pub(super) async fn current_page(
     page: Page,
 ) -> Result<Usage, CallError> {
     let round = service.usage_cache.answering(&selection, &grouping, window_ms);
-    let mut table = Table { selection, grouping, window_ms, groups: Groups::new(page), ..Table::default() };
+    let agent_keys = selection.selector.agent.iter().map(|agent| run_key(agent)).collect();
+    let mut table =
+        Table { selection, grouping, window_ms, agent_keys, groups: Groups::new(page), ..Table::default() };
     if let Some(round) = round {
         table.fill(service, |table| table.add_round(&round));
         return Ok(table.into_usage(service));
@@ -62,13 +67,18 @@ struct Table {
     total: Total,
     unreported: Unreported,
     coverage: Coverage,
+    /// The hashes of the selector's agents.
+    agent_keys: HashSet<u64>,
+    /// Whether each owner that has been met is selected, by its hash.
+    owners: HashMap<u64, bool>,
 }
 
 impl Table {
     fn fill(&mut self, service: &Queries, add_runs: impl Fn(&mut Self)) {
+        let unreported = Unreported::new(service, &self.selection, &self.grouping);
         loop {
             (self.total, self.coverage, self.now_ms) = (Total::default(), Coverage::default(), now_ms());
-            self.unreported = Unreported::new(service, &self.selection, &self.grouping);
+            self.unreported = unreported.clone();
             add_runs(self);
             self.is_blind = self.coverage.agents_reporting == 0 && self.groups.count() == 0;
             self.add_unreported();
@@ -81,22 +91,42 @@ impl Table {
     fn add_round(&mut self, round: &Round) {
         self.coverage.agents_expected = round.agents.len() as u32;
         self.coverage.agents_reporting = round.agents_reporting;
-        for (run, total) in round.owners.values() {
+        for Part { run, total, .. } in
+            round.by_owner.all.iter().filter(|part| self.selection.matches_owner(&part.run.record))
+        {
+            self.total.merge(total);
+            self.unreported.subtract(&run.record.framework_id, total.sums.allocation());
+        }
+        for Part { run, total, is_shared } in round.parts(&self.grouping) {
             if let Some(placed) = self.grouping.place(&self.selection, &[run], 0).pop() {
-                self.total.merge(total);
-                self.unreported.subtract(&run.record.framework_id, total.sums.allocation());
-                self.groups.add(&self.grouping, &placed, &total.sums);
+                self.groups.add(&self.grouping, &Placement { shared: *is_shared, ..placed }, &total.sums);
             }
         }
     }
 
     fn add_agent(&mut self, agent: &Agent) {
-        if self.selection.matches_agent(&agent.agent_id, &agent.hostname) {
+        let is_selected = self.selection.matches_agent(&agent.agent_id, &agent.hostname);
+        if is_selected {
             self.coverage.agents_expected += 1;
             self.coverage.agents_reporting += u32::from(agent.is_reporting(self.now_ms));
         }
-        let until_ms = agent.window_end_ms();
-        agent.for_each_family(|family, runs| self.add_family(family, runs, agent, until_ms));
+        if agent.runs.values().any(|live| self.may_select(live, is_selected)) {
+            let until_ms = agent.window_end_ms();
+            agent.for_each_family(|family, runs| {
+                if family.iter().any(|live| self.may_select(live, is_selected)) {
+                    self.add_family(family, runs, agent, until_ms);
+                }
+            });
+        }
+    }
+
+    /// Rules most runs out by their hashes. Reading their names costs several times as much.
+    fn may_select(&mut self, live: &LiveRun, is_on_selected_agent: bool) -> bool {
+        (is_on_selected_agent || self.agent_keys.contains(&live.agent_key))
+            && *self
+                .owners
+                .entry(live.owner_hash)
+                .or_insert_with(|| self.selection.matches_owner(&live.run.record))
     }
 
     fn add_family(&mut self, family: &[&LiveRun], runs: &[&Run], agent: &Agent, until_ms: i64) {

@@ -6,7 +6,7 @@ use crate::model::{Dimension, Grouping, HashMap, Run, Selection, take_off};
 use crate::query::Queries;
 
 /// The master has sums for each agent and for each framework. Each sum is held as a stand-in run.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Unreported {
     of_agents: Vec<Run>,
     /// By framework id. What sidecars report is taken off these.

@@ -64,9 +64,13 @@ impl Cluster {
     pub(crate) fn unreported_agents(&self, live: &Live, selection: &Selection) -> Vec<Run> {
         let now = now_ms();
         let placeholder = |agent: &master::Agent| {
+            let known = live.by_id(&agent.id);
+            let known = known.as_ref().map(|known| known.lock());
+            if known.as_ref().is_some_and(|known| !known.is_silent(now)) {
+                return None;
+            }
             let mut record = RunRecord { agent_id: agent.id.clone(), ..holding(agent.allocated) };
-            if let Some(known) = live.by_id(&agent.id) {
-                let known = Some(known.lock()).filter(|known| known.is_silent(now))?;
+            if let Some(known) = known {
                 let runs = known.runs.values().map(|live| &live.run);
                 for run in runs.filter(|run| run.is_live() && known.is_top_level(run)) {
                     take_off(

@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
+use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::Sample;
 
 use super::CounterDelta;
@@ -32,6 +33,8 @@ pub(crate) struct LiveRun {
     pub(crate) readings: Readings,
     /// A keyed hash of its framework's id, name and principal, and of its role.
     pub(crate) owner_hash: u64,
+    /// The hash of its agent's id, which is an earlier one for a run that has outlived it.
+    pub(crate) agent_key: u64,
     cpu: CpuWindow,
     /// When the newest RSS was read.
     rss_ms: i64,
@@ -52,6 +55,7 @@ impl LiveRun {
         let record = &mut self.run.record;
         self.owner_hash =
             HASHER.hash_one([&record.framework_id, &record.framework_name, &record.principal, &record.role]);
+        self.agent_key = run_key(&record.agent_id);
         if record.tasks.len() == 1 {
             record.tasks.shrink_to_fit();
         }

@@ -190,7 +190,7 @@ impl Link {
             };
             let request = SandboxRequest { request_id, ..request };
             let message = Some(output_down::Message::Request(request));
-            self.outbound.upgrade()?.send(Ok(OutputDown { message })).await.ok()?;
+            self.outbound.upgrade()?.send(Ok(OutputDown { message, ..OutputDown::default() })).await.ok()?;
             answer.await.ok()
         };
         self.closed.run_until_cancelled(exchange).await.flatten()

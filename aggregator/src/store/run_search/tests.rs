@@ -205,7 +205,7 @@ async fn commit(
         lifetimes: None,
         change: None,
     };
-    store.commit_usage(vec![commit]).await.unwrap().remove(0).unwrap();
+    store.commit_usage(vec![commit.into()]).await.unwrap().remove(0).unwrap();
 }
 
 async fn expire(store: &Store, floor_ms: i64) {

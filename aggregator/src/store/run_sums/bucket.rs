@@ -127,7 +127,8 @@ pub(super) fn replace(
         let counts = new.counts().into_iter().zip(old.counts()).map(|(new, old)| Some(new - old));
         bucket.values(counts.chain(new.peaks()))
     });
-    execute_each(db, &upsert(), additions)?;
+    let additions: Vec<_> = additions.collect();
+    db.execute_set(&upsert(), additions.iter().map(Vec::as_slice))?;
     let shrunk =
         changes.iter().filter(|(_, (old, new))| new.runs < old.runs).map(|(bucket, _)| bucket.values([]));
     execute_each(db, &format!("DELETE FROM run_sums WHERE {is_bucket} AND runs = 0"), shrunk)?;

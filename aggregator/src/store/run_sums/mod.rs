@@ -42,9 +42,10 @@ impl SumContributions {
         Ok(Self { buckets: buckets(db, &members(db, &keys)?)?, keys })
     }
 
-    /// Of a run that is live, or not stored. Neither it nor a run nested in it is in the sums.
-    pub(super) fn of_unended(key: i64) -> Self {
-        Self { keys: List(vec![key]), buckets: BTreeMap::new() }
+    /// Widens it to these keys, whose further runs are live or not stored. Neither such a run nor one nested
+    /// in it is in the sums.
+    pub(super) fn with_unended(self, all_keys: Vec<i64>) -> Self {
+        Self { keys: List(all_keys), ..self }
     }
 
     /// Brings classes and sums into line with what the runs are now.
@@ -53,7 +54,7 @@ impl SumContributions {
         let moved: Vec<_> = members.iter().filter(|member| member.class != member.right_class()).collect();
         if !moved.is_empty() {
             let classes = moved.iter().map(|member| (member.right_class(), member.id));
-            db.execute_each("UPDATE runs SET class = ? WHERE id = ?", classes)?;
+            db.execute_set("UPDATE runs SET class = ? WHERE id = ?", classes)?;
             place_tasks(db, moved.iter().map(|member| member.id))?;
         }
         bucket::replace(db, self.buckets, buckets(db, &members)?)
@@ -62,7 +63,7 @@ impl SumContributions {
 
 /// Copies the class and start of these runs to their tasks, for the index of apps.
 pub(super) fn place_tasks(db: &Connection, runs: impl IntoIterator<Item = i64>) -> Result<()> {
-    db.execute_each(
+    db.execute_set(
         "UPDATE tasks SET (run_class, run_started_at) = (SELECT class, started_at FROM runs WHERE id = ?1)
          WHERE run = ?1 AND (run_class, run_started_at) <> (SELECT class, started_at FROM runs WHERE id = ?1)",
         runs.into_iter().map(|run| [run]),
@@ -81,6 +82,9 @@ impl Member {
 }
 
 fn members(db: &Connection, keys: &List<i64>) -> Result<Vec<Member>> {
+    if keys.0.is_empty() {
+        return Ok(Vec::new());
+    }
     let sql = format!(
         "SELECT r.id, r.class, r.agent_id, r.framework_id, r.role, r.started_at, r.ended_at, r.parent_key, p.id, {}
          FROM (SELECT id FROM runs WHERE key IN (SELECT value FROM json_each(?1))

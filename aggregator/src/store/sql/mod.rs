@@ -31,7 +31,8 @@
 //! # What PostgreSQL costs
 //!
 //! Each statement is a round trip, so a loop over many values belongs in
-//! [`Connection::execute_each`], [`Connection::query_each`] or a [`List`]. A query's whole result
+//! [`Connection::execute_set`] or a [`List`]. [`Connection::execute_each`] and [`Connection::query_each`] take
+//! one round trip too, but several times the server's CPU. A query's whole result
 //! is fetched at once, so give it a `LIMIT`, or use [`Connection::stream`] if it is large or may be
 //! left early. A failed statement spoils the rest of its job: pass its error on.
 
@@ -173,6 +174,31 @@ impl Connection {
         }
     }
 
+    /// Runs an `INSERT … VALUES (…)` or an `UPDATE … WHERE …` for each set of values, as one statement on PostgreSQL.
+    /// So no two may be for the same row or depend on one another, and `ON CONFLICT` takes its values from
+    /// `excluded`. Gives the number of rows that changed.
+    pub(super) fn execute_set(&self, sql: &str, rows: impl IntoIterator<Item: Params>) -> Result<usize> {
+        match self {
+            Self::Sqlite(_) => Ok(self.execute_each(sql, rows)?.into_iter().sum()),
+            Self::Postgres(session) => Ok(as_set(session, sql, rows)?.map_or(0, |reply| reply.changed)),
+        }
+    }
+
+    /// Like [`Self::execute_set`], with `RETURNING`. The rows come back in any order.
+    pub(super) fn query_set(
+        &self,
+        sql: &str,
+        rows: impl IntoIterator<Item: Params>,
+        mut take: impl FnMut(&Row) -> Result<()>,
+    ) -> Result<()> {
+        match self {
+            Self::Sqlite(_) => self.query_each(sql, rows, |_, row| take(row)),
+            Self::Postgres(session) => {
+                as_set(session, sql, rows)?.iter().flat_map(|reply| &reply.rows).try_for_each(|row| take(row))
+            }
+        }
+    }
+
     /// Runs a query for each set of values in order, all in one round trip. `take` gets each row
     /// with the position of the values that found it.
     pub(super) fn query_each(
@@ -216,4 +242,13 @@ fn pipeline(
 ) -> Result<Vec<postgres::Reply>> {
     let each: Vec<_> = each.into_iter().collect();
     session.run(sql, &each.iter().map(|values| values.values().collect()).collect::<Vec<_>>())
+}
+
+fn as_set(
+    session: &Session,
+    sql: &str,
+    rows: impl IntoIterator<Item: Params>,
+) -> Result<Option<postgres::Reply>> {
+    let rows: Vec<_> = rows.into_iter().collect();
+    session.run_set(sql, &rows.iter().map(|values| values.values().collect()).collect::<Vec<_>>())
 }

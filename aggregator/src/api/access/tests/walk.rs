@@ -213,7 +213,7 @@ async fn filled(file: &TokenFile) -> TestServer {
     });
     let (streams, _) = store.open_streams(fence, opens.into(), Default::default()).await.unwrap();
     for stream in streams {
-        use crate::store::output_streams::{Append, AppendKind};
+        use crate::store::output_streams::{Append, AppendKind, OutputCommit};
         let data = Payload {
             bytes: Bytes::from_static(MARK.as_bytes()),
             compressed: false,
@@ -229,7 +229,15 @@ async fn filled(file: &TokenFile) -> TestServer {
         let appends =
             vec![append(0, AppendKind::Entry(entry, None)), append(MARK.len() as u64, AppendKind::End)];
         let cap = server.config().output.run_cap_bytes;
-        assert!(store.commit_output(fence, appends, cap).await.unwrap().is_ok());
+        assert!(
+            store
+                .commit_output(vec![OutputCommit { fence, appends }.into()], cap)
+                .await
+                .unwrap()
+                .remove(0)
+                .unwrap()
+                .is_ok()
+        );
     }
     server.restart_with(|config| config.access.token_file = Some(file.path())).await
 }

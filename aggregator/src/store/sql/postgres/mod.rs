@@ -4,6 +4,7 @@ mod address;
 mod cursor;
 mod dialect;
 pub(crate) mod server;
+mod set;
 mod tls;
 mod value;
 mod write_lock;
@@ -16,7 +17,7 @@ use std::time::Duration;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use lru::LruCache;
 use tokio::runtime::{Builder, Runtime};
-use tokio_postgres::types::Type;
+use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Error, Row, Statement};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -154,23 +155,40 @@ impl Session {
         })
     }
 
+    /// Runs one statement for all the rows together.
+    pub(super) fn run_set(&self, sql: &str, rows: &[Vec<Value>]) -> Result<Option<Reply>> {
+        let Some(first) = rows.first() else { return Ok(None) };
+        let types: Vec<_> =
+            (0..first.len()).map(|at| rows.iter().find_map(|values| value::type_of(&values[at]))).collect();
+        let columns = (0..first.len()).filter(|at| types[*at].is_some());
+        let arrays: Vec<Vec<&Value>> =
+            columns.map(|at| rows.iter().map(|values| &values[at]).collect()).collect();
+        let array_types: Vec<_> = types.iter().flatten().map(set::array_of).collect();
+        let nulls: String = types.iter().map(|kind| if kind.is_some() { 'v' } else { 'n' }).collect();
+        let statement = self.prepare_typed(&(nulls + sql), &array_types, || set::translate(sql, &types))?;
+        self.query(async |client| reply(client, &statement, &arrays).await).map(Some)
+    }
+
     /// Parameters take the types of their values, so the server has to guess only those that are NULL.
     fn prepare(&self, sql: &str, each: &[Vec<Value>]) -> Result<Statement> {
         let types: Vec<_> = (0..each[0].len())
             .map(|at| each.iter().find_map(|values| value::type_of(values.get(at)?)).unwrap_or(Type::UNKNOWN))
             .collect();
+        self.prepare_typed(sql, &types, || dialect::translate(sql))
+    }
+
+    fn prepare_typed(&self, key: &str, types: &[Type], text: impl Fn() -> String) -> Result<Statement> {
         let fits = |statement: &&Statement| {
-            statement.params().iter().zip(&types).all(|(has, needs)| has == needs || *needs == Type::UNKNOWN)
+            statement.params().iter().zip(types).all(|(has, needs)| has == needs || *needs == Type::UNKNOWN)
         };
         if let Some(known) =
-            self.link.borrow_mut().as_mut().and_then(|link| link.statements.get(sql)).filter(fits)
+            self.link.borrow_mut().as_mut().and_then(|link| link.statements.get(key)).filter(fits)
         {
             return Ok(known.clone());
         }
-        let statement =
-            self.query(async |client| client.prepare_typed(&dialect::translate(sql), &types).await)?;
+        let statement = self.query(async |client| client.prepare_typed(&text(), types).await)?;
         if let Some(Link { statements, .. }) = &mut *self.link.borrow_mut() {
-            statements.put(sql.to_owned(), statement.clone());
+            statements.put(key.to_owned(), statement.clone());
         }
         Ok(statement)
     }
@@ -266,7 +284,7 @@ impl Drop for Session {
     }
 }
 
-async fn reply(client: &Client, statement: &Statement, values: &[Value<'_>]) -> Result<Reply, Error> {
+async fn reply(client: &Client, statement: &Statement, values: &[impl ToSql]) -> Result<Reply, Error> {
     let mut answer = std::pin::pin!(client.query_raw(statement, values).await?);
     let rows = answer.as_mut().try_collect().await?;
     Ok(Reply { rows, changed: answer.rows_affected().unwrap_or(0) as usize })
