@@ -3,17 +3,23 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use sidelight_proto::time::{from_ms, now_ms};
+use sidelight_proto::v1::output_service_client::OutputServiceClient;
+use sidelight_proto::v1::subscribe_output_response::Event;
 use sidelight_proto::v1::usage_service_client::UsageServiceClient;
-use sidelight_proto::v1::{GetHistoryRequest, GetUsageRequest, ListRunsRequest, Selector};
+use sidelight_proto::v1::{
+    GetHistoryRequest, GetUsageRequest, ListRunsRequest, Selector, SubscribeOutputRequest,
+};
 use tonic::transport::Channel;
 
+use crate::fleet::Printed;
 use crate::process;
 use crate::workload::Ledger;
 
 /// About this many agents are checked one by one.
 const AGENTS_CHECKED: usize = 40;
+const OUTPUTS_CHECKED: usize = 5;
 const HOUR_MS: i64 = 3_600_000;
 
 /// Every run and every CPU second must be there: in the runs' totals, in the cluster's sums, and for
@@ -47,6 +53,35 @@ pub(crate) async fn check(address: SocketAddr, ledgers: &[Ledger]) -> Result<()>
         }
     }
     Ok(())
+}
+
+/// For some of the agents, every byte that their tasks printed must be there.
+pub(crate) async fn check_output(address: SocketAddr, printed: &[Printed]) -> Result<()> {
+    for Printed { agent_id, bytes } in printed.iter().step_by(printed.len().div_ceil(OUTPUTS_CHECKED)) {
+        let stored =
+            output_bytes(address, Selector { agent: vec![agent_id.clone()], ..Default::default() }, *bytes)
+                .await?;
+        ensure!(stored == *bytes, "{stored} bytes of {agent_id} are stored and {bytes} were printed");
+    }
+    Ok(())
+}
+
+/// Reads the selected `stdout` until it has the `expected` bytes or no more come, and counts them.
+pub(crate) async fn output_bytes(address: SocketAddr, selector: Selector, expected: usize) -> Result<usize> {
+    let (selector, since, file) = (Some(selector), Some(from_ms(1)), vec!["stdout".into()]);
+    let mut client = OutputServiceClient::new(process::channel(address).await?);
+    let request = SubscribeOutputRequest { selector, since, file, ..Default::default() };
+    let (mut responses, mut bytes) = (client.subscribe_output(request).await?.into_inner(), 0);
+    while bytes < expected
+        && let Ok(response) = tokio::time::timeout(Duration::from_secs(10), responses.message()).await
+    {
+        match response?.and_then(|response| response.event) {
+            Some(Event::Data(data)) => bytes += data.data.len(),
+            Some(Event::Gap(gap)) => bail!("the stored output has a gap: {gap:?}"),
+            _ => {}
+        }
+    }
+    Ok(bytes)
 }
 
 /// The CPU seconds of the last hours.

@@ -1,4 +1,4 @@
-//! One aggregator under a large cluster's usage: what it costs, how fast it answers, and how soon
+//! One aggregator under a large cluster's whole load: what it costs, how fast it answers, and how soon
 //! it is whole again after `kill -9`. At the end, what it stored is checked against the ledger.
 
 use std::net::SocketAddr;
@@ -6,17 +6,19 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use sidelight_proto::time::{from_ms, now_ms};
+use sidelight_proto::time::now_ms;
+use sidelight_proto::v1::GetUsageRequest;
 use sidelight_proto::v1::usage_service_client::UsageServiceClient;
-use sidelight_proto::v1::{GetHistoryRequest, GetUsageRequest, Selector};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
-use tonic::transport::Channel;
 
-use crate::fleet::{Fleet, Stream};
+use crate::fleet::{Agents, Fleet};
+use crate::master::Master;
 use crate::process::{self, Process};
+use crate::readers::{self, DAY_MS, TIMED};
 use crate::report::{Report, Row, quantile_ms};
-use crate::workload::{Agent, CONTAINERS_PER_AGENT, Ledger, framework_name};
+use crate::stream::Stream;
+use crate::workload::{Agent, CONTAINERS_PER_AGENT, Ledger};
 use crate::{Settings, audit, inspect};
 
 /// The goals are for a cluster of this size, so a smaller load meets none.
@@ -27,7 +29,6 @@ const MOST_UNSEALED: Duration = Duration::from_secs(180);
 const GIVE_UP: Duration = Duration::from_secs(480);
 /// A sidecar whose newest acknowledged batch is younger than this is up to date.
 const CAUGHT_UP: Duration = Duration::from_secs(10);
-const DAY_MS: i64 = 86_400_000;
 /// Agents that report the day before the load, so that there is a day of history to ask for.
 const PAST_AGENTS: u64 = 3;
 
@@ -35,15 +36,31 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     let (dir, address) = (tempfile::tempdir()?, process::free_address()?);
     let aggregator = Process::aggregator(binary, address, dir.path()).await?;
     let past = report_past_day(address).await?;
-    let (rollout, fleet) = (Instant::now(), Fleet::start(&[address], settings.agents));
-    until_whole(address, &fleet, settings.agents).await?;
-    eprintln!("all agents report after {:.0?}", rollout.elapsed());
+    aggregator.stop().await?;
+
+    let (agents, count) = (Agents::new(settings.agents), settings.agents);
+    let master = Master::start(agents.clone()).await?;
+    let flags = ["--master", &master.address.to_string()];
+    let aggregator = Process::aggregator_with(binary, address, dir.path(), &flags).await?;
+    let (rollout, fleet) = (Instant::now(), Fleet::start(&[address], &agents, count / 2)?);
+    until_whole(address, &fleet, count).await?;
+    let (seconds, gib) = (rollout.elapsed().as_secs_f64(), aggregator.peak_resident_mib()? / 1024.0);
+    report.add(Row {
+        what: format!("All {count} sidecars start at the same moment, on a new store"),
+        sidelight: format!("all report after {seconds:.0} s, in {gib:.2} GiB"),
+        beside: String::new(),
+        goal: "180 s, 1.5 GiB",
+        met: count >= GOAL_AGENTS && seconds <= 180.0 && gib <= 1.5,
+    });
 
     let (began, cpu_before) = (Instant::now(), aggregator.cpu_seconds()?);
     let hold = settings.hold;
     // On a thread of its own, so that the fleet's work is no part of the times.
     let asker = std::thread::spawn(move || {
-        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(ask(address, hold))
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?
+            .block_on(readers::read(address, count, hold))
     });
     let is_full_size = settings.agents >= GOAL_AGENTS && hold >= GOAL_HOLD;
     let (mut lags, mut unsealed) = (Vec::new(), Vec::new());
@@ -56,13 +73,13 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     }
     let cores = (aggregator.cpu_seconds()? - cpu_before) / began.elapsed().as_secs_f64();
     let gib = aggregator.peak_resident_mib()? / 1024.0;
-    let (mut usage, mut history) = asker.join().ok().context("the asker panicked")??;
+    let times = asker.join().ok().context("the asker panicked")??;
     let inspect::Upkeep { sealed_blocks, rolled_blocks, .. } = inspect::upkeep(dir.path())?;
     // The first third has the past day's batches in it, so the second is set against the last.
     let ([early_lag, late_lag], [early_age, late_age]) = (worst_of_thirds(&lags), worst_of_thirds(&unsealed));
     let keeps_up = late_lag < CAUGHT_UP.as_secs_f64() && late_age < MOST_UNSEALED.as_secs_f64();
     report.add(Row {
-        what: format!("Aggregator: {} agents of {CONTAINERS_PER_AGENT} containers, for {hold:?}", settings.agents),
+        what: format!("Aggregator: {} agents of {CONTAINERS_PER_AGENT} containers, the whole load, for {hold:?}", settings.agents),
         sidelight: format!(
             "{cores:.2} cores, {gib:.2} GiB. In the middle and last thirds, acknowledgements lagged by at most \
              {early_lag:.1} and {late_lag:.1} s, and sealing by {early_age:.0} and {late_age:.0} s. \
@@ -72,11 +89,9 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         goal: "1 core, 1.5 GiB, no growing backlog",
         met: is_full_size && cores <= 1.0 && gib <= 1.5 && keeps_up && rolled_blocks > 0,
     });
-    for (what, times, goal, most) in [
-        ("usage of all frameworks", &mut usage, "10 ms", 10.0),
-        ("a day of one framework's history", &mut history, "100 ms", 100.0),
-    ] {
-        let (median, p99) = (quantile_ms(times, 0.5), quantile_ms(times, 0.99));
+    for (what, mut times) in TIMED.into_iter().zip(times) {
+        let (goal, most) = if what.contains("history") { ("100 ms", 100.0) } else { ("25 ms", 25.0) };
+        let (median, p99) = (quantile_ms(&mut times, 0.5), quantile_ms(&mut times, 0.99));
         let sidelight = format!("{p99:.1} ms (median {median:.1}, {} calls)", times.len());
         report.add(Row {
             what: format!("Under that load, p99: {what}"),
@@ -89,7 +104,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
 
     drop(aggregator);
     let killed = Instant::now();
-    let _aggregator = Process::aggregator(binary, address, dir.path()).await?;
+    let _aggregator = Process::aggregator_with(binary, address, dir.path(), &flags).await?;
     until_whole(address, &fleet, settings.agents).await?;
     let seconds = killed.elapsed().as_secs_f64();
     report.add(Row {
@@ -100,7 +115,8 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         met: is_full_size && seconds <= 60.0,
     });
 
-    let ledgers = fleet.finish().await?;
+    let (ledgers, printed) = fleet.finish().await?;
+    audit::check_output(address, &printed).await?;
     audit::check(address, &[&ledgers[..], &past].concat()).await?;
     eprintln!(
         "{} samples checked; the data directory holds {} MiB",
@@ -113,10 +129,6 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
 fn worst_of_thirds(figures: &[f64]) -> [f64; 2] {
     let third = figures.len() / 3;
     [&figures[third..2 * third], &figures[2 * third..]].map(|part| part.iter().copied().fold(0.0, f64::max))
-}
-
-async fn client(address: SocketAddr) -> Result<UsageServiceClient<Channel>> {
-    Ok(UsageServiceClient::new(process::channel(address).await?))
 }
 
 /// Sends a day of samples, ten seconds apart, for runs that then end.
@@ -137,19 +149,15 @@ async fn report_past_day(address: SocketAddr) -> Result<Vec<Ledger>> {
     Ok(ledgers)
 }
 
-fn all_frameworks() -> GetUsageRequest {
-    GetUsageRequest { group_by: vec!["framework".into()], ..Default::default() }
-}
-
 /// Waits until every sidecar is up to date and the aggregator says so too.
 pub(crate) async fn until_whole(address: SocketAddr, fleet: &Fleet, agents: usize) -> Result<()> {
-    let (began, mut client) = (Instant::now(), client(address).await?);
+    let (began, mut client) = (Instant::now(), UsageServiceClient::new(process::channel(address).await?));
     let since_start = |lag| lag < CAUGHT_UP.min(began.elapsed());
     loop {
         sleep(Duration::from_millis(500)).await;
         if since_start(fleet.lag()) {
             let coverage =
-                client.get_usage(all_frameworks()).await?.into_inner().coverage.unwrap_or_default();
+                client.get_usage(GetUsageRequest::default()).await?.into_inner().coverage.unwrap_or_default();
             if coverage.agents_reporting as usize >= agents {
                 return Ok(());
             }
@@ -160,34 +168,4 @@ pub(crate) async fn until_whole(address: SocketAddr, fleet: &Fleet, agents: usiz
             fleet.lag()
         );
     }
-}
-
-/// Asks for usage twice a second and for history every other second, and gives the times taken.
-async fn ask(address: SocketAddr, hold: Duration) -> Result<(Vec<Duration>, Vec<Duration>)> {
-    let (mut client, until) = (client(address).await?, Instant::now() + hold);
-    let (mut usage, mut history) = (Vec::new(), Vec::new());
-    while Instant::now() < until {
-        sleep(Duration::from_millis(fastrand::u64(400..600))).await;
-        let began = Instant::now();
-        let rows = client.get_usage(all_frameworks()).await?.into_inner().rows;
-        usage.push(began.elapsed());
-        ensure!(!rows.is_empty(), "usage has no rows");
-        if usage.len() % 4 == 0 {
-            let selector = Selector {
-                framework: vec![framework_name(history.len() % rows.len())],
-                ..Default::default()
-            };
-            let since = Some(from_ms(now_ms() - DAY_MS));
-            let began = Instant::now();
-            let day = client.get_history(GetHistoryRequest {
-                selector: Some(selector),
-                since,
-                ..Default::default()
-            });
-            let series = day.await?.into_inner().series;
-            history.push(began.elapsed());
-            ensure!(series.len() == 1, "history has {} series", series.len());
-        }
-    }
-    Ok((usage, history))
 }

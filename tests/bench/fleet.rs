@@ -1,207 +1,184 @@
-//! Made-up sidecars, each on a real connection of its own, that keep what is unacknowledged and
-//! reconnect as real ones do.
+//! Made-up agents behind the real sidecar's delivery code, each on connections of its own. All start at once.
 
-use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use sidelight_proto::ingest::v1::ingest_service_client::IngestServiceClient;
-use sidelight_proto::ingest::v1::{
-    UsageBatch, UsageDown, UsageHello, UsageUp, UsageWelcome, usage_down, usage_up,
-};
+use anyhow::{Result, ensure};
+use parking_lot::Mutex;
+use sidelight_proto::ingest::v1::RunRecord;
 use sidelight_proto::time::now_ms;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use sidelight_sidecar::simulation::{OutputDelivery, UsageDelivery};
+use tokio::sync::broadcast;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until};
-use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
-use tonic::Streaming;
 
-use crate::process;
+use crate::log_lines::LogLines;
 use crate::workload::{Agent, Ledger};
 
 const INTERVAL_MS: i64 = 1000;
-/// The sidecar's own first and longest waits.
-const FIRST_WAIT: Duration = Duration::from_millis(200);
-const LONGEST_WAIT: Duration = Duration::from_secs(15);
-/// How long a sidecar that was asked to hold batches does so while it awaits an acknowledgement.
-const LONGEST_HOLD: Duration = Duration::from_secs(10);
-/// Sidecars whose first runs are on their way, as in a rollout.
-const STARTING_AT_ONCE: usize = 120;
-/// The batches that a sidecar sends unacknowledged.
-pub(crate) const WINDOW: u64 = 64;
-/// Batches that a made-up sidecar keeps. An aggregator that is further behind has failed the run.
-const MAX_UNACKNOWLEDGED: usize = 300;
+/// An agent that prints has so many tasks that do, and each prints two lines a second.
+pub(crate) const PRINTERS_PER_AGENT: usize = 5;
+const LINE_EVERY: Duration = Duration::from_millis(500 / PRINTERS_PER_AGENT as u64);
+/// Starts and ends that may wait for the master's stream.
+const EVENT_QUEUE: usize = 1 << 16;
+const DRAIN_TIME: Duration = Duration::from_secs(120);
+
+/// The agents, which a master describes too.
+pub(crate) struct Agents {
+    pub(crate) all: Vec<Arc<Mutex<Agent>>>,
+    /// Each run that starts or ends after the first ones.
+    pub(crate) events: broadcast::Sender<RunRecord>,
+    first_ms: i64,
+}
+
+impl Agents {
+    /// Each has its first batch made, so its tasks exist.
+    pub(crate) fn new(count: usize) -> Arc<Self> {
+        let first_ms = now_ms() - INTERVAL_MS;
+        let agent = |index: usize| {
+            let mut agent = Agent::new(format!("agent-{index}"), index as u64);
+            agent.first_batch = Some(agent.batch(first_ms + phase_ms(index)));
+            Arc::new(Mutex::new(agent))
+        };
+        Arc::new(Self {
+            all: (0..count).map(agent).collect(),
+            events: broadcast::Sender::new(EVENT_QUEUE),
+            first_ms,
+        })
+    }
+
+    /// When an agent makes the batch with this number.
+    fn time_ms(&self, index: usize, sequence: u64) -> i64 {
+        self.first_ms + phase_ms(index) + INTERVAL_MS * (sequence as i64 - 1)
+    }
+}
+
+fn phase_ms(index: usize) -> i64 {
+    index as i64 * 617 % INTERVAL_MS
+}
 
 pub(crate) struct Fleet {
-    sidecars: JoinSet<Result<Ledger>>,
-    /// For each sidecar, the time of its newest acknowledged batch.
-    acknowledged_ms: Arc<[AtomicI64]>,
+    agents: Arc<Agents>,
+    deliveries: Vec<Arc<UsageDelivery>>,
+    sampling: JoinSet<()>,
+    printing: JoinSet<Result<Printed>>,
     stop: CancellationToken,
+}
+
+/// The bytes that one agent's tasks have printed.
+pub(crate) struct Printed {
+    pub(crate) agent_id: String,
+    pub(crate) bytes: usize,
 }
 
 impl Fleet {
-    /// Starts the sidecars, spread evenly over the addresses, as fast as their first runs are stored.
-    pub(crate) fn start(addresses: &[SocketAddr], agents: usize) -> Self {
-        let acknowledged_ms: Arc<[AtomicI64]> = (0..agents).map(|_| AtomicI64::new(0)).collect();
-        let stop = CancellationToken::new();
-        let (mut sidecars, places) = (JoinSet::new(), Arc::new(Semaphore::new(STARTING_AT_ONCE)));
-        for index in 0..agents {
-            let sidecar = Sidecar {
-                agent: Agent::new(format!("agent-{index}"), index as u64),
-                next_batch: Instant::now(),
-                place: None,
-                spool: VecDeque::new(),
-                acknowledged_ms: acknowledged_ms.clone(),
-                index,
-                stop: stop.child_token(),
-            };
-            sidecars.spawn(sidecar.run(addresses[index % addresses.len()], places.clone()));
+    /// Starts the sidecars, spread evenly over the addresses, with so many tasks that print.
+    pub(crate) fn start(addresses: &[SocketAddr], agents: &Arc<Agents>, printers: usize) -> Result<Self> {
+        let (mut deliveries, stop) = (Vec::new(), CancellationToken::new());
+        let (mut sampling, mut printing) = (JoinSet::new(), JoinSet::new());
+        let one_in = (printers > 0).then(|| (agents.all.len() * PRINTERS_PER_AGENT / printers).max(1));
+        for (index, agent) in agents.all.iter().enumerate() {
+            let delivery = Arc::new(deliver(addresses[index % addresses.len()], agent)?);
+            delivery.append(agent.lock().first_batch.take().unwrap_or_default());
+            sampling.spawn(sample(agents.clone(), index, delivery.clone(), stop.child_token()));
+            if one_in.is_some_and(|one_in| index % one_in == 0) {
+                printing.spawn(print(agent.clone(), index, delivery.output(), stop.child_token()));
+            }
+            deliveries.push(delivery);
         }
-        Self { sidecars, acknowledged_ms, stop }
+        Ok(Self { agents: agents.clone(), deliveries, sampling, printing, stop })
     }
 
-    /// How far the acknowledgements of the sidecar that is furthest behind lag the clock.
+    /// The age of the oldest batch that is not acknowledged.
     pub(crate) fn lag(&self) -> Duration {
-        let oldest = self.acknowledged_ms.iter().map(|time| time.load(Ordering::Relaxed)).min().unwrap_or(0);
-        Duration::from_millis((now_ms() - oldest).max(0) as u64)
-    }
-
-    /// Stops making batches, waits until all are acknowledged, and gives the ledgers.
-    pub(crate) async fn finish(self) -> Result<Vec<Ledger>> {
-        self.stop.cancel();
-        self.sidecars.join_all().await.into_iter().collect()
-    }
-}
-
-/// An open usage stream.
-pub(crate) struct Stream {
-    /// Bounded by what its sender keeps unacknowledged.
-    up: mpsc::UnboundedSender<UsageUp>,
-    down: Streaming<UsageDown>,
-    pub(crate) welcome: UsageWelcome,
-    /// Until then the aggregator would rather get only news.
-    hold_until: Instant,
-    is_asked_to_hold: bool,
-}
-
-impl Stream {
-    pub(crate) async fn open(address: SocketAddr, hello: UsageHello) -> Result<Self> {
-        let mut client = IngestServiceClient::new(process::channel(address).await?);
-        let (up, outbound) = mpsc::unbounded_channel();
-        up.send(UsageUp { message: Some(usage_up::Message::Hello(hello)) })?;
-        let mut down = client.push_usage(UnboundedReceiverStream::new(outbound)).await?.into_inner();
-        match down.message().await?.and_then(|reply| reply.message) {
-            Some(usage_down::Message::Welcome(welcome)) => {
-                Ok(Self { up, down, welcome, hold_until: Instant::now(), is_asked_to_hold: false })
-            }
-            _ => bail!("no welcome"),
-        }
-    }
-
-    pub(crate) fn send(&self, batch: UsageBatch) -> Result<()> {
-        self.up
-            .send(UsageUp { message: Some(usage_up::Message::Batch(batch)) })
-            .ok()
-            .context("the stream is closed")
-    }
-
-    /// Waits for the next acknowledgement.
-    pub(crate) async fn committed(&mut self) -> Result<u64> {
-        let Some(UsageDown { message: Some(usage_down::Message::Committed(sequence)), hold_ms }) =
-            self.down.message().await?
-        else {
-            bail!("the stream is closed")
+        let made_ms = |(index, delivery): (usize, &Arc<UsageDelivery>)| {
+            self.agents.time_ms(index, delivery.acknowledged() + 1)
         };
-        self.hold_until = Instant::now() + Duration::from_millis(hold_ms.into());
-        self.is_asked_to_hold = hold_ms > 0;
-        Ok(sequence)
+        let oldest_ms = self.deliveries.iter().enumerate().map(made_ms).min().unwrap_or(i64::MAX);
+        Duration::from_millis(now_ms().saturating_sub(oldest_ms).max(0) as u64)
+    }
+
+    /// Stops the agents, waits until all is acknowledged, and says what they made.
+    pub(crate) async fn finish(self) -> Result<(Vec<Ledger>, Vec<Printed>)> {
+        self.stop.cancel();
+        self.sampling.join_all().await;
+        let printed = self.printing.join_all().await.into_iter().collect::<Result<_>>()?;
+        for (agent, delivery) in self.agents.all.iter().zip(&self.deliveries) {
+            let last = agent.lock().sequence;
+            until_acknowledged(delivery, last).await?;
+        }
+        Ok((self.agents.all.iter().map(|agent| agent.lock().ledger.clone()).collect(), printed))
     }
 }
 
-struct Sidecar {
-    agent: Agent,
-    next_batch: Instant,
-    /// Held until its first batch is acknowledged.
-    place: Option<OwnedSemaphorePermit>,
-    spool: VecDeque<UsageBatch>,
-    acknowledged_ms: Arc<[AtomicI64]>,
+pub(crate) fn deliver(address: SocketAddr, agent: &Arc<Mutex<Agent>>) -> Result<UsageDelivery> {
+    let (identity, for_hellos) = (agent.lock().identity(), agent.clone());
+    let live_runs = move || for_hellos.lock().runs().cloned().collect();
+    Ok(UsageDelivery::start(&address.to_string(), identity, Agent::status(), live_runs)?)
+}
+
+pub(crate) async fn until_acknowledged(delivery: &UsageDelivery, sequence: u64) -> Result<()> {
+    let began = Instant::now();
+    while delivery.acknowledged() < sequence {
+        ensure!(began.elapsed() < DRAIN_TIME, "batch {sequence} was never acknowledged");
+        sleep(Duration::from_millis(20)).await;
+    }
+    Ok(())
+}
+
+pub(crate) async fn until_delivered(output: &mut OutputDelivery) -> Result<()> {
+    let began = Instant::now();
+    while output.undelivered_bytes() > 0 {
+        ensure!(began.elapsed() < DRAIN_TIME, "some output was never acknowledged");
+        sleep(LINE_EVERY).await;
+        output.work(Instant::now().into_std());
+    }
+    Ok(())
+}
+
+async fn sample(agents: Arc<Agents>, index: usize, delivery: Arc<UsageDelivery>, stop: CancellationToken) {
+    for time_ms in (2..).map(|sequence| agents.time_ms(index, sequence)) {
+        sleep(Duration::from_millis((time_ms - now_ms()).max(0) as u64)).await;
+        if stop.is_cancelled() {
+            return;
+        }
+        let batch = agents.all[index].lock().batch(time_ms);
+        batch.runs.iter().for_each(|run| drop(agents.events.send(run.clone())));
+        delivery.append(batch);
+    }
+}
+
+/// The agent's oldest tasks print in turn.
+async fn print(
+    agent: Arc<Mutex<Agent>>,
     index: usize,
+    mut output: OutputDelivery,
     stop: CancellationToken,
-}
-
-impl Sidecar {
-    async fn run(mut self, address: SocketAddr, places: Arc<Semaphore>) -> Result<Ledger> {
-        self.place = Some(places.acquire_owned().await?);
-        self.next_batch = Instant::now();
-        let mut wait = FIRST_WAIT;
-        loop {
-            if let Ok(mut stream) = Stream::open(address, self.agent.hello(INTERVAL_MS as u32)).await {
-                wait = FIRST_WAIT;
-                if self.push(&mut stream).await.is_ok() {
-                    return Ok(self.agent.ledger);
-                }
-            }
-            self.make_due_batches();
-            anyhow::ensure!(self.spool.len() < MAX_UNACKNOWLEDGED, "the aggregator fell too far behind");
-            tokio::time::sleep(wait.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-            wait = LONGEST_WAIT.min(wait * 2);
+) -> Result<Printed> {
+    let (mut lines, mut line, mut printers) = (LogLines::new(index as u64), Vec::new(), Vec::<String>::new());
+    let (mut next, mut bytes) = (Instant::now() + LINE_EVERY.mul_f64(fastrand::f64()), 0);
+    for turn in (0..PRINTERS_PER_AGENT).cycle().take_while(|_| !stop.is_cancelled()) {
+        sleep_until(next).await;
+        next += LINE_EVERY;
+        let agent = agent.lock();
+        let oldest = || agent.runs().take(PRINTERS_PER_AGENT);
+        for ended in printers.extract_if(.., |id| oldest().all(|run| run.container_id != *id)) {
+            output.end(&ended);
         }
-    }
-
-    async fn push(&mut self, stream: &mut Stream) -> Result<()> {
-        let (mut sent, mut committed) = (stream.welcome.committed, stream.welcome.committed);
-        self.acknowledge(sent);
-        loop {
-            self.make_due_batches();
-            anyhow::ensure!(self.spool.len() < MAX_UNACKNOWLEDGED, "too far behind");
-            let is_stopping = self.stop.is_cancelled();
-            if is_stopping && self.spool.is_empty() {
-                return Ok(());
+        if let Some(run) = oldest().nth(turn) {
+            if !printers.contains(&run.container_id) {
+                printers.push(run.container_id.clone());
             }
-            let unsent = self.spool.iter().skip_while(move |batch| batch.sequence <= sent);
-            let is_held = !is_stopping
-                && Instant::now() < stream.hold_until
-                && unsent.clone().all(|batch| batch.runs.is_empty());
-            if !is_held {
-                for batch in unsent.take_while(|batch| batch.sequence <= committed + WINDOW) {
-                    stream.send(batch.clone())?;
-                    sent = batch.sequence;
-                    if stream.is_asked_to_hold {
-                        stream.hold_until = Instant::now() + LONGEST_HOLD;
-                    }
-                }
-            }
-            // Held batches are made when they are to be sent, which leaves the aggregator more of the machine.
-            let to_news = Duration::from_millis((self.agent.replacement_ms - now_ms()).max(0) as u64);
-            let news = self.next_batch.max(Instant::now() + to_news);
-            let wake = if is_held { news.min(stream.hold_until) } else { self.next_batch };
-            tokio::select! {
-                sequence = stream.committed() => committed = sequence?,
-                () = sleep_until(wake), if !is_stopping => {}
-            }
-            self.acknowledge(committed);
+            line.clear();
+            lines.write(&mut line);
+            output.print(run, &line);
+            bytes += line.len();
         }
+        output.work(Instant::now().into_std());
     }
-
-    fn make_due_batches(&mut self) {
-        let now = Instant::now();
-        while self.next_batch <= now && !self.stop.is_cancelled() {
-            self.spool.push_back(self.agent.batch(now_ms() - (now - self.next_batch).as_millis() as i64));
-            self.next_batch += Duration::from_millis(INTERVAL_MS as u64);
-        }
-    }
-
-    fn acknowledge(&mut self, sequence: u64) {
-        while let Some(batch) = self.spool.pop_front_if(|batch| batch.sequence <= sequence) {
-            self.acknowledged_ms[self.index].store(batch.time_ms, Ordering::Relaxed);
-            if self.place.take().is_some() {
-                // Those that were acknowledged together must not sample together ever after.
-                self.next_batch += Duration::from_millis(self.index as u64 * 617 % INTERVAL_MS as u64);
-            }
-        }
-    }
+    until_delivered(&mut output).await?;
+    let agent_id = agent.lock().ledger.agent_id.clone();
+    Ok(Printed { agent_id, bytes })
 }

@@ -20,18 +20,18 @@ const EVENTS: [&str; 5] = [
     "connection returned to pool",
 ];
 
-pub(super) struct LogLines {
+pub(crate) struct LogLines {
     random: Rng,
     micros: u64,
 }
 
 impl LogLines {
-    pub(super) fn new(seed: u64) -> Self {
+    pub(crate) fn new(seed: u64) -> Self {
         Self { random: Rng::with_seed(seed), micros: 0 }
     }
 
     /// Adds one line with its newline.
-    pub(super) fn write(&mut self, to: &mut Vec<u8>) {
+    pub(crate) fn write(&mut self, to: &mut Vec<u8>) {
         let random = &mut self.random;
         self.micros += random.u64(..2000);
         let (seconds, micros) = (self.micros / 1_000_000, self.micros % 1_000_000);

@@ -3,13 +3,19 @@
 mod agent_side;
 mod audit;
 mod cluster_load;
+mod delay;
 mod fleet;
 mod inspect;
+mod log_lines;
+mod master;
+mod postgres;
 mod process;
+mod readers;
 mod report;
 mod samples;
 mod shared_load;
 mod stored_runs;
+mod stream;
 mod victoria;
 mod workload;
 
@@ -28,18 +34,22 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
-    /// One aggregator under a large cluster's usage
+    /// One aggregator under a large cluster's whole load
     Cluster,
     /// What storing a sample costs, beside VictoriaMetrics
     Samples,
     /// What three aggregators ask of PostgreSQL and S3
     Shared,
+    /// What a sidecar that returns with 5,000 runs costs the others, on PostgreSQL
+    Return,
     /// Listing runs from a store of 10 million
     Runs,
     /// What a sidecar costs its host
     Sidecar,
     /// A large file on its way to the store, beside rsyslog
     Output,
+    /// Many tasks that print line by line, beside rsyslog
+    Lines,
     /// The time from a task's write to its subscribers
     Subscribers,
 }
@@ -81,9 +91,11 @@ async fn main() -> Result<()> {
             Part::Cluster => cluster_load::run(&binary, &settings, &mut report).await?,
             Part::Samples => samples::run(&binary, &settings, &mut report).await?,
             Part::Shared => shared_load::run(&binary, &settings, &mut report).await?,
+            Part::Return => shared_load::run_return(&binary, &settings, &mut report).await?,
             Part::Runs => stored_runs::run(&binary, &settings, &mut report).await?,
             Part::Sidecar => agent_side::sidecar_cost::run(&binary, &settings, &mut report).await?,
             Part::Output => agent_side::output_flow::run(&binary, &settings, &mut report).await?,
+            Part::Lines => agent_side::output_lines::run(&binary, &settings, &mut report).await?,
             Part::Subscribers => agent_side::subscribers::run(&binary, &settings, &mut report).await?,
         }
     }

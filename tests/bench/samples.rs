@@ -2,15 +2,17 @@
 
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 use sidelight_proto::ingest::v1::UsageBatch;
 use sidelight_proto::time::now_ms;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use crate::fleet::{Stream, WINDOW};
+use crate::fleet;
 use crate::process::{self, Process};
 use crate::report::{Report, Row};
 use crate::victoria::{self, Cost, Protocol, VALUES};
@@ -18,6 +20,8 @@ use crate::workload::{Agent, Ledger};
 use crate::{Settings, audit, inspect};
 
 const AGENTS: u64 = 40;
+/// The batches that a sidecar sends unacknowledged.
+const WINDOW: u64 = 64;
 /// The values of a sample that history keeps, beside the allocations.
 const KEPT_VALUES: usize = 4;
 /// The first round of upkeep seals, and the second gives the database's free space back.
@@ -80,19 +84,17 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     Ok(())
 }
 
-async fn send(address: SocketAddr, work: Work, mut agent: Agent) -> Result<Ledger> {
-    let (mut stream, mut committed) = (Stream::open(address, agent.hello(1000)).await?, 0);
+async fn send(address: SocketAddr, work: Work, agent: Agent) -> Result<Ledger> {
+    let agent = Arc::new(Mutex::new(agent));
+    let delivery = fleet::deliver(address, &agent)?;
     for time_ms in work.times_ms() {
-        let batch = agent.batch(time_ms);
-        while batch.sequence > committed + WINDOW {
-            committed = stream.committed().await?;
-        }
-        stream.send(batch)?;
+        let batch = agent.lock().batch(time_ms);
+        // The spool is in memory, and must not fill.
+        fleet::until_acknowledged(&delivery, batch.sequence.saturating_sub(10 * WINDOW)).await?;
+        delivery.append(batch);
     }
-    while committed < work.seconds as u64 {
-        committed = stream.committed().await?;
-    }
-    Ok(agent.ledger)
+    fleet::until_acknowledged(&delivery, work.seconds as u64).await?;
+    Ok(agent.lock().ledger.clone())
 }
 
 fn add_rows(own: &Cost, peer: Option<[Cost; 4]>, samples: f64, settings: &Settings, report: &mut Report) {
@@ -110,13 +112,13 @@ fn add_rows(own: &Cost, peer: Option<[Cost; 4]>, samples: f64, settings: &Settin
             rate(kept),
             rate(own) / fastest
         );
-        (text, rate(own) >= 4.0 * fastest)
+        (text, rate(own) >= 5.0 * fastest)
     });
     report.add(Row {
         what: format!("Container samples stored per CPU second, of {samples}"),
         sidelight: format!("{:.0}", rate(own)),
         beside,
-        goal: "4 times the peer",
+        goal: "5 times the peer",
         met: met && !settings.quick,
     });
     let (beside, met) = peer.as_ref().map_or_else(absent, |[_, _, all, kept]| {

@@ -3,12 +3,15 @@
 use fastrand::Rng;
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{
-    Allocation, Identity, Label, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch, UsageHello,
+    AgentStatus, Allocation, Identity, Label, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch,
+    UsageHello,
 };
 use sidelight_proto::time::now_ms;
 
 pub(crate) const CONTAINERS_PER_AGENT: usize = 30;
-const FRAMEWORKS: usize = 50;
+pub(crate) const AGENT_CPUS: f64 = 64.0;
+pub(crate) const AGENT_MEMORY_MB: f64 = 65_536.0;
+pub(crate) const FRAMEWORKS: usize = 50;
 const APPS: usize = 3000;
 /// The chance that a container is replaced in one second: 1% a minute.
 const CHURN: f64 = 0.01 / 60.0;
@@ -29,15 +32,19 @@ pub(crate) struct Agent {
     name: String,
     random: Rng,
     containers: Vec<Container>,
-    sequence: u64,
+    /// Of its newest batch.
+    pub(crate) sequence: u64,
+    /// Made ahead of its sidecar's start.
+    pub(crate) first_batch: Option<UsageBatch>,
     time_ms: i64,
     /// The first batch from this time on replaces a container.
-    pub(crate) replacement_ms: i64,
+    replacement_ms: i64,
     pub(crate) ledger: Ledger,
 }
 
 struct Container {
     record: RunRecord,
+    framework: usize,
     /// Its usual use. Each second's lies between half of it and half as much again.
     cores: f64,
     counters: Sample,
@@ -47,23 +54,68 @@ pub(crate) fn framework_name(index: usize) -> String {
     format!("framework-{index}")
 }
 
+pub(crate) fn framework_id(index: usize) -> String {
+    format!("5f0c1de2-77aa-4a0e-8d55-3c6f1b7e9a10-{index:04}")
+}
+
+pub(crate) fn role(framework: usize) -> String {
+    format!("role-{}", framework % 10)
+}
+
+pub(crate) fn app_name(index: usize) -> String {
+    format!("/team/app-{index}")
+}
+
 impl Agent {
     pub(crate) fn new(name: String, seed: u64) -> Self {
         let random = Rng::with_seed(seed);
         let ledger =
             Ledger { agent_id: format!("5f0c1de2-77aa-4a0e-8d55-3c6f1b7e9a10-{name}"), ..Ledger::default() };
-        Self { name, random, containers: Vec::new(), sequence: 0, time_ms: 0, replacement_ms: 0, ledger }
+        Self {
+            name,
+            random,
+            containers: Vec::new(),
+            sequence: 0,
+            first_batch: None,
+            time_ms: 0,
+            replacement_ms: 0,
+            ledger,
+        }
     }
 
-    pub(crate) fn hello(&self, interval_ms: u32) -> UsageHello {
-        let identity = Identity {
+    pub(crate) fn identity(&self) -> Identity {
+        Identity {
             agent_id: self.agent_id(),
             hostname: format!("{}.example.org", self.name),
             state_id: format!("state-of-{}", self.name),
             sidecar_version: "benchmark".into(),
-        };
-        let runs = self.containers.iter().map(|container| container.record.clone()).collect();
-        UsageHello { identity: Some(identity), time_ms: now_ms(), interval_ms, runs, ..Default::default() }
+        }
+    }
+
+    pub(crate) fn status() -> AgentStatus {
+        let memory_bytes = Some(AGENT_MEMORY_MB * f64::from(1 << 20));
+        let capacity = Some(Allocation { cpus: Some(AGENT_CPUS), memory_bytes, ..Default::default() });
+        AgentStatus { mesos_version: "1.11.0".into(), capacity, ..Default::default() }
+    }
+
+    /// The live ones, the oldest first.
+    pub(crate) fn runs(&self) -> impl Iterator<Item = &RunRecord> {
+        self.containers.iter().map(|container| &container.record)
+    }
+
+    pub(crate) fn runs_by_framework(&self) -> impl Iterator<Item = (usize, &RunRecord)> {
+        self.containers.iter().map(|container| (container.framework, &container.record))
+    }
+
+    pub(crate) fn hello(&self, interval_ms: u32) -> UsageHello {
+        let runs = self.runs().cloned().collect();
+        UsageHello {
+            identity: Some(self.identity()),
+            time_ms: now_ms(),
+            interval_ms,
+            runs,
+            ..Default::default()
+        }
     }
 
     /// Moves on to a moment, and gives the batch that a sidecar would send then.
@@ -138,7 +190,7 @@ impl Agent {
         let task = TaskRecord {
             task_id: task_id.clone(),
             name: format!("app-{app}.team"),
-            app: format!("/team/app-{app}"),
+            app: app_name(app),
             labels: vec![Label::new("team", format!("team-{}", app % 40))],
             state: "TASK_RUNNING".into(),
             started_at_ms: time_ms,
@@ -154,9 +206,9 @@ impl Agent {
         let record = RunRecord {
             container_id,
             agent_id: self.agent_id(),
-            framework_id: format!("5f0c1de2-77aa-4a0e-8d55-3c6f1b7e9a10-{framework:04}"),
+            framework_id: framework_id(framework),
             framework_name: framework_name(framework),
-            role: format!("role-{}", framework % 10),
+            role: role(framework),
             executor_id: task_id,
             kind: RunKind::Command.into(),
             started_at_ms: time_ms,
@@ -168,7 +220,7 @@ impl Agent {
             tasks: vec![task],
             ..Default::default()
         };
-        Container { record, cores: cpus * self.random.f64().powi(3), counters }
+        Container { record, framework, cores: cpus * self.random.f64().powi(3), counters }
     }
 }
 

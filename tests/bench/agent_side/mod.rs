@@ -1,8 +1,8 @@
 //! The parts that run real sidecars beside the stand-in Mesos.
 
 mod cgroups;
-mod log_lines;
 pub(crate) mod output_flow;
+pub(crate) mod output_lines;
 mod rsyslog;
 pub(crate) mod sidecar_cost;
 mod site;

@@ -54,8 +54,8 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
             small.cpu_ms, small.peak_mib, small.private_mib
         ),
         beside: format!("a bare loop over the same files: {:.2} ms a pass", small.bare_loop_ms),
-        goal: "twice the loop's CPU; 15 MiB",
-        met: !settings.quick && times <= 2.0 && small.peak_mib <= 15.0,
+        goal: "twice the loop's CPU; 6 MiB of data",
+        met: !settings.quick && times <= 2.0 && small.private_mib <= 6.0,
     });
 
     let large = measure(binary, many, finished, seconds).await?;

@@ -106,6 +106,14 @@ impl Site {
     /// A sidecar with default settings for each agent. They start in turn over a second, as sidecars
     /// that sample in step would hold each other up here, which those of a real cluster cannot.
     pub(super) async fn start_sidecars(&self, cgroup_mount: Option<&Path>) -> Result<Vec<Process>> {
+        self.start_sidecars_with(cgroup_mount, &[]).await
+    }
+
+    pub(super) async fn start_sidecars_with(
+        &self,
+        cgroup_mount: Option<&Path>,
+        flags: &[&str],
+    ) -> Result<Vec<Process>> {
         let (agents, mut sidecars) = (self.cluster.agents(), Vec::new());
         for agent in agents.iter() {
             if !sidecars.is_empty() {
@@ -113,7 +121,7 @@ impl Site {
             }
             let mut command = Command::new(&self.binary);
             command.args(["sidecar", "--log-level", "error", "--agent", agent.url()]);
-            command.args(["--aggregator", &self.address.to_string()]);
+            command.args(["--aggregator", &self.address.to_string()]).args(flags);
             command.arg("--state-dir").arg(self.dir.path().join(agent.hostname()));
             command.args(cgroup_mount.iter().flat_map(|mount| [Path::new("--cgroup-root"), mount]));
             sidecars.push(Process::start(&mut command)?);

@@ -21,8 +21,8 @@ use tokio::time::{sleep, timeout};
 use tonic::Streaming;
 use tonic::transport::Channel;
 
-use super::log_lines::LogLines;
 use super::site::{GIVE_UP, Running, Site};
+use crate::log_lines::LogLines;
 use crate::report::{Report, Row, quantile_ms};
 use crate::{Settings, process};
 

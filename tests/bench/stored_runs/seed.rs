@@ -10,7 +10,7 @@ use sidelight_proto::ingest::v1::{
 };
 use sidelight_proto::time::now_ms;
 
-use crate::fleet::Stream;
+use crate::stream::Stream;
 use crate::workload::framework_name;
 
 pub(super) const DAY_MS: i64 = 86_400_000;
