@@ -167,9 +167,8 @@ impl Direct {
 }
 
 #[tokio::test]
-#[ignore = "waits five seconds"]
 async fn a_flush_is_committed_whole_and_answered_with_the_time_of_the_next() {
-    let server = TestServer::with(|config| config.flush_interval = Some(Duration::from_secs(4))).await;
+    let server = TestServer::with(|config| config.flush_interval = Some(Duration::from_secs(1))).await;
     let mut stream = Direct::open(&server, "s0");
     stream.1.next().await.unwrap().unwrap();
     // A scheduler may be waiting for the agent to report past a start or an end.
@@ -183,7 +182,7 @@ async fn a_flush_is_committed_whole_and_answered_with_the_time_of_the_next() {
         assert_eq!(committed, sent);
         (hold_ms > 0).then_some(hold_ms)
     });
-    assert!(hold_ms.await <= 4000);
+    assert!(hold_ms.await <= 1000);
 
     // A backlog goes on at once, in pieces.
     stream.flush(sent + 1..=sent + 1100, vec![]);

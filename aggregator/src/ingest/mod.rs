@@ -68,7 +68,7 @@ impl Writers {
     pub(crate) fn start(config: &Config, store: &Store, live: Arc<Live>) -> Self {
         let (setting, run_cap_bytes) = (config.flush_interval, config.output.run_cap_bytes);
         let (for_usage, for_output, output_pace) =
-            (store.clone(), store.clone(), Arc::<OutputPace>::default());
+            (store.clone(), store.clone(), Arc::new(OutputPace::new(setting)));
         let pace = output_pace.clone();
         let usage = Committer::start(
             move || flush::interval(setting, live.count()) / GROUPS_PER_FLUSH,

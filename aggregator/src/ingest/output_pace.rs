@@ -12,8 +12,11 @@ const SHORTEST: Duration = Duration::from_millis(10);
 const LONGEST: Duration = Duration::from_secs(2);
 const ADJUST_EVERY: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
-pub(crate) struct OutputPace(Mutex<Option<Period>>);
+pub(crate) struct OutputPace {
+    /// An interval that is set does not follow the load.
+    setting: Option<Duration>,
+    period: Mutex<Period>,
+}
 
 struct Period {
     began: Instant,
@@ -22,10 +25,16 @@ struct Period {
 }
 
 impl OutputPace {
+    pub(crate) fn new(setting: Option<Duration>) -> Self {
+        Self {
+            setting,
+            period: Mutex::new(Period { began: Instant::now(), chunks: 0, interval: Duration::ZERO }),
+        }
+    }
+
     /// Counts small chunks, and gives the interval.
     pub(crate) fn note(&self, chunks: usize) -> Duration {
-        let (mut period, began) = (self.0.lock(), Instant::now());
-        let period = period.get_or_insert(Period { began, chunks: 0, interval: Duration::ZERO });
+        let (mut period, began) = (self.period.lock(), Instant::now());
         if period.began.elapsed() >= ADJUST_EVERY.max(period.interval) {
             let excess = period.chunks as f64 / period.began.elapsed().as_secs_f64() / CHUNKS_PER_SECOND;
             let interval = period.interval.max(SHORTEST).mul_f64(excess).min(LONGEST);
@@ -36,7 +45,7 @@ impl OutputPace {
             };
         }
         period.chunks += chunks;
-        period.interval
+        self.setting.unwrap_or(period.interval)
     }
 }
 
@@ -46,7 +55,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_interval_is_what_brings_the_chunks_down_to_the_rate() {
-        let pace = OutputPace::default();
+        let pace = OutputPace::new(None);
         let settle = async |files: f64, lines_per_second: f64| {
             for _ in 0..300 {
                 let chunks_per_second = lines_per_second.min(1.0 / pace.note(0).as_secs_f64());

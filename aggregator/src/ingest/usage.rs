@@ -24,9 +24,6 @@ use crate::store::agents::UsageStart;
 
 /// Live runs' lifetime totals are saved this often. A restart adds up the batches since.
 const SAVE_LIFETIMES_EVERY_MS: i64 = 30_000;
-/// After a run starts or ends, a scheduler may be waiting for the agent to report past that moment.
-/// So for this long its sidecar is not asked to hold batches.
-const NO_HOLD_AFTER_UPDATE: Duration = Duration::from_secs(5);
 /// A sidecar keeps others waiting for admission no longer than this, or than the next if it sends nothing.
 const LONGEST_CATCH_UP: Duration = Duration::from_secs(10);
 const LONGEST_SILENT_CATCH_UP: Duration = Duration::from_millis(250);
@@ -232,8 +229,9 @@ impl<'a> Session<'a> {
             Box::pin(self.commit()).await?;
             self.catching_up.take_if(|(_, until)| !is_behind || Instant::now() >= *until);
             reply = self.acknowledgement();
-            if !is_behind && self.updated_at.elapsed() > NO_HOLD_AFTER_UPDATE {
-                let interval = flush::interval(self.service.config.flush_interval, self.service.live.count());
+            let interval = flush::interval(self.service.config.flush_interval, self.service.live.count());
+            // After a run starts or ends, a scheduler may be waiting for the agent to report past that moment.
+            if !is_behind && self.updated_at.elapsed() > interval {
                 reply.hold_ms = flush::wait(interval, self.fence.agent, now_ms()).as_millis() as u32;
             }
             if shutdown.is_cancelled() {

@@ -32,7 +32,7 @@ pub(crate) struct Args {
     /// How long a silent agent goes on lowering the coverage
     #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "1h")]
     forget_agents_after: Duration,
-    /// How often sidecars send their samples; starts and ends go at once [default: 5ms for each agent, up to 5s]
+    /// How often sidecars send samples and new lines of output, up to 5s [default: it follows the load]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     flush_interval: Option<Duration>,
     /// How long to keep every sample of usage

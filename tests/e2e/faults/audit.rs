@@ -48,6 +48,10 @@ pub(crate) trait Audited {
     fn blind_spots(&self) -> Option<&BlindSpots> {
         None
     }
+    /// The first release did not store how much of a run's total its history lacks.
+    fn began_on_first_release(&self) -> bool {
+        false
+    }
 }
 
 /// Waits until the workload has ended and the store has caught up, and then checks every run as each
@@ -80,7 +84,7 @@ pub(crate) async fn audit(rig: &impl Audited, witnesses: impl IntoIterator<Item 
     let mut all = Vec::new();
     for client in rig.clients() {
         client.until_reporting(0).await;
-        all.push(check_runs(client, &truth, &witnesses, rig.blind_spots()).await);
+        all.push(check_runs(client, &truth, &witnesses, rig).await);
     }
     for other in &all[1..] {
         assert_near(Some(other.stored_cpu_seconds), all[0].stored_cpu_seconds, ROUNDING);
@@ -93,9 +97,13 @@ async fn check_runs(
     client: &Client,
     truth: &BTreeMap<String, Truth>,
     witnesses: &[&mut Witness],
-    blind_spots: Option<&BlindSpots>,
+    rig: &impl Audited,
 ) -> Totals {
-    let runs = client.runs().await;
+    let (mut runs, blind_spots) = (client.runs().await, rig.blind_spots());
+    for run in runs.values_mut().filter(|_| rig.began_on_first_release()) {
+        // So history must have all of it.
+        run.cpu_seconds_outside_history.get_or_insert(0.0);
+    }
     assert!(runs.keys().eq(truth.keys()), "the store has runs that never were: {runs:#?}");
     let mut totals = Totals { runs: runs.len(), ..Totals::default() };
     for (run, truth) in runs.values().zip(truth.values()) {

@@ -40,6 +40,12 @@ impl Daemon {
         Self::new("aggregator --listen 127.0.0.1:0 --data-dir")
     }
 
+    /// With several samples in each flush and with lines that gather, as in a large cluster.
+    pub(crate) fn flushing(mut self) -> Self {
+        self.command.extend(["--flush-interval", "600ms"].map(str::to_owned));
+        self
+    }
+
     /// One of several, whose store these flags name. It has no directory.
     pub(crate) fn sharing_aggregator(flags: &str) -> Self {
         let mut daemon = Self::aggregator();

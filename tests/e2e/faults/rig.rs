@@ -34,6 +34,7 @@ pub(crate) struct Rig {
     pub(crate) cluster: Arc<Cluster>,
     /// Present if every fault that may cost CPU time is noted in it.
     pub(crate) blind_spots: Option<BlindSpots>,
+    pub(crate) began_on_first_release: bool,
 }
 
 impl Rig {
@@ -55,7 +56,17 @@ impl Rig {
         }
         let (front, workload) = (Relay::start(target.subscribe()).await, Workload::new(&cluster));
         let client = Client::new(&front.url);
-        Self { hosts, aggregator, target, front, client, workload, cluster, blind_spots: None }
+        Self {
+            hosts,
+            aggregator,
+            target,
+            front,
+            client,
+            workload,
+            cluster,
+            blind_spots: None,
+            began_on_first_release: false,
+        }
     }
 
     pub(crate) async fn connect(mut self) -> Self {
@@ -113,6 +124,10 @@ impl Audited for Rig {
 
     fn blind_spots(&self) -> Option<&BlindSpots> {
         self.blind_spots.as_ref()
+    }
+
+    fn began_on_first_release(&self) -> bool {
+        self.began_on_first_release
     }
 }
 

@@ -95,7 +95,8 @@ async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
     let (hierarchy, mut config) = (Hierarchy::create(), cluster_config(2));
     let with_cgroups = (seed % 2) as usize;
     config.agents[with_cgroups].cgroups_hierarchy = hierarchy.as_ref().map(|it| it.path().to_owned());
-    let mut rig = Rig::beside(Cluster::start(config).await.unwrap().into(), Daemon::aggregator()).await;
+    let mut rig =
+        Rig::beside(Cluster::start(config).await.unwrap().into(), Daemon::aggregator().flushing()).await;
     rig.workload.agent_with_cgroups = hierarchy.as_ref().map(|_| with_cgroups);
     rig.aggregator.use_small_disk(128).await;
     for host in &mut rig.hosts {

@@ -87,7 +87,10 @@ fn succeed(command: &mut Command) -> String {
 
 pub(crate) struct Postgres {
     programs: PathBuf,
+    /// The primary, or the standby that is to be promoted.
     server: Server,
+    standby: Option<Server>,
+    is_failing_over: bool,
 }
 
 impl Postgres {
@@ -95,22 +98,58 @@ impl Postgres {
         let server = Server::new(Signal::QUIT);
         let settings = ["--pgdata=data", "--auth=trust", "--encoding=UTF8", "--no-sync", "--username", USER];
         succeed(server.command(programs.join("initdb")).args(settings));
-        Self { programs, server }
+        Self { programs, server, standby: None, is_failing_over: false }
     }
 
+    /// It names the standby too, if there is one.
     pub(crate) fn url(&self) -> String {
-        format!("postgres://{USER}@127.0.0.1:{}/postgres?sslmode=disable", self.server.port)
+        url_of([&self.server].into_iter().chain(&self.standby))
     }
 
-    /// Returns once it takes connections.
+    /// Returns once it takes commits.
     pub(crate) async fn ensure_running(&mut self) {
-        if self.server.child.is_some() {
-            return;
+        if std::mem::take(&mut self.is_failing_over) {
+            succeed(
+                self.server.command(self.programs.join("pg_ctl")).args(["promote", "--wait", "-D", "data"]),
+            );
+            return self.add_standby().await;
         }
-        let mut command = self.server.command(self.programs.join("postgres"));
-        let port = self.server.port.to_string();
-        self.server.spawn(command.args(["-D", "data", "-h", "127.0.0.1", "-k", "", "-p", &port]));
-        until(async || self.psql("SELECT 1").output().unwrap().status.success(), |is_up| *is_up).await;
+        if self.server.child.is_none() {
+            run_postgres(&self.programs, &mut self.server);
+            until(async || self.psql("SELECT 1").output().unwrap().status.success(), |is_up| *is_up).await;
+        }
+    }
+
+    /// Makes a copy that each commit waits for. After a failover it is made where the old primary was.
+    pub(crate) async fn add_standby(&mut self) {
+        self.query("ALTER SYSTEM SET synchronous_standby_names = '*'");
+        self.query("ALTER SYSTEM SET wal_retrieve_retry_interval = '200ms'");
+        self.query("SELECT pg_reload_conf()");
+        let (source, mut standby) =
+            (url_of([&self.server]), self.standby.take().unwrap_or_else(|| Server::new(Signal::QUIT)));
+        succeed(standby.command("rm").args(["-rf", "data"]));
+        let copy =
+            ["--pgdata=data", "--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--dbname", &source];
+        succeed(standby.command(self.programs.join("pg_basebackup")).args(copy));
+        run_postgres(&self.programs, &mut standby);
+        self.standby = Some(standby);
+        self.until_replicating().await;
+    }
+
+    async fn until_replicating(&self) {
+        until(
+            async || self.query("SELECT sync_state FROM pg_stat_replication"),
+            |states| *states == ["sync"],
+        )
+        .await;
+    }
+
+    /// Crashes the primary. [`Self::ensure_running`] then promotes the standby.
+    pub(crate) async fn lose_primary(&mut self) {
+        self.until_replicating().await;
+        self.crash();
+        std::mem::swap(&mut self.server, self.standby.as_mut().unwrap());
+        self.is_failing_over = true;
     }
 
     /// With its connections closed and a last checkpoint.
@@ -147,9 +186,26 @@ impl Postgres {
 
     fn psql(&self, sql: &str) -> Command {
         let mut command = self.server.command(self.programs.join("psql"));
-        command.args(["--no-psqlrc", "--no-align", "--tuples-only", "--command", sql, &self.url()]);
+        command.args([
+            "--no-psqlrc",
+            "--no-align",
+            "--tuples-only",
+            "--command",
+            sql,
+            &url_of([&self.server]),
+        ]);
         command
     }
+}
+
+fn url_of<'a>(servers: impl IntoIterator<Item = &'a Server>) -> String {
+    let hosts: Vec<_> = servers.into_iter().map(|server| format!("127.0.0.1:{}", server.port)).collect();
+    format!("postgres://{USER}@{}/postgres?sslmode=disable", hosts.join(","))
+}
+
+fn run_postgres(programs: &Path, server: &mut Server) {
+    let (mut command, port) = (server.command(programs.join("postgres")), server.port.to_string());
+    server.spawn(command.args(["-D", "data", "-h", "127.0.0.1", "-k", "", "-p", &port]));
 }
 
 pub(crate) struct S3 {

@@ -35,7 +35,7 @@ pub struct Config {
     pub master_credentials: Credentials,
     /// How long a silent agent goes on lowering the coverage. Default one hour.
     pub forget_agents_after: Duration,
-    /// How often sidecars send their samples, at most 5 s. The default is 5 ms for each agent.
+    /// How often sidecars send samples and new lines of output, at most 5 s. By default it follows the load.
     pub flush_interval: Option<Duration>,
     /// What is archived of tasks' output, and for how long.
     pub output: OutputConfig,

@@ -7,6 +7,7 @@ mod record;
 mod sidecar;
 mod stores;
 mod surface;
+mod upgrade;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -34,15 +34,18 @@ enum Fault {
     /// Of the one that holds a duty, until another has done that work.
     LoseHolder(Duty),
     RestartPostgres,
+    /// The primary crashes for good, and its synchronous standby takes its place.
+    PromoteStandby,
     RestartS3,
 }
 
-const FAULTS: [Fault; 6] = [
+const FAULTS: [Fault; 7] = [
     Fault::Lose(Loss::Kill),
     Fault::Lose(Loss::Pause),
     Fault::LoseHolder(Duty::History),
     Fault::LoseHolder(Duty::Output),
     Fault::RestartPostgres,
+    Fault::PromoteStandby,
     Fault::RestartS3,
 ];
 
@@ -120,6 +123,10 @@ impl Run {
                 } else {
                     self.rig.postgres.shut_down();
                 }
+                self.bear_outage(Outage::DatabaseAway, agent, any_loss).await;
+            }
+            Fault::PromoteStandby => {
+                self.rig.postgres.lose_primary().await;
                 self.bear_outage(Outage::DatabaseAway, agent, any_loss).await;
             }
             Fault::RestartS3 => {

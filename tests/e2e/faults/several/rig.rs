@@ -49,12 +49,14 @@ impl Rig {
     /// Returns once every aggregator knows of every sidecar.
     pub(super) async fn start() -> Self {
         assert!(faketime().is_some(), "this test needs Debian's libfaketime");
-        let (postgres, s3) = servers::start().await;
+        let (mut postgres, s3) = servers::start().await;
+        postgres.add_standby().await;
 
         let (mut nodes, mut clients) = (Vec::new(), Vec::new());
         for _ in 0..AGGREGATORS {
             let flags = format!("--store {} --blocks {} --keep-samples 1m", postgres.url(), s3.url());
-            let (mut daemon, target) = (Daemon::sharing_aggregator(&flags), watch::Sender::new(None));
+            let (mut daemon, target) =
+                (Daemon::sharing_aggregator(&flags).flushing(), watch::Sender::new(None));
             daemon.environment = S3::KEYS;
             daemon.set_clock(|_| AHEAD_SECONDS);
             let front = Relay::start(target.subscribe()).await;
