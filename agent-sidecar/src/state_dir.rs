@@ -155,10 +155,18 @@ pub(crate) fn frame(message: &impl Message, bytes: &mut Vec<u8>) {
 }
 
 /// The messages in the frames that are whole and undamaged, and the number of damaged stretches between them.
-pub(crate) fn unframe<M: Message + Default>(mut bytes: &[u8]) -> (Vec<M>, u64) {
+pub(crate) fn unframe<M: Message + Default>(bytes: &[u8]) -> (Vec<M>, u64) {
+    unframe_with(bytes, |body| M::decode(body).ok())
+}
+
+/// Like [`unframe`]. A frame that `read` makes nothing of counts as damaged.
+pub(crate) fn unframe_with<'a, T>(
+    mut bytes: &'a [u8],
+    read: impl Fn(&'a [u8]) -> Option<T>,
+) -> (Vec<T>, u64) {
     let (mut messages, mut damaged, mut is_in_damage) = (Vec::new(), 0, false);
     while !bytes.is_empty() {
-        let sound = first_frame(bytes);
+        let sound = first_frame(bytes).and_then(|(body, rest)| Some((read(body)?, rest)));
         damaged += u64::from(sound.is_none() && !is_in_damage);
         is_in_damage = sound.is_none();
         // A length can be damaged too, so the next frame is looked for at every byte.
@@ -170,13 +178,13 @@ pub(crate) fn unframe<M: Message + Default>(mut bytes: &[u8]) -> (Vec<M>, u64) {
     (messages, damaged)
 }
 
-fn first_frame<M: Message + Default>(bytes: &[u8]) -> Option<(M, &[u8])> {
+fn first_frame(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     let (length, rest) = bytes.split_first_chunk()?;
     let (checksum, rest) = rest.split_first_chunk()?;
     let (body, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
     // A file can hold zeros after a power cut, and they would pass for empty frames.
     let is_sound = !body.is_empty() && crc32fast::hash(body) == u32::from_le_bytes(*checksum);
-    Some((is_sound.then(|| M::decode(body).ok())??, rest))
+    is_sound.then_some((body, rest))
 }
 
 #[cfg(test)]

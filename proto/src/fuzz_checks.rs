@@ -1,6 +1,7 @@
 //! What must hold of any input to this crate's parsers. Each check panics if it does not.
 
 use crate::address::server_url;
+use crate::ingest::v1::UsageFlush;
 use crate::servers::Servers;
 use crate::time::{from_ms, parse_duration, parse_time, to_ms};
 
@@ -19,6 +20,18 @@ pub fn address(input: &[u8]) {
     let _ = Servers::parse(&text);
     if let Ok(url) = server_url(&text) {
         assert_eq!(server_url(&url).unwrap(), url);
+    }
+}
+
+/// The first byte is the number of batches, and the rest their packed samples.
+pub fn flush(input: &[u8]) {
+    let Some((count, samples)) = input.split_first() else { return };
+    let flush = UsageFlush {
+        batches: vec![Default::default(); usize::from(*count)],
+        samples: samples.to_vec().into(),
+    };
+    if let Some(batches) = flush.unpack() {
+        assert_eq!(UsageFlush::pack(batches.clone()).unpack(), Some(batches));
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod address;
 mod codec;
 pub mod dial;
+mod flush;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzz_checks;
@@ -28,6 +29,8 @@ pub mod ingest {
         #![allow(clippy::large_enum_variant)]
         tonic::include_proto!("sidelight.ingest.v1");
     }
+
+    pub use crate::flush::MAX_FLUSH_SAMPLES;
 
     /// The largest message on an ingest stream.
     pub const MAX_MESSAGE_BYTES: usize = 16 << 20;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use prost::Message;
 use sidelight_common::process;
+use sidelight_proto::ingest::MAX_FLUSH_SAMPLES;
 use sidelight_proto::ingest::v1::{
     AgentStatus, Identity, SidecarHealth, TroubleReport, UsageBatch, UsageDown, UsageFlush, UsageHello,
     UsageUp, UsageWelcome, usage_down, usage_up,
@@ -29,8 +30,9 @@ const WINDOW: usize = 64;
 pub(crate) const MAX_HOLD: Duration = Duration::from_secs(10);
 const MAX_HELD: usize = 16;
 
-/// A message takes no further batch past this size.
-const FLUSH_BYTES: usize = 64 << 10;
+/// A message of several batches is about this large at most.
+const FLUSH_BYTES: usize = 128 << 10;
+const PACKED_SAMPLE_BYTES: usize = 16;
 
 /// Messages that may wait for the connection.
 const SEND_QUEUE: usize = 4;
@@ -178,9 +180,9 @@ impl Pusher {
                     let hold = if is_asked_to_hold && unsent.is_empty() { self.max_hold } else { Duration::ZERO };
                     in_flight.extend(batches.iter().map(|batch| batch.sequence));
                     (sent, hold_until) = (batches[batches.len() - 1].sequence, Instant::now() + hold);
-                    let message = match batches.len() {
-                        1 => usage_up::Message::Batch(batches.remove(0)),
-                        _ => usage_up::Message::Flush(UsageFlush { batches }),
+                    let message = match takes_flushes && batches[0].samples.len() <= MAX_FLUSH_SAMPLES {
+                        true => usage_up::Message::Flush(UsageFlush::pack(batches)),
+                        false => usage_up::Message::Batch(batches.remove(0)),
                     };
                     permit.send(UsageUp { message: Some(message) });
                 }
@@ -253,12 +255,12 @@ impl Pusher {
 fn take_front(unsent: &mut VecDeque<UsageBatch>, most: usize) -> Vec<UsageBatch> {
     let mut bytes = 0;
     let fits = |batch: &&UsageBatch| {
-        let has_room = bytes < FLUSH_BYTES;
-        bytes += batch.encoded_len();
-        has_room
+        bytes += PACKED_SAMPLE_BYTES * batch.samples.len()
+            + batch.runs.iter().map(Message::encoded_len).sum::<usize>();
+        bytes <= FLUSH_BYTES
     };
     let count = unsent.iter().take(most).take_while(fits).count();
-    unsent.drain(..count).collect()
+    unsent.drain(..count.max(1).min(unsent.len())).collect()
 }
 
 fn health(spool: &Spool) -> SidecarHealth {

@@ -2,16 +2,18 @@
 //!
 //! Appends are not synced, so they survive the sidecar's death but not always the machine's.
 
+use std::borrow::Cow;
 use std::cell::Cell;
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use prost::Message;
 use sidelight_proto::ingest::v1::UsageBatch;
 
 use super::thinning::{drop_runs, ended_runs, thin};
-use crate::state_dir::{frame, replace, unframe};
+use crate::state_dir::{frame, replace, unframe, unframe_with};
 
 /// The size at which a file is closed, unless the spool is so small that it needs smaller ones.
 const SEGMENT_BYTES: u64 = 256 << 10;
@@ -24,6 +26,16 @@ const MERGE_FACTOR: u64 = 4;
 
 /// The most that waits in memory while the disk cannot be written.
 const MAX_UNSAVED_BYTES: u64 = 4 << 20;
+
+/// A batch takes four times the memory once it is decoded, and no more than these are sent unacknowledged.
+const READ_AT_ONCE: usize = 64;
+
+/// A [`UsageBatch`] with all but its number passed over.
+#[derive(Clone, PartialEq, Message)]
+struct Numbered {
+    #[prost(uint64, tag = "1")]
+    sequence: u64,
+}
 
 /// What a full spool has cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -122,17 +134,13 @@ impl Spool {
         while self.is_over_limit() && self.shrink() {}
     }
 
-    /// The next batches after a sequence number, at most a file's worth.
+    /// The next batches after a sequence number: at most [`READ_AT_ONCE`], and of one file.
     pub(crate) fn after(&self, sequence: u64) -> Vec<UsageBatch> {
         if let Some(batches) = self.after_without_reading(sequence) {
             return batches;
         }
         let later = self.segments.iter().filter(|segment| segment.last > sequence);
-        let mut unsent = later.map(|segment| {
-            let mut batches = self.load(segment);
-            batches.retain(|batch| batch.sequence > sequence);
-            batches
-        });
+        let mut unsent = later.map(|segment| self.load_after(segment, sequence, READ_AT_ONCE));
         unsent.find(|batches| !batches.is_empty()).unwrap_or_default()
     }
 
@@ -235,14 +243,18 @@ impl Spool {
     }
 
     fn load(&self, segment: &Segment) -> Vec<UsageBatch> {
-        let (batches, _) = match &segment.unsaved {
-            Some(frames) => unframe(frames),
-            None => unframe(&fs::read(self.path(segment)).unwrap_or_default()),
-        };
-        let found = batches.len() as u64;
-        let lost = segment.batches.replace(found).saturating_sub(found);
+        self.load_after(segment, 0, usize::MAX)
+    }
+
+    /// Decodes only the batches that it gives.
+    fn load_after(&self, segment: &Segment, sequence: u64, most: usize) -> Vec<UsageBatch> {
+        let read = || Cow::Owned(fs::read(self.path(segment)).unwrap_or_default());
+        let frames = segment.unsaved.as_deref().map_or_else(read, Cow::Borrowed);
+        let (found, _) = unframe_with(&frames, |body| Some((Numbered::decode(body).ok()?.sequence, body)));
+        let lost = segment.batches.replace(found.len() as u64).saturating_sub(found.len() as u64);
         self.damaged_batches.set(self.damaged_batches.get() + lost);
-        batches
+        let later = found.into_iter().filter(|(number, _)| *number > sequence);
+        later.filter_map(|(_, body)| UsageBatch::decode(body).ok()).take(most).collect()
     }
 
     fn delete(&self, segment: &Segment) {

@@ -4,6 +4,8 @@ use bytes::Bytes;
 use sidelight_proto::ingest::v1::chunk::Body;
 use sidelight_proto::v1::{Data, Gap, GapReason};
 
+use super::packing::DECOMPRESSOR;
+
 /// The most data in one chunk, before compression.
 pub(crate) const MAX_DATA_BYTES: u32 = 1 << 20;
 /// A reader takes about this many stored bytes at a time, and holds no more while it is slow.
@@ -82,7 +84,10 @@ impl Entry {
     /// Its data, unless that is damaged. It blocks for a compressed entry.
     pub(crate) fn unpack(&self) -> Option<Bytes> {
         let bytes = match self.compressed {
-            true => zstd::bulk::decompress(&self.bytes, self.span as usize).ok()?.into(),
+            true => DECOMPRESSOR
+                .with_borrow_mut(|zstd| zstd.decompress(&self.bytes, self.span as usize))
+                .ok()?
+                .into(),
             false => self.bytes.clone(),
         };
         (bytes.len() as u64 == self.span).then_some(bytes)

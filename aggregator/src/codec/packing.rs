@@ -20,7 +20,7 @@ const MAX_ROWS: u32 = 1 << 20;
 thread_local! {
     // Most records are small, and making a context costs more than using it.
     static COMPRESSOR: RefCell<Compressor<'static>> = RefCell::default();
-    static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
+    pub(super) static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
 }
 
 /// A record that is not what was written.

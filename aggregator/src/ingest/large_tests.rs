@@ -152,7 +152,7 @@ impl Direct {
     fn flush(&self, sequences: RangeInclusive<u64>, runs: Vec<RunRecord>) {
         let batches =
             sequences.map(|sequence| UsageBatch { sequence, ..batch(now_ms(), runs.clone(), vec![]) });
-        self.send(usage_up::Message::Flush(UsageFlush { batches: batches.collect() }));
+        self.send(usage_up::Message::Flush(UsageFlush::pack(batches.collect())));
     }
 
     /// What the next reply acknowledges, and how long it asks to hold.

@@ -263,7 +263,12 @@ impl<'a> Session<'a> {
             self.unapplied = match next.transpose()?.map(|up| up.message) {
                 None => return Ok(false),
                 Some(Some(usage_up::Message::Batch(batch))) => vec![batch].into_iter(),
-                Some(Some(usage_up::Message::Flush(flush))) => flush.batches.into_iter(),
+                Some(Some(usage_up::Message::Flush(flush))) => flush
+                    .unpack()
+                    .ok_or_else(|| {
+                        CallError::invalid_argument("a flush's samples are malformed or too many")
+                    })?
+                    .into_iter(),
                 Some(_) => return Err(CallError::invalid_argument("only batches may follow the hello")),
             };
         }

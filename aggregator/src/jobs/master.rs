@@ -35,7 +35,11 @@ pub(crate) async fn follower(config: &Config) -> Result<Option<Follower>, Error>
     }
     let masters = Masters::parse(&config.masters.join(",")).map_err(refuse)?;
     let credentials = config.master_credentials.clone();
-    let build = || Follower::new(masters, credentials, Pace::default()).map(Some).map_err(refuse);
+    let build = || {
+        Follower::new(masters, credentials, Pace::default())
+            .map(|it| Some(it.with_bare_tasks()))
+            .map_err(refuse)
+    };
     offload(build).await.map_err(refuse)?
 }
 

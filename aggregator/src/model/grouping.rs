@@ -102,6 +102,23 @@ impl Grouping {
             return vec![whole(0)];
         }
 
+        // The usual run needs none of the bookkeeping below.
+        if let [run] = *family
+            && let [task] = &run.record.tasks[..]
+            && !run.is_nested()
+            && ran_since(run, task, since_ms)
+        {
+            let is_selected = selection.matches_run_fields(run) && selection.matches_task(task);
+            let alone = || Placement {
+                group: self.group(run, Some(task)),
+                measured_index: 0,
+                shared: false,
+                run,
+                task: Some(task),
+            };
+            return Vec::from_iter(is_selected.then(alone));
+        }
+
         let carrier_of = |index: usize| if family[index].lifetime.cpu_nanos.is_some() { index } else { 0 };
         let mut placements: Vec<Placement> = Vec::new();
         let mut tasks = Vec::new();

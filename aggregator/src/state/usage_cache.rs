@@ -14,7 +14,7 @@ use sidelight_proto::time::now_ms;
 use tokio::sync::watch;
 
 use super::flush;
-use super::live::{Agent, Live, LiveRun};
+use super::live::{Agent, Live};
 use super::usage_sums::{Figures, Total};
 use crate::model::{DEFAULT_WINDOW_MS, Dimension, Grouping, HashMap, HashSet, Run, Selection};
 use crate::store::offload;
@@ -107,34 +107,31 @@ impl Round {
         let (until_ms, everything) = (agent.window_end_ms(), Selection::default());
         let by_app = Grouping { dimensions: vec![Dimension::App] };
         agent.for_each_family(|family, runs| {
-            let total_of = |live: &LiveRun| {
-                let mut total = Total::default();
-                total.add(&Figures::of(live, agent, DEFAULT_WINDOW_MS, until_ms, now_ms)?, agent);
-                Some(total)
-            };
-            let (head, whole) = (family[0], total_of(family[0]));
+            let figures_of = |live| Figures::of(live, agent, DEFAULT_WINDOW_MS, until_ms, now_ms);
+            let (head, whole) = (family[0], figures_of(family[0]));
             if let Some(whole) = &whole {
-                self.by_owner.add(head.owner_hash, whole, false, || owner(&head.run, None));
-                self.by_agent.add(head.agent_key, whole, false, || host(&head.run));
+                self.by_owner.part(head.owner_hash, || owner(&head.run, None)).total.add(whole, agent);
+                self.by_agent.part(head.agent_key, || host(&head.run)).total.add(whole, agent);
             }
             for placed in by_app.place(&everything, runs, until_ms - DEFAULT_WINDOW_MS) {
-                let nested = (placed.measured_index > 0).then(|| total_of(family[placed.measured_index]));
-                let Some(total) = nested.as_ref().unwrap_or(&whole) else { continue };
+                let nested = (placed.measured_index > 0).then(|| figures_of(family[placed.measured_index]));
+                let Some(figures) = nested.as_ref().unwrap_or(&whole) else { continue };
                 let key = self.hasher.hash_one((head.owner_hash, &placed.group[0]));
-                self.by_app.add(key, total, placed.shared, || owner(&head.run, Some(&placed.group[0])));
+                let part = self.by_app.part(key, || owner(&head.run, Some(&placed.group[0])));
+                part.total.add(figures, agent);
+                part.is_shared |= placed.shared;
             }
         });
     }
 }
 
 impl Parts {
-    fn add(&mut self, key: u64, total: &Total, is_shared: bool, run: impl FnOnce() -> Run) {
+    fn part(&mut self, key: u64, run: impl FnOnce() -> Run) -> &mut Part {
         let position = *self.positions.entry(key).or_insert_with(|| {
             self.all.push(Part { run: run(), total: Total::default(), is_shared: false });
             self.all.len() - 1
         });
-        self.all[position].total.merge(total);
-        self.all[position].is_shared |= is_shared;
+        &mut self.all[position]
     }
 }
 

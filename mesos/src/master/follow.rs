@@ -6,11 +6,13 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
 use super::locate::{Masters, redirect_target};
+use super::reply::{ReadTask, bare_task};
 use super::session::{MAX_REPLY_BYTES, Pace, Session};
 use super::{Trouble, Update};
 use crate::address::{Address, Daemon};
 use crate::credentials::Credentials;
 use crate::http::{Client, Limits, Problem, SetupError, TlsProblem};
+use crate::task::Task;
 
 /// A master sends a client straight to the leader, so more hops than this are a loop.
 const MAX_REDIRECTS: usize = 3;
@@ -19,6 +21,7 @@ const MAX_REDIRECTS: usize = 3;
 pub struct Follower {
     masters: Masters,
     pace: Pace,
+    read_task: ReadTask,
     /// ZooKeeper does not say whether a master speaks TLS, so this decides.
     has_tls_files: bool,
     anonymous: Client,
@@ -42,7 +45,13 @@ impl Follower {
             (Client::new(limits, credentials.anonymous())?, credentials.has_tls_files());
         let has_secrets = credentials != credentials.anonymous();
         let authenticated = has_secrets.then(|| Client::new(limits, credentials)).transpose()?;
-        Ok(Self { masters, pace, has_tls_files, anonymous, authenticated })
+        Ok(Self { masters, pace, read_task: Task::from_json, has_tls_files, anonymous, authenticated })
+    }
+
+    /// Lets the event stream give tasks with only their ids, state, resources and statuses.
+    #[doc(hidden)]
+    pub fn with_bare_tasks(self) -> Self {
+        Self { read_task: bare_task, ..self }
     }
 
     /// Sends updates until their receiver is dropped.
@@ -95,8 +104,16 @@ impl Follower {
         let error = loop {
             let authenticated = self.authenticated.as_ref().filter(|_| trusted.contains(&address));
             let client = authenticated.unwrap_or(&self.anonymous);
-            let error =
-                Session { client, leader: &address, pace: self.pace, updates, found_leader }.follow().await;
+            let error = Session {
+                client,
+                leader: &address,
+                pace: self.pace,
+                read_task: self.read_task,
+                updates,
+                found_leader,
+            }
+            .follow()
+            .await;
             match error.problem() {
                 Problem::Redirected(location)
                     if hops < MAX_REDIRECTS

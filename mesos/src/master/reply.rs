@@ -75,18 +75,22 @@ pub enum Event {
 impl Event {
     /// Reads one record.
     pub fn parse(record: &Document) -> Self {
+        Self::parse_with(record, Task::from_json)
+    }
+
+    pub(super) fn parse_with(record: &Document, read_task: ReadTask) -> Self {
         let record = record.root().object();
         let kind = record.text("type").to_ascii_lowercase();
         let body = record.object(&kind);
         let event = match kind.as_str() {
             "subscribed" => Some(Self::Subscribed {
-                snapshot: Snapshot::from_v1(&body.object("get_state")),
+                snapshot: Snapshot::from_v1(&body.object("get_state"), read_task),
                 heartbeat: body
                     .number("heartbeat_interval_seconds")
                     .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
                     .filter(|interval| !interval.is_zero()),
             }),
-            "task_added" => Task::from_json(&body.object("task")).map(Box::new).map(Self::TaskAdded),
+            "task_added" => read_task(&body.object("task")).map(Box::new).map(Self::TaskAdded),
             "task_updated" => updated_task(&body).map(Box::new).map(Self::TaskUpdated),
             "agent_added" => agent(&body.object("agent"))
                 .map(|agent| Self::AgentAdded(Agent { allocated: ZERO + agent.allocated, ..agent })),
@@ -105,7 +109,7 @@ impl Snapshot {
     pub fn parse(reply: &Document) -> Result<Self, Problem> {
         let root = reply.root().object();
         if root.get("get_state").is_object() {
-            return Ok(Self::from_v1(&root.object("get_state")));
+            return Ok(Self::from_v1(&root.object("get_state"), Task::from_json));
         }
         let pid = root.text("pid");
         if pid.starts_with("slave") {
@@ -139,12 +143,17 @@ impl Snapshot {
             cluster_name: Some(root.text("cluster")),
             agents: agents(root, "slaves", "recovered_slaves"),
             frameworks: frameworks.iter().filter_map(framework).collect(),
-            tasks: completed.iter().chain(&frameworks).chain([root]).flat_map(tasks).collect(),
+            tasks: completed
+                .iter()
+                .chain(&frameworks)
+                .chain([root])
+                .flat_map(|owner| tasks(owner, Task::from_json))
+                .collect(),
         }
         .with_allocations(executors)
     }
 
-    fn from_v1(state: &Object<'_>) -> Self {
+    fn from_v1(state: &Object<'_>, read_task: ReadTask) -> Self {
         let executors = state.object("get_executors").objects("executors").map(|executor| {
             let info = executor.object("executor_info");
             let resources = Resources::from_json(info.get("resources"));
@@ -155,7 +164,7 @@ impl Snapshot {
             cluster_name: None,
             agents: agents(&state.object("get_agents"), "agents", "recovered_agents"),
             frameworks: frameworks.filter_map(|entry| framework(&entry)).collect(),
-            tasks: tasks(&state.object("get_tasks")).collect(),
+            tasks: tasks(&state.object("get_tasks"), read_task).collect(),
         }
         .with_allocations(executors.collect())
     }
@@ -193,9 +202,18 @@ pub(super) fn holds_resources(task: &Task) -> bool {
     !is_terminal(&task.state) && !matches!(task.state.as_str(), "TASK_UNREACHABLE" | "TASK_UNKNOWN")
 }
 
-fn tasks<'a>(owner: &Object<'a>) -> impl Iterator<Item = Task> + use<'a> {
+fn tasks<'a>(owner: &Object<'a>, read_task: ReadTask) -> impl Iterator<Item = Task> + use<'a> {
     let lists = ["completed_tasks", "unreachable_tasks", "tasks"].map(|list| owner.objects(list));
-    lists.into_iter().flatten().filter_map(|task| Task::from_json(&task))
+    lists.into_iter().flatten().filter_map(move |task| read_task(&task))
+}
+
+pub(super) type ReadTask = fn(&Object<'_>) -> Option<Task>;
+
+/// A task with only its ids, state, resources and statuses, which takes less than half the memory.
+pub(super) fn bare_task(task: &Object<'_>) -> Option<Task> {
+    let Task { id, framework_id, agent_id, state, resources, mut statuses, .. } = Task::from_json(task)?;
+    statuses.shrink_to_fit();
+    Some(Task { id, framework_id, agent_id, state, resources, statuses, ..Task::default() })
 }
 
 fn updated_task(body: &Object<'_>) -> Option<Task> {

@@ -9,7 +9,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::recordio::Decoder;
-use super::reply::{Event, Snapshot};
+use super::reply::{Event, ReadTask, Snapshot};
 use super::{Trouble, Update};
 use crate::address::Address;
 use crate::http::{Client, Error, OPERATOR_API, Problem, run_blocking};
@@ -58,6 +58,7 @@ pub(super) struct Session<'a> {
     pub(super) client: &'a Client,
     pub(super) leader: &'a Address,
     pub(super) pace: Pace,
+    pub(super) read_task: ReadTask,
     pub(super) updates: &'a mpsc::Sender<Update>,
     /// The first snapshot sets this.
     pub(super) found_leader: &'a AtomicBool,
@@ -87,7 +88,12 @@ impl Session<'_> {
     async fn subscribe(&self) -> Result<(EventStream, Snapshot), Error> {
         let response = self.client.open(self.leader, OPERATOR_API, Some(r#"{"type":"SUBSCRIBE"}"#)).await?;
         let decoder = Decoder::new(MAX_REPLY_BYTES);
-        let mut stream = EventStream { response, decoder, idle_timeout: Some(self.pace.timeout) };
+        let mut stream = EventStream {
+            response,
+            decoder,
+            read_task: self.read_task,
+            idle_timeout: Some(self.pace.timeout),
+        };
         match stream.next_event().await.map_err(|problem| Error::new(self.leader, OPERATOR_API, problem))? {
             Event::Subscribed { snapshot, heartbeat } => {
                 stream.idle_timeout = heartbeat.map(|interval| interval.saturating_mul(MISSED_HEARTBEATS));
@@ -179,15 +185,18 @@ fn is_unavailable(error: &Error) -> bool {
 struct EventStream {
     response: Response,
     decoder: Decoder,
+    read_task: ReadTask,
     /// The longest wait for more bytes.
     idle_timeout: Option<Duration>,
 }
 
 impl EventStream {
     async fn next_event(&mut self) -> Result<Event, Problem> {
-        let record = self.next_record().await?;
-        let event =
-            run_blocking(move || Document::parse(record).ok().map(|record| Event::parse(&record))).await;
+        let (record, read_task) = (self.next_record().await?, self.read_task);
+        let event = run_blocking(move || {
+            Document::parse(record).ok().map(|record| Event::parse_with(&record, read_task))
+        })
+        .await;
         Ok(event.unwrap_or(Event::Other))
     }
 
