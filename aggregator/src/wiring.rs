@@ -144,6 +144,7 @@ impl Handles {
         self.spawn(usage_cache::refresh_regularly(
             usage_cache.clone(),
             live.clone(),
+            self.cluster.clone(),
             self.config.flush_interval,
         ));
         self.spawn(query::cluster::refresh_regularly(services.queries.clone()));

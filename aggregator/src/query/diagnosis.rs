@@ -45,7 +45,7 @@ pub(crate) async fn diagnose(
     let replaced = service.cluster.replaced_agents(&service.live);
     for agent in service.live.agents().iter().filter(|_| has_database) {
         let agent = agent.lock();
-        if !replaced.contains(&agent.agent_id) {
+        if selection.matches_agent(&agent.agent_id, &agent.hostname) && !replaced.contains(&agent.agent_id) {
             findings.extend(about_agent(&agent, now));
         }
     }

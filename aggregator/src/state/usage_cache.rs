@@ -13,6 +13,7 @@ use sidelight_proto::ingest::v1::{RunKind, RunRecord, TaskRecord};
 use sidelight_proto::time::now_ms;
 use tokio::sync::watch;
 
+use super::cluster::Cluster;
 use super::flush;
 use super::live::{Agent, Live};
 use super::usage_sums::{Figures, Total};
@@ -157,13 +158,17 @@ fn host(run: &Run) -> Run {
 pub(crate) async fn refresh_regularly(
     usage_cache: Arc<UsageCache>,
     live: Arc<Live>,
+    cluster: Arc<Cluster>,
     flush_interval: Option<Duration>,
 ) {
     loop {
         let interval = flush::interval(flush_interval, live.count()).max(Duration::from_secs(1));
         tokio::time::sleep(interval + MARGIN).await;
-        let (usage_cache, live) = (usage_cache.clone(), live.clone());
-        let rotate = move || usage_cache.rotate(&live);
+        let (usage_cache, live, cluster) = (usage_cache.clone(), live.clone(), cluster.clone());
+        let rotate = move || {
+            cluster.note_agents_in_doubt(&live);
+            usage_cache.rotate(&live);
+        };
         let _ = offload(rotate).await;
     }
 }

@@ -6,8 +6,8 @@ use tokio::runtime::Handle;
 
 use crate::model::{Result, StoreError};
 
-/// On a busy core, a thread with this niceness gets a ninth of the time that another does.
-const NICENESS: i32 = 10;
+/// On a busy core, a thread with this niceness gets a third of the time that another does.
+const NICENESS: i32 = 5;
 
 /// A job's result with its type erased. Tokio's tasks and channels are then compiled once, and not for each job.
 pub(super) type Erased = Box<dyn Any + Send>;

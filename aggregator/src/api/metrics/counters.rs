@@ -1,5 +1,6 @@
 //! Counters by framework, app and agent, which keep what ended runs added to them.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,10 +9,10 @@ use sidelight_proto::v1::Finding;
 
 use super::families::Scope;
 use super::family::{Labels, MAX_SERIES, MetricFamily};
-use crate::model::{GroupId, HashMap, Result, Run, Selection, grouping, limit_reached};
+use crate::model::{HashMap, Result, Run, Selection, limit_reached};
 use crate::state::live::CounterDelta;
 use crate::state::{Agent, Live};
-use crate::store::background;
+use crate::store::blocking;
 
 /// Memory holds an ended run until it is collected, so this goes on with no scrapes too.
 const COLLECT_EVERY: Duration = Duration::from_secs(30);
@@ -32,8 +33,9 @@ const COUNTERS: [Counter; 5] = [
     ("oom_kills_total", "Runs that ended after an out-of-memory kill.", |sum| sum.oom_kills as f64),
 ];
 
+/// For each scope, its series by a keyed hash of their ids.
 #[derive(Default)]
-pub(crate) struct Counters(Mutex<[HashMap<GroupId<'static>, Series>; Scope::ALWAYS.len()]>);
+pub(crate) struct Counters(Mutex<[HashMap<u64, Series>; Scope::ALWAYS.len()]>, RandomState);
 
 struct Series {
     labels: Arc<Labels>,
@@ -102,7 +104,7 @@ impl Counters {
             }
             Ok(())
         };
-        background::low_priority(work).await
+        blocking(work).await
     }
 
     /// Says so if some series have no room, in a cluster of so many agents.
@@ -122,7 +124,7 @@ impl Counters {
             for ((scope, grouping), table) in Scope::ALWAYS.into_iter().zip(&groupings).zip(tables.iter_mut())
             {
                 for placed in grouping.place(&everything, runs, agent.progress.time_ms - COLLECT_MARGIN_MS) {
-                    let group = grouping::owned(&placed.group);
+                    let group = self.1.hash_one(&placed.group);
                     if table.len() >= MAX_SERIES && !table.contains_key(&group) {
                         continue;
                     }

@@ -20,4 +20,4 @@ pub(crate) mod point;
 mod tests;
 
 pub(crate) use self::answer::get;
-pub(crate) use self::planning::{App, AppUsage, app_traces, apps, of_apps, trace};
+pub(crate) use self::planning::{App, AppUsage, app_traces, apps, apps_summed_until_ms, of_apps, trace};

@@ -12,12 +12,14 @@ use super::aggregation::request::Query;
 use super::answer::{HistoryRequest, MAX_POINTS, describe_limit};
 use crate::codec::series::Kind;
 use crate::model::{
-    CallError, Dimension, Distribution, ErrorKind, Grouping, HOUR_MS, Selection, Span, Steps, Tier,
-    round_down, round_up,
+    CallError, Dimension, Distribution, ErrorKind, Grouping, HOUR_MS, MINUTE_MS, SLOT_MS, Selection, Span,
+    Steps, Tier, round_down, round_up,
 };
 use crate::query::Queries;
 
 const MAX_APPS: usize = 50_000;
+/// Older samples that are not sealed are a late backlog, which must not hold all advice back.
+const LONGEST_UNSEALED_MS: i64 = 10 * MINUTE_MS;
 
 /// The selection's means and coverage in every step, holes included. It is refused as `GetHistory` is.
 pub(crate) async fn trace(
@@ -81,6 +83,17 @@ pub(crate) async fn app_traces<T>(
     Ok(traces)
 }
 
+/// Where advice stops reading apps' history. Apps are added up when samples are sealed, and a large cluster has too
+/// many samples after that for one call.
+pub(crate) async fn apps_summed_until_ms(service: &Queries) -> Result<i64, CallError> {
+    let now = now_ms();
+    if !service.live.is_large() {
+        return Ok(i64::MAX);
+    }
+    let oldest_unsealed_ms = service.store.snapshot(|db| db.oldest_batch_ms()).await?;
+    Ok(oldest_unsealed_ms.map_or(i64::MAX, |ms| round_down(ms.max(now - LONGEST_UNSEALED_MS), SLOT_MS)))
+}
+
 fn by_app() -> Grouping {
     Grouping { dimensions: vec![Dimension::Framework, Dimension::App] }
 }
@@ -118,7 +131,7 @@ pub(crate) async fn apps(
     }
     let Selector { framework, app, .. } = selection.selector;
     let selection = Selection { selector: Selector { framework, app, ..Selector::default() }, ..selection };
-    let reader = Reader::begin(service, &selection).await?;
+    let reader = Reader::begin_until(service, &selection, apps_summed_until_ms(service).await?).await?;
     let now = now_ms();
     let span = round_down(since_ms.clamp(0, now), HOUR_MS)..round_up(now + 1, HOUR_MS);
     let query = Query {

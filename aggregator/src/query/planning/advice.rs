@@ -82,10 +82,17 @@ pub(crate) async fn advise(
     let key = |row: &UsageRow| row.key.clone().map(|key| (key.framework_id, key.app));
     let chosen: Vec<App> = apps.iter().take(MAX_APPS).filter_map(key).collect();
     let of_chosen = if chosen.is_empty() { selection.clone() } else { history::of_apps(&selection, &chosen) };
+    let until_ms = history::apps_summed_until_ms(service).await?;
     let all_used = history::apps(service, of_chosen, adviser.since_ms()).await?;
-    let pasts =
-        PastUsage::of_apps(service, &selection, &chosen, adviser.lookback_seconds, adviser.horizon_seconds)
-            .await?;
+    let pasts = PastUsage::of_apps(
+        service,
+        &selection,
+        &chosen,
+        until_ms,
+        adviser.lookback_seconds,
+        adviser.horizon_seconds,
+    )
+    .await?;
     for ((row, name), past) in apps.iter().zip(chosen).zip(pasts) {
         let of_app = history::of_apps(&selection, std::slice::from_ref(&name));
         let (framework_id, app) = name;

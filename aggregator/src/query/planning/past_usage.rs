@@ -57,11 +57,12 @@ impl PastUsage {
         service: &Arc<Queries>,
         selection: &Selection,
         apps: &[App],
+        until_ms: i64,
         span_seconds: f64,
         horizon_seconds: f64,
     ) -> Result<Vec<Self>, CallError> {
         let read_at = async |apps: &[App], span_seconds, step_seconds| {
-            let (range, step_ms) = whole_steps(service, span_seconds, step_seconds);
+            let (range, step_ms) = whole_steps(service, until_ms, span_seconds, step_seconds);
             let past = |points: &[Point]| Self::new(points, &range, step_ms);
             history::app_traces(service, selection, apps, (range.clone(), step_ms), past).await
         };
@@ -91,7 +92,7 @@ impl PastUsage {
         span_seconds: f64,
         step_seconds: f64,
     ) -> Result<Self, CallError> {
-        let (range, step_ms) = whole_steps(service, span_seconds, step_seconds);
+        let (range, step_ms) = whole_steps(service, now_ms(), span_seconds, step_seconds);
         let points = history::trace(service, selection.clone(), range.start, range.end, step_ms).await?;
         Ok(Self::new(&points, &range, step_ms))
     }
@@ -126,8 +127,8 @@ impl PastUsage {
     }
 }
 
-/// The newest steps that are whole and kept, and their length.
-fn whole_steps(service: &Queries, span_seconds: f64, step_seconds: f64) -> (Span, i64) {
+/// The newest steps before a time that are whole and kept, and their length.
+fn whole_steps(service: &Queries, until_ms: i64, span_seconds: f64, step_seconds: f64) -> (Span, i64) {
     let kept = &service.config.history;
     let kept_seconds = match step_seconds {
         step if step % 3_600.0 == 0.0 => MAX_SPAN_SECONDS,
@@ -136,7 +137,7 @@ fn whole_steps(service: &Queries, span_seconds: f64, step_seconds: f64) -> (Span
     };
     let steps = (span_seconds.min(MAX_SPAN_SECONDS).min(kept_seconds) / step_seconds).clamp(1.0, MAX_STEPS);
     let step_ms = (step_seconds * 1e3) as i64;
-    let until_ms = (now_ms() - SETTLE_MS) / step_ms * step_ms;
+    let until_ms = until_ms.min(now_ms() - SETTLE_MS) / step_ms * step_ms;
     (until_ms - steps as i64 * step_ms..until_ms, step_ms)
 }
 

@@ -15,13 +15,20 @@ use crate::state::live::Live;
 pub(super) type Successors<'a> = HashMap<&'a str, &'a str>;
 
 impl State {
+    fn agents_in_doubt(&self) -> Box<dyn Iterator<Item = &master::Agent> + '_> {
+        match &self.in_doubt {
+            Some(ids) => Box::new(ids.iter().filter_map(|id| self.view.agents().get(id))),
+            None => Box::new(self.view.agents().values()),
+        }
+    }
+
     /// A host that registers anew stays listed under its old id too, as inactive, until that times out.
     /// A host can also run several agents, so one whose sidecar reports is never taken for replaced.
     pub(crate) fn successors(&self, live: &Live) -> Successors<'_> {
         let (agents, now) = (self.view.agents(), now_ms());
         let is_reporting = |id: &str| live.by_id(id).is_some_and(|agent| agent.lock().is_reporting(now));
         let away: Vec<_> =
-            agents.values().filter(|agent| !agent.active && !is_reporting(&agent.id)).collect();
+            self.agents_in_doubt().filter(|agent| !agent.active && !is_reporting(&agent.id)).collect();
         if away.is_empty() {
             return Successors::new();
         }
@@ -34,11 +41,31 @@ impl State {
     pub(super) fn without_sidecar<'a>(&'a self, live: &'a Live) -> impl Iterator<Item = &'a master::Agent> {
         let successors = self.successors(live);
         let lacks_one = move |id: &str| live.by_id(id).is_none() && !successors.contains_key(id);
-        self.view.agents().values().filter(move |agent| lacks_one(&agent.id))
+        self.agents_in_doubt().filter(move |agent| lacks_one(&agent.id))
     }
 }
 
 impl Cluster {
+    /// To be called with each round of usage. It blocks.
+    pub(crate) fn note_agents_in_doubt(&self, live: &Live) {
+        let now = now_ms();
+        let is_in_doubt = |agent: &&master::Agent| {
+            !agent.active || live.by_id(&agent.id).is_none_or(|it| it.lock().is_silent(now))
+        };
+        let find = || {
+            self.state
+                .read()
+                .view
+                .agents()
+                .values()
+                .filter(is_in_doubt)
+                .map(|agent| agent.id.clone())
+                .collect()
+        };
+        let in_doubt = live.is_large().then(find);
+        self.state.write().in_doubt = in_doubt;
+    }
+
     /// The selected agents that the master lists and no sidecar has lately reported for.
     pub(crate) fn agents_without_sidecar(&self, live: &Live, selection: &Selection) -> u32 {
         let state = self.state.read();
@@ -83,7 +110,7 @@ impl Cluster {
         };
         let state = self.state.read();
         let selected = |agent: &&master::Agent| selection.matches_agent(&agent.id, &agent.hostname);
-        state.view.agents().values().filter(selected).filter_map(placeholder).collect()
+        state.agents_in_doubt().filter(selected).filter_map(placeholder).collect()
     }
 
     /// A stand-in run for all that is allocated to each framework that is selected as a whole.

@@ -30,6 +30,9 @@ pub(crate) struct State {
     pub(crate) heard_ms: Option<i64>,
     /// Why the master is away or, while connected, why it is polled.
     trouble: Option<Trouble>,
+    /// In a large cluster, the listed agents that were inactive or without fresh data at the last round of usage.
+    /// Answers look at no others.
+    in_doubt: Option<Vec<String>>,
 }
 
 impl Cluster {
@@ -63,6 +66,7 @@ impl State {
                     tracing::info!(%leader, "following the master");
                 }
                 (self.leader, self.connected, self.trouble) = (leader.to_string(), true, None);
+                self.in_doubt = None;
                 self.view.replace(snapshot)
             }
             Update::Summary(summary) => {

@@ -25,6 +25,15 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub(crate) async fn begin(service: &Arc<Queries>, selection: &Selection) -> Result<Arc<Self>, CallError> {
+        Self::begin_until(service, selection, i64::MAX).await
+    }
+
+    /// One whose history ends at `until_ms` at the latest.
+    pub(crate) async fn begin_until(
+        service: &Arc<Queries>,
+        selection: &Selection,
+        until_ms: i64,
+    ) -> Result<Arc<Self>, CallError> {
         let _permit =
             service.history.query_permits.clone().acquire_owned().await.map_err(|_| StoreError::Closed)?;
         let _no_expiry = service.history.expiry.clone().read_owned().await;
@@ -33,7 +42,7 @@ impl Reader {
             let (now, lost) = (now_ms(), db.floors()?);
             let floors =
                 Tier::ALL.map(|tier| lost[tier as usize].max(service.config.history.floor_ms(tier, now)));
-            let horizon_ms = coverage::horizon_ms(&service.live, &selection, now);
+            let horizon_ms = coverage::horizon_ms(&service.live, &selection, now).min(until_ms);
             Ok::<_, CallError>(Self { service, floors, horizon_ms, _permit, _no_expiry })
         });
         Ok(Arc::new(reader.await?))
