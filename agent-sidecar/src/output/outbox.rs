@@ -25,6 +25,10 @@ const TOLERATED_DELAY: Duration = Duration::from_millis(100);
 /// The longest that an aggregator may ask for lines to be left.
 const MAX_FLUSH_INTERVAL: Duration = Duration::from_secs(5);
 
+/// A file that grows by this much between two reads could rotate away in a pause, so there is none for a while.
+const BUSY_CHUNK_BYTES: usize = 64 << 10;
+const BUSY_FOR: Duration = Duration::from_secs(60);
+
 const FULL_BATCH: usize = 512 << 10;
 
 /// What a chunk counts for besides its data, so that tiny chunks are bounded too.
@@ -67,6 +71,10 @@ pub(super) struct Outbox {
     pub(super) flush_interval: Duration,
     /// Something has been sent since the last pause.
     has_sent: bool,
+    /// One of its chunks was large.
+    has_sent_much: bool,
+    /// No pause begins before this.
+    busy_until: Option<Instant>,
     paused_until: Option<Instant>,
 }
 
@@ -83,13 +91,18 @@ impl Outbox {
             min_delay: Duration::MAX,
             flush_interval: Duration::ZERO,
             has_sent: false,
+            has_sent_much: false,
+            busy_until: None,
             paused_until: None,
         }
     }
 
     /// Every file is drained. If that took a batch, new lines gather for the flush interval.
     pub(super) fn pause(&mut self, now: Instant) {
-        if mem::take(&mut self.has_sent) {
+        if mem::take(&mut self.has_sent_much) {
+            self.busy_until = Some(now + BUSY_FOR);
+        }
+        if mem::take(&mut self.has_sent) && self.busy_until.is_none_or(|until| now >= until) {
             self.paused_until = Some(now + self.flush_interval.min(MAX_FLUSH_INTERVAL));
         }
     }
@@ -118,6 +131,7 @@ impl Outbox {
     pub(super) fn push(&mut self, chunk: Chunk) {
         let data =
             if let Some(chunk::Body::Data(payload)) = &chunk.body { payload.length as usize } else { 0 };
+        self.has_sent_much |= data >= BUSY_CHUNK_BYTES;
         self.batch_bytes += data + CHUNK_OVERHEAD;
         self.bytes += data + CHUNK_OVERHEAD;
         self.chunks.push(chunk);

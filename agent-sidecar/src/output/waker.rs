@@ -19,16 +19,17 @@ const CHANGE: WatchFlags = ARRIVAL
     .union(WatchFlags::MOVE)
     .union(WatchFlags::MOVE_SELF);
 
-/// However often it is woken, it has at most one message in the mailbox.
+/// However often it is woken, it has at most one message of each kind in the mailbox.
 pub(super) struct Waker {
     key: Key,
     woken: AtomicBool,
+    replaced: AtomicBool,
     mailbox: mpsc::Sender<Message>,
 }
 
 impl Waker {
     pub(super) fn new(key: Key, mailbox: mpsc::Sender<Message>) -> Arc<Self> {
-        Arc::new(Self { key, woken: AtomicBool::new(false), mailbox })
+        Arc::new(Self { key, woken: AtomicBool::new(false), replaced: AtomicBool::new(false), mailbox })
     }
 
     pub(super) fn wake(&self) {
@@ -37,8 +38,15 @@ impl Waker {
         }
     }
 
+    fn note_replacement(&self) {
+        if !self.replaced.swap(true, Ordering::AcqRel) {
+            let _ = self.mailbox.send(Message::Replaced);
+        }
+    }
+
     /// Returns whether it was woken. Call it before reading the files.
     pub(super) fn rearm(&self) -> bool {
+        self.replaced.store(false, Ordering::Release);
         self.woken.swap(false, Ordering::AcqRel)
     }
 }
@@ -63,7 +71,10 @@ impl NameWatch {
             match event {
                 FileEvent::Changed { name, what } => {
                     match name.as_encoded_bytes().strip_prefix(followed.as_bytes()) {
-                        Some([]) if what.intersects(ARRIVAL) => counted.lock().count += 1,
+                        Some([]) if what.intersects(ARRIVAL) => {
+                            counted.lock().count += 1;
+                            waker.note_replacement();
+                        }
                         Some([] | [b'.', ..]) => {}
                         _ if name.is_empty() => {}
                         _ => return,

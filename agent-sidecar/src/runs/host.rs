@@ -254,8 +254,13 @@ impl Host {
 
     /// The agent's host name, or the machine's own until that is known.
     pub(super) fn hostname(&self) -> String {
-        let machine = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        if self.info.hostname.is_empty() { machine() } else { self.info.hostname.clone() }
+        if self.info.hostname.is_empty() { machine_name() } else { self.info.hostname.clone() }
+    }
+
+    /// The name that this machine has reported under for want of the agent's, if any. A state directory that was
+    /// copied with another machine's image must not claim that one's runs.
+    pub(super) fn assumed_hostname(&self) -> String {
+        Some(machine_name()).filter(|name| *name == self.info.assumed_hostname).unwrap_or_default()
     }
 
     pub(super) fn learn_agent_id(&mut self, agent_id: &str) {
@@ -287,4 +292,8 @@ impl Host {
             cgroup_parent: parent.unwrap_or(DEFAULT_CGROUP_PARENT.into()),
         }
     }
+}
+
+fn machine_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

@@ -11,7 +11,6 @@ use sidelight_proto::v1::{Finding, Severity};
 use tokio::sync::{mpsc, watch};
 
 use super::allocation::charged;
-use super::host::AgentInfo;
 use super::inbox::{Event, Events};
 use super::ledger::Ledger;
 use super::schedule::PollSchedule;
@@ -326,7 +325,8 @@ impl Service {
         let generation = self.output_generation;
         let agent = work_dir.map(|work_dir| ServedAgent { identity: identity.clone(), work_dir, generation });
         send_if_changed(&self.channels.host, agent);
-        let AgentInfo { previous_agent_ids, assumed_hostname, .. } = tracker.host.info.clone();
+        let (previous_agent_ids, assumed_hostname) =
+            (tracker.host.info.previous_agent_ids.clone(), tracker.host.assumed_hostname());
         let snapshot = AgentSnapshot { identity, previous_agent_ids, assumed_hostname, status };
         send_if_changed(&self.channels.snapshot, snapshot);
     }

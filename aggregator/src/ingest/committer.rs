@@ -79,7 +79,7 @@ async fn write_group<C, R, F: Future<Output = Result<Vec<Result<R>>>>>(
                 group.into_iter().zip(outcomes).for_each(|(it, outcome)| _ = it.reply.send(outcome))
             }
             // One agent's damaged record must stop no other agent.
-            Err(StoreError::Failed(_)) if group.len() > 1 => {
+            Err(StoreError::Damaged(_) | StoreError::Failed(_)) if group.len() > 1 => {
                 groups.extend([group.split_off(group.len() / 2), group])
             }
             Err(error) => group.into_iter().for_each(|it| _ = it.reply.send(Err(error.clone()))),
@@ -103,7 +103,7 @@ mod tests {
         let write = move |group: Vec<Arc<u32>>| {
             let numbers: Vec<u32> = group.iter().map(|number| **number).collect();
             if numbers.contains(&13) {
-                return std::future::ready(Err(StoreError::Failed("damaged".into())));
+                return std::future::ready(Err(StoreError::Damaged("a run".into())));
             }
             noted.lock().push(numbers.clone());
             std::future::ready(Ok(numbers.into_iter().map(Ok).collect()))

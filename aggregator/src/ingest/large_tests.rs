@@ -199,6 +199,8 @@ async fn a_sidecar_waits_for_admission_while_others_catch_up() {
     let mut others: Vec<_> = join_all((0..AT_ONCE).map(|_| admission.enter())).await;
     let mut stream = Direct::open(&server, "s0");
     assert!(timeout(Duration::from_millis(200), stream.1.next()).await.is_err());
+    // A hello whose sidecar has gone meanwhile takes no epoch.
+    drop(Direct::open(&server, "s0"));
     others.pop();
     stream.1.next().await.unwrap().unwrap();
     // Neither a sidecar that has caught up nor one that sends nothing keeps its place.
@@ -206,6 +208,8 @@ async fn a_sidecar_waits_for_admission_while_others_catch_up() {
     stream.acknowledgement().await;
     let mut silent = Direct::open(&server, "s1");
     silent.1.next().await.unwrap().unwrap();
+    stream.flush(2..=2, vec![]);
+    assert_eq!(stream.acknowledgement().await.0, 2);
     others.push(Ok(admission.enter().await.unwrap()));
 
     pause();

@@ -86,7 +86,7 @@ async fn receive(
     replies: &Replies,
 ) -> Result<(), CallError> {
     // Boxed, so that an open stream does not carry the size of its opening and closing.
-    let (mut session, welcome) = Box::pin(Session::open(service, caller, &mut inbound)).await?;
+    let (mut session, welcome) = Box::pin(Session::open(service, caller, &mut inbound, replies)).await?;
     let outcome = session.serve(welcome, &mut inbound, replies).await;
     let acknowledged = session.committed;
     Box::pin(session.close()).await;
@@ -130,6 +130,7 @@ impl<'a> Session<'a> {
         service: &'a Ingest,
         caller: &Caller,
         inbound: &mut Messages<UsageUp>,
+        replies: &Replies,
     ) -> Result<(Self, UsageWelcome), CallError> {
         let first = service
             .shutdown
@@ -142,8 +143,13 @@ impl<'a> Session<'a> {
             hello;
         let now = now_ms();
         let identity = admit(service, caller, identity).await?;
-        let admitted = service.shutdown.run_until_cancelled(service.writers.admission.enter()).await;
-        let permit = admitted.ok_or(StoreError::Closed)??;
+        let permit = tokio::select! {
+            biased;
+            // Its sidecar may have gone on to another aggregator, whose stream this hello must not fence.
+            () = replies.closed() => return Err(CallError::cancelled("the sidecar has hung up")),
+            () = service.shutdown.cancelled() => return Err(StoreError::Closed.into()),
+            permit = service.writers.admission.enter() => permit?,
+        };
         previous_agent_ids.truncate(MAX_PREVIOUS_IDS);
         let assumed_hostname =
             Some(assumed_hostname).filter(|name| !name.is_empty() && caller.require_host(name).is_ok());
@@ -154,7 +160,7 @@ impl<'a> Session<'a> {
         let agent = take_over(service, &start, &identity.state_id).await?;
         let newest_time_ms = {
             let mut agent = agent.lock();
-            agent.hostname = identity.hostname;
+            agent.rename(&identity.hostname);
             agent.skew_ms = now - time_ms.clamp(0, MAX_TIME_MS);
             agent.progress.interval_ms = interval_ms.max(1);
             agent.progress.described_until_ms
@@ -226,12 +232,14 @@ impl<'a> Session<'a> {
                 return Ok(());
             }
             let is_behind = self.is_full() || self.pending.batches >= BACKLOG_BATCHES;
+            let began = Instant::now();
             Box::pin(self.commit()).await?;
             self.catching_up.take_if(|(_, until)| !is_behind || Instant::now() >= *until);
             reply = self.acknowledgement();
             let interval = flush::interval(self.service.config.flush_interval, self.service.live.count());
-            // After a run starts or ends, a scheduler may be waiting for the agent to report past that moment.
-            if !is_behind && self.updated_at.elapsed() > interval {
+            // After a slow commit, samples have waited for long enough. After a run starts or ends, a scheduler
+            // may be waiting for the agent to report past that moment.
+            if !is_behind && began.elapsed() < interval / 2 && self.updated_at.elapsed() > interval {
                 reply.hold_ms = flush::wait(interval, self.fence.agent, now_ms()).as_millis() as u32;
             }
             if shutdown.is_cancelled() {

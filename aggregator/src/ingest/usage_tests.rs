@@ -281,3 +281,13 @@ async fn an_agent_that_returns_under_its_old_id_takes_back_nothing_of_a_run_that
     let points = history["series"][0]["points"].as_array().unwrap();
     assert_near(Some(points.iter().filter_map(|point| point["cpu_seconds"].as_f64()).sum()), 10.0);
 }
+
+#[tokio::test]
+async fn an_agent_that_learns_its_name_is_selected_by_it_with_all_its_runs() {
+    let (server, start) = (TestServer::start().await, now_ms() - 2000);
+    let assumed = Some(Identity { hostname: "machine".into(), ..identity("s0") });
+    let mut before = server.sidecar_with(UsageHello { identity: assumed, ..hello("s0") }).await;
+    before.send_batch(second(start, 0)).await.unwrap();
+    server.sidecar("s0").await.send_batch(second(start, 1)).await.unwrap();
+    assert_eq!(server.json("/v1/usage?agent=host-s0").await["total"]["containers"], 1);
+}

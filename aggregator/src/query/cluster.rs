@@ -37,11 +37,11 @@ pub(crate) async fn get(
     request: GetClusterRequest,
 ) -> Result<GetClusterResponse, CallError> {
     let after: Option<(String, String)> = paging::parse_token(&request.page_token)?;
-    let cluster = match service.cluster_cache.ask() {
-        Some(cluster) => cluster,
+    let (cluster, age) = match service.cluster_cache.ask() {
+        Some((cluster, made_at)) => (cluster, made_at.elapsed().as_secs_f64()),
         None => {
             let _permit = service.limits.cluster.acquire(caller).await?;
-            Arc::new(whole(service).await?)
+            (Arc::new(whole(service).await?), 0.0)
         }
     };
     let is_before = |agent: &Agent| {
@@ -58,7 +58,11 @@ pub(crate) async fn get(
         agents: page.to_vec(),
         frameworks: if after.is_some() { Vec::new() } else { cluster.frameworks.clone() },
         master: cluster.master.clone(),
-        coverage: cluster.coverage.map(|coverage| Coverage { outage, ..coverage }),
+        coverage: cluster.coverage.map(|coverage| Coverage {
+            outage,
+            oldest_sample_age_seconds: coverage.oldest_sample_age_seconds.map(|then| then + age),
+            ..coverage
+        }),
         ..*cluster
     })
 }

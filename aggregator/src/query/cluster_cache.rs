@@ -10,14 +10,17 @@ use tokio::time::Instant;
 /// It is kept up for this long after the last call.
 const KEEP_UP_FOR: Duration = Duration::from_secs(60);
 
+/// With the time when it was made.
+pub(super) type Answer = (Arc<GetClusterResponse>, Instant);
+
 #[derive(Default)]
 pub(crate) struct ClusterCache {
-    answer: Mutex<Option<Arc<GetClusterResponse>>>,
+    answer: Mutex<Option<Answer>>,
     asked_at: Mutex<Option<Instant>>,
 }
 
 impl ClusterCache {
-    pub(crate) fn ask(&self) -> Option<Arc<GetClusterResponse>> {
+    pub(crate) fn ask(&self) -> Option<Answer> {
         *self.asked_at.lock() = Some(Instant::now());
         self.answer.lock().clone()
     }
@@ -27,7 +30,7 @@ impl ClusterCache {
     }
 
     /// Gives the answer before, so that it is not freed under the lock.
-    pub(super) fn replace(&self, answer: Option<GetClusterResponse>) -> Option<Arc<GetClusterResponse>> {
-        std::mem::replace(&mut self.answer.lock(), answer.map(Arc::new))
+    pub(super) fn replace(&self, answer: Option<GetClusterResponse>) -> Option<Answer> {
+        std::mem::replace(&mut self.answer.lock(), answer.map(|answer| (Arc::new(answer), Instant::now())))
     }
 }

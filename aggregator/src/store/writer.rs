@@ -33,6 +33,8 @@ struct Write {
 
 enum Command {
     Write(Write),
+    /// An urgent write is waiting.
+    Wake,
     Stop(oneshot::Sender<()>),
 }
 
@@ -72,9 +74,7 @@ impl Writer {
         let (reply, outcome) = oneshot::channel();
         self.state.urgent.lock().push_back(Write { job, reply });
         // If there is no room for this, the thread needs no waking.
-        let _ = self
-            .queue
-            .try_send(Command::Write(Write { job: erase(|_| Ok(())), reply: oneshot::channel().0 }));
+        let _ = self.queue.try_send(Command::Wake);
         tokio::select! {
             biased;
             outcome = outcome => outcome.unwrap_or(Err(StoreError::Closed)),
@@ -116,6 +116,7 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, state: &W
     {
         let mut outcome = match first {
             Command::Write(_) => connection.begin_write(),
+            Command::Wake => continue,
             Command::Stop(done) => {
                 stop = Some(done);
                 break;
@@ -127,6 +128,7 @@ fn work(connection: Connection, mut commands: mpsc::Receiver<Command>, state: &W
         while let Some(command) = next.take() {
             match command {
                 Command::Stop(done) => stop = Some(done),
+                Command::Wake => next = next_urgent().or_else(|| commands.try_recv().ok()),
                 Command::Write(Write { job, reply }) => {
                     let result = connection.in_savepoint(group.is_empty(), |db| catch_panic(db, job));
                     // Some errors, such as a full disk, make SQLite undo the whole transaction.

@@ -167,8 +167,12 @@ impl Tailer {
     }
 
     pub(super) fn handle(&mut self, message: Message, now: Instant) {
-        // Somebody may be waiting for a run's first or last bytes, or for those that they asked for.
-        if matches!(message, Message::Notice { .. } | Message::Opened(_) | Message::Flush { .. }) {
+        // Somebody may be waiting for a run's first or last bytes, or for those that they asked for. A file that was
+        // rotated may soon be deleted.
+        if matches!(
+            message,
+            Message::Notice { .. } | Message::Opened(_) | Message::Flush { .. } | Message::Replaced
+        ) {
             self.outbox.iter_mut().for_each(Outbox::resume);
         }
         match message {
@@ -193,7 +197,7 @@ impl Tailer {
             }
             Message::Flush { request_id, container_id, file } => self.flush(request_id, &container_id, &file),
             Message::Wake(key) => self.wake(key),
-            Message::Stop => {}
+            Message::Replaced | Message::Stop => {}
         }
     }
 

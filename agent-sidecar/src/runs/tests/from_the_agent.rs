@@ -436,7 +436,7 @@ fn a_host_name_that_was_assumed_is_remembered_once_the_agent_gives_its_own() {
     let named = || Ok(with(state(&[]), json!({ "hostname": "agent-7" })));
     let mut harness = Harness::new(CGROUPS);
     harness.poll_with(named(), Ok(json!([])));
-    assert_eq!(harness.tracker.host.info.assumed_hostname, "");
+    assert_eq!(harness.tracker.host.assumed_hostname(), "");
 
     let mut harness = Harness::new(CGROUPS);
     harness.poll_with(Err(Problem::Forbidden), Ok(json!([container("web", "c", 1.0, 1.0)])));
@@ -444,5 +444,7 @@ fn a_host_name_that_was_assumed_is_remembered_once_the_agent_gives_its_own() {
     harness.restart(|_| {});
     harness.poll_with(named(), Ok(json!([])));
     assert_eq!(harness.tracker.identity().hostname, "agent-7");
-    assert_eq!(harness.tracker.host.info.assumed_hostname, assumed);
+    assert_eq!(harness.tracker.host.assumed_hostname(), assumed);
+    harness.tracker.host.info.assumed_hostname = "the-machine-of-the-image".into();
+    assert_eq!(harness.tracker.host.assumed_hostname(), "");
 }

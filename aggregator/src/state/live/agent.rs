@@ -74,6 +74,14 @@ impl Agent {
         agent
     }
 
+    /// Its runs are stored under its row, and so take the name too.
+    pub(crate) fn rename(&mut self, hostname: &str) {
+        if self.hostname != hostname {
+            let of_runs = self.runs.values_mut().map(|live| &mut live.run.hostname);
+            of_runs.chain([&mut self.hostname]).for_each(|name| hostname.clone_into(name));
+        }
+    }
+
     pub(crate) fn limit_finding(&self) -> Option<Finding> {
         (self.runs.len() >= MAX_RUNS).then(|| {
             let problem = format!(

@@ -85,7 +85,7 @@ impl Agent {
 
     /// Does what the commit did.
     fn follow_commit(&mut self, change: &Change, intervals: &[Interval]) {
-        self.hostname.clone_from(&change.hostname);
+        self.rename(&change.hostname);
         self.progress.clone_from(&change.progress);
         self.described_until_ms = change.progress.described_until_ms;
         change.status.iter().for_each(|status| self.status.clone_from(status));
