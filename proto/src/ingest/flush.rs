@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use prost::encoding::{decode_varint, encode_varint};
 
-use crate::ingest::v1::{Sample, UsageBatch, UsageFlush};
+use super::v1::{Sample, UsageBatch, UsageFlush};
 
 /// The most samples in one flush, which bounds what a small message can unpack to.
 pub const MAX_FLUSH_SAMPLES: usize = 100_000;
