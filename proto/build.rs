@@ -2,7 +2,8 @@
 
 use std::{env, error::Error, fs, path::PathBuf};
 
-const FILES: [&str; 4] = [
+const FILES: [&str; 5] = [
+    "sidelight/v1/task.proto",
     "sidelight/v1/usage.proto",
     "sidelight/v1/output.proto",
     "sidelight/v1/planning.proto",

@@ -24,6 +24,7 @@ use tokio_util::sync::DropGuard;
 
 use crate::api::access::Access;
 pub use crate::api::access::{NewToken, add_token};
+use crate::api::metrics::RoutingLabels;
 use crate::api::services::Services;
 pub use crate::model::caller::Right;
 pub use crate::model::config::Config;
@@ -57,6 +58,8 @@ impl Aggregator {
             .transpose()
             .map_err(Error)?;
         let access = Access::load(&config.access, config.listen)?;
+        let routing = RoutingLabels::parse(&config.metrics_labels).map_err(Error)?;
+        let webhooks = config.webhooks_file.as_deref().map(api::webhooks::load).transpose()?;
         let follower = jobs::master::follower(&config).await?;
         let cannot_listen = |error| {
             Error(format!(
@@ -73,11 +76,12 @@ impl Aggregator {
             None => TcpListener::bind(config.listen).await.map_err(cannot_listen)?,
         };
         let address = listener.local_addr().map_err(cannot_listen)?;
-        let services = handles.services(access);
+        let services = handles.services(access, routing);
         let compactor = handles.compactor();
         handles.join_peers(services.diagnosis.findings.clone(), address.port()).await;
         handles.spawn_followers(follower, &services);
         handles.spawn_compaction(&compactor);
+        handles.spawn_events(&services, webhooks.unwrap_or_default());
         handles.spawn_exports(&services.exporter, graphite);
 
         let routes = api::routes(&services).await;

@@ -258,6 +258,18 @@ pub(crate) fn ended(mut run: RunRecord, at_ms: i64, state: &str) -> RunRecord {
     RunRecord { end: Some(RunEnd { at_ms, ..Default::default() }), ..run }
 }
 
+/// The run, with its tasks failed as an executor's message says.
+pub(crate) fn failed(run: RunRecord, at_ms: i64, message: &str) -> RunRecord {
+    let (mut run, status) = (
+        ended(run, at_ms, "TASK_FAILED"),
+        sidelight_mesos::task::Status { message: message.into(), ..Default::default() },
+    );
+    for task in &mut run.tasks {
+        (task.message, task.exit_code) = (message.into(), status.exit_code());
+    }
+    run
+}
+
 /// A sample for [`batch`], which turns its time into an offset.
 pub(crate) fn sample(container_id: &str, time_ms: i64, cpu_seconds: f64, rss_mib: u64) -> Sample {
     Sample {

@@ -11,8 +11,9 @@ use tokio_util::task::TaskTracker;
 use crate::api::access::{self, Access};
 use crate::api::connection_limit::ConnectionLimit;
 use crate::api::metrics::graphite::{self, PushFailure};
-use crate::api::metrics::{Counters, Exporter};
+use crate::api::metrics::{Counters, Exporter, RoutingLabels};
 use crate::api::services::Services;
+use crate::api::webhooks::{self, Webhook};
 use crate::ingest::{Ingest, Writers};
 use crate::jobs::follow::PeerFollower;
 use crate::jobs::heartbeat::Heartbeat;
@@ -21,10 +22,11 @@ use crate::jobs::relay::RelayWorker;
 use crate::jobs::{self, Compactor};
 use crate::model::{Config, GraphiteConfig, Result, StoreError};
 use crate::query::concurrency::ConcurrencyLimits;
+use crate::query::events::settle::{self, EventKeeper};
 use crate::query::{self, Diagnosis, OutputQueries, Queries};
 use crate::state::{
-    Cluster, Disk, Findings, ForeignRuns, History, Live, Output, Peers, TroubleReports, UsageCache, live,
-    usage_cache,
+    Cluster, Disk, EventFeed, Findings, ForeignRuns, History, Live, Output, Peers, TroubleReports,
+    UsageCache, live, usage_cache,
 };
 use crate::store::{Duty, Store};
 
@@ -51,7 +53,9 @@ pub(crate) struct Handles {
     trouble_reports: Arc<TroubleReports>,
     foreign_runs: Arc<ForeignRuns>,
     counters: Arc<Counters>,
+    events: Arc<EventFeed>,
     graphite_failure: Arc<PushFailure>,
+    webhook_troubles: Arc<webhooks::Troubles>,
     shutdown: CancellationToken,
     tasks: TaskTracker,
 }
@@ -72,17 +76,19 @@ impl Handles {
             trouble_reports: Arc::default(),
             foreign_runs: Arc::new(ForeignRuns::new()),
             counters: Arc::default(),
+            events: Arc::default(),
             graphite_failure: Arc::default(),
+            webhook_troubles: Arc::default(),
             shutdown: CancellationToken::new(),
             tasks: TaskTracker::new(),
         })
     }
 
     /// What the port serves.
-    pub(crate) fn services(&self, access: Access) -> Arc<Services> {
+    pub(crate) fn services(&self, access: Access, routing: RoutingLabels) -> Arc<Services> {
         let (access, connection_limit) = (Arc::new(access), Arc::new(ConnectionLimit::of_this_process()));
         let queries = Arc::new(service!(self => Queries {
-            config, store, live, cluster, peers, usage_cache, history, shutdown;
+            config, store, live, cluster, peers, usage_cache, history, events, shutdown;
             limits: ConcurrencyLimits::default(), cluster_cache: Default::default(),
         }));
         let output =
@@ -91,7 +97,10 @@ impl Handles {
             config, store, live, usage_cache, output, disk, peers, trouble_reports, foreign_runs, shutdown, tasks;
             writers: Writers::start(&self.config, &self.store, self.live.clone()),
         }));
-        let exporter = Arc::new(service!(self => Exporter { output, counters; queries: queries.clone() }));
+        let exporter = Arc::new(service!(self => Exporter {
+            output, counters;
+            queries: queries.clone(), failures: Default::default(), routing,
+        }));
         let counters = self.counters.clone();
         let diagnosis = Diagnosis {
             queries: queries.clone(),
@@ -106,9 +115,13 @@ impl Handles {
 
     fn findings(&self, access: Arc<Access>, connection_limit: Arc<ConnectionLimit>) -> Arc<Findings> {
         let (peers, graphite) = (self.peers.clone(), self.graphite_failure.clone());
+        let (events, webhooks) = (self.events.clone(), self.webhook_troubles.clone());
         let api_findings = move || {
             let of_graphite = graphite.finding().filter(|_| peers.holds(Duty::Graphite));
-            connection_limit.finding().into_iter().chain(of_graphite).chain(access.findings()).collect()
+            let of_webhooks = webhooks.findings().into_iter().filter(|_| peers.holds(Duty::Webhooks));
+            let of_events = events.finding().filter(|_| peers.holds(Duty::Events));
+            let of_exports = of_graphite.into_iter().chain(of_webhooks).chain(of_events);
+            connection_limit.finding().into_iter().chain(of_exports).chain(access.findings()).collect()
         };
         Arc::new(service!(self => Findings {
             store, peers, cluster, disk, history, output, trouble_reports, foreign_runs;
@@ -134,6 +147,7 @@ impl Handles {
         self.spawn(jobs::follow::follow(service!(self => PeerFollower { store, live, usage_cache })));
         let relay = service!(self => RelayWorker { store, peers, output, shutdown, tasks });
         self.spawn(jobs::relay::run(Arc::new(relay)));
+        self.spawn(settle::follow_log(self.store.clone(), self.events.clone()));
         self.spawn(jobs::output::forget_expired_damage(self.output.clone(), self.store.clone()));
     }
 
@@ -160,6 +174,17 @@ impl Handles {
         self.spawn_duty(Duty::Output, compactor, jobs::output::run);
         self.spawn_duty(Duty::History, compactor, jobs::history::run_compaction);
         self.spawn_duty(Duty::Sums, compactor, jobs::history::take_sums_between_rounds);
+    }
+
+    /// Keeps the log of events, and posts them to the webhooks.
+    pub(crate) fn spawn_events(&self, services: &Services, hooks: Vec<Webhook>) {
+        let keeper = service!(self => EventKeeper { events; queries: services.output.clone() });
+        self.spawn_duty(Duty::Events, &Arc::new(keeper), settle::keep_log);
+        if !hooks.is_empty() {
+            let (queries, troubles) = (services.queries.clone(), self.webhook_troubles.clone());
+            let poster = webhooks::Poster { queries, troubles, hooks };
+            self.spawn_duty(Duty::Webhooks, &Arc::new(poster), webhooks::post_all);
+        }
     }
 
     /// `push_to` is the settings for Graphite, with the address that they give.

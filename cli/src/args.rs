@@ -7,7 +7,7 @@ use clap::{Arg, ArgAction, ColorChoice, CommandFactory, FromArgMatches, Parser, 
 use clap_complete::Shell;
 
 use crate::commands::{
-    advise, backup, cluster, doctor, files, forecast, history, logs, move_store, runs, token, usage,
+    advise, backup, cluster, doctor, explain, files, forecast, history, logs, move_store, runs, token, usage,
 };
 use crate::daemon::{aggregator, demo, sidecar};
 use crate::error::{EXIT_CODES, Exit, Result};
@@ -17,7 +17,8 @@ const EXAMPLES: &str = "\
 Examples:
   sidelight demo                    try it all on this machine, with no Mesos
   sidelight usage                   what each framework uses now
-  sidelight runs --executor looper  every attempt, and their total
+  sidelight runs --failed           what failed, and by which cause
+  sidelight explain TASK            how a task ended, and why
   sidelight logs -f TASK            a task's output, to its end";
 
 /// What Apache Mesos tasks really use and what they print
@@ -39,6 +40,7 @@ pub(crate) enum Command {
     Top(top::Args),
     Cluster(cluster::Args),
     Runs(runs::Args),
+    Explain(explain::Args),
     History(history::Args),
     Logs(logs::Args),
     Files(files::Args),
@@ -68,6 +70,7 @@ impl Command {
             Self::Top(args) => run_client(top::run(args)),
             Self::Cluster(args) => run_client(cluster::run(args)),
             Self::Runs(args) => run_client(runs::run(args)),
+            Self::Explain(args) => run_client(explain::run(args)),
             Self::History(args) => run_client(history::run(args)),
             Self::Logs(args) => run_client(logs::run(args)),
             Self::Files(args) => run_client(files::run(args)),

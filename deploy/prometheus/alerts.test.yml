@@ -33,3 +33,15 @@ tests:
         eval_time: 6m
         exp_samples: [{labels: '{app="new"}', value: 1}]
       - {expr: count(ALERTS), eval_time: 22m, exp_samples: []}
+  # A nightly job's one failure, which two aggregators export, is one alert for an hour.
+  - interval: 1m
+    input_series:
+      - {series: sidelight_aggregator_info, values: 1x90}
+      - {series: 'sidelight_app_last_failure_timestamp_seconds{instance="a", app="nightly"}', values: _x10 590x80}
+      - {series: 'sidelight_app_last_failure_timestamp_seconds{instance="b", app="nightly"}', values: _x10 590x80}
+    promql_expr_test:
+      - {expr: count(ALERTS), eval_time: 9m, exp_samples: []}
+      - expr: count by (app) (ALERTS{alertstate="firing", alertname="MesosTaskFailed"})
+        eval_time: 11m
+        exp_samples: [{labels: '{app="nightly"}', value: 1}]
+      - {expr: count(ALERTS), eval_time: 71m, exp_samples: []}

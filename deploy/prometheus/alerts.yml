@@ -42,6 +42,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.app }}{{ $labels.executor_id }} failed {{ $value }} times in ten minutes."
+      - alert: MesosTaskFailed
+        # A timestamp shows a new app's first failure, which no increase of a counter would.
+        expr: time() - max without (instance) (sidelight_app_last_failure_timestamp_seconds) < 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.app }} of {{ $labels.framework }} failed ({{ $labels.cause }}). Run `sidelight runs --failed`."
       - alert: MesosAppOutOfMemory
         # An app's series can begin at 1, which is no increase. Such a series is missing from earlier scrapes.
         expr: |

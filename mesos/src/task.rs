@@ -9,6 +9,9 @@ use crate::resources::{Resources, allocation_role};
 /// The longest chain of parents that is followed. The kernel nests pid namespaces no deeper.
 const MAX_NESTING: usize = 32;
 
+/// The reason that a [`Status`] gets for a kill after failed health checks, which Mesos marks only as unhealthy.
+pub const HEALTH_CHECK_REASON: &str = "REASON_TASK_HEALTH_CHECK_STATUS_UPDATED";
+
 /// What `strsignal` calls the signals that end tasks, by their number on Linux.
 const SIGNALS: [(&str, i32); 17] = [
     ("Hangup", 1),
@@ -56,7 +59,7 @@ impl ContainerId {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Status {
     pub state: String,
-    /// Only the v1 API and the checkpoint files have it.
+    /// Only the v1 API and the checkpoint files have it, except for [`HEALTH_CHECK_REASON`].
     pub reason: String,
     /// Only the v1 API and the checkpoint files have it.
     pub message: String,
@@ -74,6 +77,14 @@ impl Status {
             time_ms: status.time_ms("timestamp"),
             container: ContainerId::from_json(status.object("container_status").get("container_id")),
         }
+        .with_health(status.get("healthy").boolean())
+    }
+
+    pub(crate) fn with_health(mut self, is_healthy: Option<bool>) -> Self {
+        if is_healthy == Some(false) && self.state == "TASK_KILLED" && self.reason.is_empty() {
+            self.reason = HEALTH_CHECK_REASON.into();
+        }
+        self
     }
 
     /// The exit code, or 128 plus the signal. Mesos's executors give it only in their message.

@@ -3,7 +3,9 @@
 use std::sync::LazyLock;
 
 use prost::{Message, Name};
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
+use prost_reflect::{
+    DescriptorPool, DynamicMessage, EnumDescriptor, Kind, MessageDescriptor, SerializeOptions,
+};
 use serde_json::Value;
 
 static POOL: LazyLock<DescriptorPool> =
@@ -13,6 +15,28 @@ static POOL: LazyLock<DescriptorPool> =
 #[doc(hidden)]
 pub fn descriptor<M: Name>() -> MessageDescriptor {
     POOL.get_message_by_name(&M::full_name()).expect("the message is one of this crate's")
+}
+
+/// Reads an enum's value as people type it: in any case, with `-` or `_`, and with or without the prefix that
+/// the values share. The first value stands for none, and is no choice.
+#[doc(hidden)]
+pub fn parse_enum(choices: &EnumDescriptor, text: &str) -> Result<i32, String> {
+    let unset = choices.default_value();
+    let prefix = unset.name().trim_end_matches("UNSPECIFIED");
+    let short = |name: &str| name.strip_prefix(prefix).unwrap_or(name).to_ascii_lowercase();
+    let (wanted, values) =
+        (short(&text.trim().to_ascii_uppercase().replace(['-', ' '], "_")), || choices.values().skip(1));
+    values().find(|value| short(value.name()) == wanted).map(|value| value.number()).ok_or_else(|| {
+        let names: Vec<_> = values().map(|value| short(value.name())).collect();
+        format!("{text:?} is not known; the choices are {}", names.join(", "))
+    })
+}
+
+/// As [`parse_enum`], for the enum of a field of a message.
+#[doc(hidden)]
+pub fn parse_enum_field<M: Name>(field: &str, text: &str) -> Result<i32, String> {
+    let kind = descriptor::<M>().get_field_by_name(field).map(|field| field.kind());
+    parse_enum(kind.as_ref().and_then(Kind::as_enum).expect("the field holds an enum"), text)
 }
 
 /// Writes a message as JSON. It fails only for a timestamp outside the years 1 to 9999.

@@ -73,7 +73,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
     }
     let cores = (aggregator.cpu_seconds()? - cpu_before) / began.elapsed().as_secs_f64();
     let gib = aggregator.peak_resident_mib()? / 1024.0;
-    let times = asker.join().ok().context("the asker panicked")??;
+    let (times, without_master) = asker.join().ok().context("the asker panicked")??;
     let inspect::Upkeep { sealed_blocks, rolled_blocks, .. } = inspect::upkeep(dir.path())?;
     // The first third has the past day's batches in it, so the second is set against the last.
     let ([early_lag, late_lag], [early_age, late_age]) = (worst_of_thirds(&lags), worst_of_thirds(&unsealed));
@@ -83,11 +83,11 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         sidelight: format!(
             "{cores:.2} cores, {gib:.2} GiB. In the middle and last thirds, acknowledgements lagged by at most \
              {early_lag:.1} and {late_lag:.1} s, and sealing by {early_age:.0} and {late_age:.0} s. \
-             {sealed_blocks} blocks sealed, {rolled_blocks} rolled up"
+             {sealed_blocks} blocks sealed, {rolled_blocks} rolled up; {without_master} answers lacked the master"
         ),
         beside: String::new(),
         goal: "1 core, 1.5 GiB, no growing backlog",
-        met: is_full_size && cores <= 1.0 && gib <= 1.5 && keeps_up && rolled_blocks > 0,
+        met: is_full_size && cores <= 1.0 && gib <= 1.5 && keeps_up && rolled_blocks > 0 && without_master == 0,
     });
     for (what, mut times) in TIMED.into_iter().zip(times) {
         let (goal, most) = if what.contains("history") { ("100 ms", 100.0) } else { ("25 ms", 25.0) };

@@ -25,8 +25,9 @@ pub(crate) const TIMED: [&str; 5] = [
 /// The times that each of [`TIMED`] took.
 pub(crate) type Times = [Vec<Duration>; TIMED.len()];
 
-/// Reads for so long. Any answer that is the aggregator's fault is an error.
-pub(crate) async fn read(address: SocketAddr, agents: usize, hold: Duration) -> Result<Times> {
+/// Reads for so long. Any answer that is the aggregator's fault is an error. With the times comes the
+/// number of answers for which the master was not followed.
+pub(crate) async fn read(address: SocketAddr, agents: usize, hold: Duration) -> Result<(Times, usize)> {
     let (client, until) = (process::http_client()?, Instant::now() + hold);
     let polls = pages(agents).into_iter().chain([(15.0, "/metrics".to_owned())]);
     let polls =
@@ -99,9 +100,10 @@ async fn poll(
 }
 
 /// Asks for each of the current figures once a second, and for history every other second.
-async fn time_calls(address: SocketAddr, until: Instant) -> Result<Times> {
+async fn time_calls(address: SocketAddr, until: Instant) -> Result<(Times, usize)> {
     let (mut client, mut times) =
         (UsageServiceClient::new(process::channel(address).await?), Times::default());
+    let mut without_master = 0;
     for kind in [0, 1, 2, 3, 0, 1, 2, 3, 4].into_iter().cycle().take_while(|_| Instant::now() < until) {
         sleep(Duration::from_millis(fastrand::u64(170..270))).await;
         let began = Instant::now();
@@ -117,7 +119,7 @@ async fn time_calls(address: SocketAddr, until: Instant) -> Result<Times> {
             }
             3 => {
                 let cluster = client.get_cluster(GetClusterRequest::default()).await?.into_inner();
-                ensure!(cluster.master.is_some_and(|master| master.connected), "the master is not followed");
+                without_master += usize::from(!cluster.master.is_some_and(|master| master.connected));
                 cluster.agents.len()
             }
             _ => {
@@ -136,5 +138,5 @@ async fn time_calls(address: SocketAddr, until: Instant) -> Result<Times> {
         times[kind].push(began.elapsed());
         ensure!(count > 0, "{} is empty", TIMED[kind]);
     }
-    Ok(times)
+    Ok((times, without_master))
 }

@@ -10,6 +10,7 @@ use sidelight_proto::ingest::v1::ingest_service_server::{IngestService, IngestSe
 use sidelight_proto::ingest::v1::{OutputDown, OutputUp, TroubleReceipt, TroubleReport, UsageDown, UsageUp};
 use sidelight_proto::v1::output_service_server::{OutputService, OutputServiceServer};
 use sidelight_proto::v1::planning_service_server::{self, PlanningService, PlanningServiceServer};
+use sidelight_proto::v1::task_service_server::{self, TaskService, TaskServiceServer};
 use sidelight_proto::v1::usage_service_server::{self, UsageService, UsageServiceServer};
 use sidelight_proto::v1::*;
 use tonic::service::Routes;
@@ -22,10 +23,11 @@ use super::services::Services;
 use crate::ingest::Messages;
 use crate::model::{CallError, Caller};
 use crate::query::output::read::Read;
-use crate::query::{cluster, diagnosis, history, output, planning, runs, usage};
+use crate::query::{cluster, diagnosis, events, history, output, planning, runs, usage};
 
 /// The services that reflection lists and health reports on. Ingest is not for users.
-const PUBLIC_SERVICES: [&str; 3] = [
+const PUBLIC_SERVICES: [&str; 4] = [
+    task_service_server::SERVICE_NAME,
     planning_service_server::SERVICE_NAME,
     usage_service_server::SERVICE_NAME,
     output_service_server::SERVICE_NAME,
@@ -52,6 +54,7 @@ pub(super) async fn routes(service: &Arc<Services>) -> Router {
         .add_service(IngestServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(UsageServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(OutputServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(TaskServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(PlanningServiceServer::from_arc(api).max_decoding_message_size(MAX_REQUEST_BYTES))
         .prepare()
         .into_axum_router()
@@ -125,6 +128,21 @@ impl OutputService for Api {
 
     async fn list_files(&self, request: Request<ListFilesRequest>) -> Reply<ListFilesResponse> {
         reply::grpc(output::list_files(&self.0.output, &Caller::of(&request)?, request.into_inner()).await)
+    }
+}
+
+#[tonic::async_trait]
+impl TaskService for Api {
+    type WatchRunsStream = Replies<WatchRunsResponse>;
+
+    async fn get_result(&self, request: Request<GetResultRequest>) -> Reply<GetResultResponse> {
+        reply::grpc(output::result::get(&self.0.output, &Caller::of(&request)?, request.into_inner()).await)
+    }
+
+    async fn watch_runs(&self, request: Request<WatchRunsRequest>) -> Reply<Self::WatchRunsStream> {
+        reply::grpc_stream(
+            events::watch(self.0.queries.clone(), Caller::of(&request)?, request.into_inner()).await?,
+        )
     }
 }
 

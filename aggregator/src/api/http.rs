@@ -5,12 +5,12 @@ use std::sync::Arc;
 use axum::Router;
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, RawQuery, Request, State};
-use axum::http::Uri;
 use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, Uri};
 use axum::response::IntoResponse;
 use axum::routing::{MethodRouter, get};
 use futures_util::TryStreamExt;
-use sidelight_proto::v1::{DiagnoseRequest, WatchUsageRequest};
+use sidelight_proto::v1::{DiagnoseRequest, WatchRunsRequest, WatchUsageRequest};
 use tonic::Status;
 
 use super::metrics::prometheus;
@@ -19,7 +19,7 @@ use super::query::Params;
 use super::reply::{self, HttpResult};
 use super::services::{App, Services};
 use crate::model::Caller;
-use crate::query::{cluster, diagnosis, history, output, planning, runs, usage};
+use crate::query::{cluster, diagnosis, events, history, output, planning, runs, usage};
 
 /// A route that answers a query string with JSON.
 macro_rules! get_json {
@@ -36,6 +36,8 @@ fn table() -> Vec<(&'static str, MethodRouter<Arc<Services>>)> {
         ("/v1/usage/events", get(watch_usage)),
         ("/v1/cluster", get_json!(cluster::get, queries)),
         ("/v1/runs", get_json!(runs::list, queries)),
+        ("/v1/runs/events", get(watch_runs)),
+        ("/v1/result", get_json!(output::result::get, output)),
         ("/v1/history", get_json!(history::get, queries)),
         ("/v1/diagnosis", get(diagnose)),
         ("/v1/forecast", get_json!(planning::forecast, queries).post(forecast_posted)),
@@ -67,6 +69,17 @@ async fn watch_usage(
     Ok(reply::events(
         usage::watch(service.queries.clone(), caller, request).await?.map_ok(|usage| (None, usage)),
     ))
+}
+
+async fn watch_runs(
+    State(service): App,
+    caller: Caller,
+    headers: HeaderMap,
+    Params(mut request): Params<WatchRunsRequest>,
+) -> HttpResult {
+    request.cursor = super::output::last_event_id(&headers).unwrap_or(request.cursor);
+    let responses = events::watch(service.queries.clone(), caller, request).await?;
+    Ok(reply::events(responses.map_ok(|response| (Some(response.cursor.clone()), response))))
 }
 
 async fn diagnose(State(service): App, Params(request): Params<DiagnoseRequest>) -> HttpResult {

@@ -20,6 +20,7 @@ pub(crate) mod services;
 mod socket;
 #[cfg(test)]
 mod tests;
+pub(crate) mod webhooks;
 
 use std::sync::Arc;
 

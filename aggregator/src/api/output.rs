@@ -70,7 +70,7 @@ pub(super) async fn read(
     )))
 }
 
-fn last_event_id(headers: &HeaderMap) -> Option<String> {
+pub(super) fn last_event_id(headers: &HeaderMap) -> Option<String> {
     let id = headers.get("last-event-id").filter(|id| !id.is_empty())?;
     Some(String::from_utf8_lossy(id.as_bytes()).into_owned())
 }

@@ -71,7 +71,7 @@ fn set(object: &mut Map<String, Value>, field: &FieldDescriptor, text: &str) -> 
     }
     // Ids may hold commas, so only lists of our own words or of numbers are split at them.
     let items: Vec<&str> = match (field.name(), field.kind()) {
-        ("group_by", _) | (_, Kind::Double) => {
+        ("group_by", _) | (_, Kind::Double | Kind::Enum(_)) => {
             text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
         }
         _ => vec![text],
@@ -109,6 +109,7 @@ fn value(field: &FieldDescriptor, text: &str) -> Result<Value, String> {
                 .or_else(|error| parse_time(&text.replace(' ', "+"), now).map_err(|_| error));
             ms.map(|ms| from_ms(ms).to_string().into()).map_err(|error| error.to_string())
         }
+        Kind::Enum(choices) => sidelight_proto::json::parse_enum(&choices, text).map(Value::from),
         _ => Ok(text.into()),
     }
 }

@@ -1,7 +1,6 @@
 //! Takes in the sidecars' streams, and commits what they bring.
 
 mod admission;
-mod checks;
 mod committer;
 #[cfg(test)]
 mod large_tests;
@@ -14,16 +13,18 @@ mod usage_tests;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::stream::BoxStream;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt};
 use sidelight_proto::ingest::v1::{Identity, TroubleReceipt, TroubleReport};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::admission::Admission;
-pub(crate) use self::checks::check_record;
 use self::committer::Committer;
 use self::output_pace::OutputPace;
-use crate::model::{CallError, Caller, Config, Span};
+use crate::model::{CallError, Caller, Config, Span, checks};
 use crate::state::{Disk, ForeignRuns, Live, Output, Peers, TroubleReports, UsageCache, flush};
 use crate::store::output_streams::{Committed, Misplaced, OutputCommit};
 use crate::store::{Store, UsageCommit};
@@ -89,6 +90,17 @@ impl Writers {
 }
 
 impl Ingest {
+    /// Runs a stream's session as a task of its own, so that a dropped connection cannot cut a commit short.
+    /// Its failure follows its replies, however many of them are waiting.
+    fn replies_of<T: Send + 'static, F: Future<Output = Result<(), CallError>> + Send + 'static>(
+        &self,
+        session: F,
+        replies: mpsc::Receiver<Result<T, CallError>>,
+    ) -> impl Stream<Item = Result<T, CallError>> + use<T, F> {
+        let ended = stream::once(self.tasks.spawn(session));
+        ReceiverStream::new(replies).chain(ended.filter_map(|outcome| async { outcome.ok()?.err().map(Err) }))
+    }
+
     pub(crate) fn report_trouble(
         &self,
         caller: &Caller,

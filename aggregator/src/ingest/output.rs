@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::TryStreamExt;
 use prost::Message;
 use sidelight_proto::ingest::v1::{
     Chunk, Identity, OpenStream, OpenedStream, OpenedStreams, OutputBatch, OutputDown, OutputUp,
@@ -12,10 +12,10 @@ use sidelight_proto::ingest::v1::{
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
-use tokio_stream::wrappers::ReceiverStream;
 
-use super::{HELLO_TIMEOUT, Ingest, Messages, REPLY_QUEUE, admit, check_record};
+use super::{HELLO_TIMEOUT, Ingest, Messages, REPLY_QUEUE, admit};
 use crate::codec::{Entry, SMALL_BYTES};
+use crate::model::checks::check_record;
 use crate::model::{CallError, Caller, StoreError};
 use crate::state::output::counters::OutputCounters;
 use crate::state::output::links::Link;
@@ -69,10 +69,8 @@ impl Ingest {
     ) -> Result<Messages<OutputDown>, CallError> {
         let (replies, outbound) = mpsc::channel(REPLY_QUEUE);
         let (service, stream_guard) = (self.clone(), self.peers.stream_guard()?);
-        let session = self.tasks.spawn(async move { receive(&service, &caller, inbound, &replies).await });
-        // The failure goes last, however many replies are waiting before it.
-        let failure = stream::once(session).filter_map(|outcome| async { outcome.ok()?.err().map(Err) });
-        Ok(stream_guard.hold(ReceiverStream::new(outbound).chain(failure)))
+        let session = async move { receive(&service, &caller, inbound, &replies).await };
+        Ok(stream_guard.hold(self.replies_of(session, outbound)))
     }
 }
 

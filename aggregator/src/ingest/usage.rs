@@ -13,9 +13,9 @@ use sidelight_proto::ingest::v1::{
 use sidelight_proto::time::now_ms;
 use tokio::sync::{SemaphorePermit, mpsc};
 use tokio::time::{Instant, timeout_at};
-use tokio_stream::wrappers::ReceiverStream;
 
-use super::{HELLO_TIMEOUT, Ingest, Messages, REPLY_QUEUE, admit, check_record, checks};
+use super::{HELLO_TIMEOUT, Ingest, Messages, REPLY_QUEUE, admit};
+use crate::model::checks::{self, check_record};
 use crate::model::{CallError, Caller, MAX_TIME_MS, MAX_WINDOW_MS, Span, StoreError};
 use crate::state::live::Pending;
 use crate::state::{Agent, SharedAgent, flush};
@@ -69,13 +69,8 @@ impl Ingest {
     ) -> Result<Messages<UsageDown>, CallError> {
         let (replies, outbound) = mpsc::channel(REPLY_QUEUE);
         let (service, stream_guard) = (self.clone(), self.peers.stream_guard()?);
-        // A task of its own, so that a dropped connection cannot cut a commit short.
-        self.tasks.spawn(async move {
-            if let Err(error) = receive(&service, &caller, inbound, &replies).await {
-                let _ = replies.try_send(Err(error));
-            }
-        });
-        Ok(stream_guard.hold(ReceiverStream::new(outbound).map_ok(|reply| *reply)))
+        let session = async move { receive(&service, &caller, inbound, &replies).await };
+        Ok(stream_guard.hold(self.replies_of(session, outbound).map_ok(|reply| *reply)))
     }
 }
 

@@ -8,7 +8,7 @@ use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{self, DiagnoseRequest, GetUsageRequest, ListRunsRequest, Severity};
 use tonic::Code;
 
-use crate::model::finding;
+use crate::model::{CallError, finding};
 use crate::testing::*;
 
 async fn runs(server: &TestServer) -> Vec<v1::Run> {
@@ -290,4 +290,16 @@ async fn an_agent_that_learns_its_name_is_selected_by_it_with_all_its_runs() {
     before.send_batch(second(start, 0)).await.unwrap();
     server.sidecar("s0").await.send_batch(second(start, 1)).await.unwrap();
     assert_eq!(server.json("/v1/usage?agent=host-s0").await["total"]["containers"], 1);
+}
+
+#[tokio::test]
+async fn a_stream_s_failure_is_not_lost_behind_replies_that_wait() {
+    let server = TestServer::start().await;
+    let (replies, outbound) = tokio::sync::mpsc::channel(super::REPLY_QUEUE);
+    (0..super::REPLY_QUEUE).for_each(|reply| replies.try_send(Ok(reply)).unwrap());
+    let session =
+        async move { Err(CallError::invalid_argument(format!("{} places left", replies.capacity()))) };
+    let all: Vec<_> =
+        futures_util::StreamExt::collect(server.services().ingest.replies_of(session, outbound)).await;
+    assert_eq!((all.len(), all.last().unwrap().is_err()), (super::REPLY_QUEUE + 1, true));
 }

@@ -122,7 +122,8 @@ impl Heartbeat {
     fn can_do(&self, duty: Duty) -> bool {
         match duty {
             Duty::History | Duty::Output => self.store.blocks().failure().is_none(),
-            Duty::Sums => true,
+            Duty::Sums | Duty::Events => true,
+            Duty::Webhooks => self.config.webhooks_file.is_some(),
             Duty::Endings => self.cluster.is_connected(),
             Duty::Graphite => self.config.graphite.is_some(),
         }

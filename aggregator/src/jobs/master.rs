@@ -9,6 +9,7 @@ use sidelight_proto::ingest::v1::{RunEnd, RunRecord};
 use sidelight_proto::time::now_ms;
 use tokio::sync::mpsc;
 
+use crate::model::checks::check_record;
 use crate::model::{Config, Error, Run, StoreError};
 use crate::state::cluster::endings::TaskUpdate;
 use crate::state::{Agent, Cluster, Live, Peers};
@@ -17,8 +18,9 @@ use crate::store::{Attempt, Duty, Store, offload};
 /// Updates that wait to be applied. Beyond this the master's stream is not read.
 const UPDATE_QUEUE: usize = 256;
 
-/// How often the master's updates of tasks and agents are merged into runs.
-const MERGE_INTERVAL: Duration = Duration::from_millis(250);
+/// How often the master's updates of tasks and agents are merged into runs. A task's end waits only for the pause.
+const MERGE_INTERVAL: Duration = Duration::from_millis(200);
+const MERGE_PAUSE: Duration = Duration::from_millis(50);
 
 /// Checks the settings for the master, if there are any.
 pub(crate) async fn follower(config: &Config) -> Result<Option<Follower>, Error> {
@@ -63,7 +65,8 @@ pub(crate) async fn follow(service: Arc<MasterFollower>, follower: Follower) {
     };
     let merging = async {
         loop {
-            tokio::time::sleep(MERGE_INTERVAL).await;
+            tokio::time::sleep(MERGE_PAUSE).await;
+            let _ = tokio::time::timeout(MERGE_INTERVAL, service.cluster.has_endings.notified()).await;
             // The store's failure shows in Diagnose, and what was not merged is tried again.
             let merged = match service.peers.if_holding(Duty::Endings, merge(&service)).await {
                 Some(merged) => merged,
@@ -122,6 +125,11 @@ async fn store(service: &MasterFollower, updates: &[Arc<TaskUpdate>]) -> Result<
     }
     let found =
         service.store.find_attempts(updates.iter().map(|update| update.attempt.clone()).collect()).await?;
+    let found: Vec<_> =
+        updates.iter().zip(found).map(|(update, found)| found.filter(|it| !update.follows(it))).collect();
+    let unknown = updates.iter().zip(&found).filter(|(_, found)| found.is_none());
+    let new = unknown.filter_map(|(update, _)| run_without_container(service, update)).collect();
+    service.store.add_runs_without_container(new).await?;
     let amend = |(update, found): (&Arc<TaskUpdate>, Option<Attempt>)| {
         Some(RunRecord { agent_id: update.attempt.agent_id.clone(), ..update.amendment(found?)? })
     };
@@ -129,6 +137,20 @@ async fn store(service: &MasterFollower, updates: &[Arc<TaskUpdate>]) -> Result<
     service.store.amend_runs(records.clone()).await?;
     records.into_iter().for_each(|record| service.live.amend(record));
     Ok(())
+}
+
+/// `None` while the agent's sidecar may still report the task's own run.
+fn run_without_container(service: &MasterFollower, update: &Arc<TaskUpdate>) -> Option<RunRecord> {
+    let (is_described, is_silent) = update.agent_progress(&service.live, now_ms());
+    let mut record = update.run_without_container(is_described).filter(|_| is_described || is_silent)?;
+    if !is_described && update.is_in_grace(now_ms()) {
+        service.cluster.endings.lock().in_grace.push_back(update.clone());
+        return None;
+    }
+    if let Some(framework) = service.cluster.state.read().view.frameworks().get(&record.framework_id) {
+        record.framework_name.clone_from(&framework.name);
+    }
+    (check_record(&mut record) && !record.tasks.is_empty()).then_some(record)
 }
 
 /// Ends a removed agent's runs at their last readings, unless its sidecar is there to do it exactly.

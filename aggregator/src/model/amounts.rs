@@ -71,7 +71,7 @@ impl Amounts {
     }
 
     pub(crate) fn throttled_percent(&self) -> Option<f64> {
-        super::run::percent(Some(self.cpu_throttled_periods as f64), Some(self.cpu_periods as f64))
+        super::run_api::percent(Some(self.cpu_throttled_periods as f64), Some(self.cpu_periods as f64))
     }
 
     /// As whole numbers, which pack well: byte-seconds, and millionths of a core-second.

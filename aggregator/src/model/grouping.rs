@@ -93,9 +93,9 @@ impl Grouping {
         family: &[&'a Run],
         since_ms: i64,
     ) -> Vec<Placement<'a>> {
-        let whole = |measured_index: usize| {
-            let run = family[measured_index];
-            Placement { group: self.group(run, None), measured_index, shared: false, run, task: None }
+        let whole = |measured_index: usize| Placement {
+            measured_index,
+            ..self.place_alone(family[measured_index], None)
         };
         let by_task = self.needs_task() || selection.needs_task();
         if !by_task && selection.matches_run_fields(family[0]) {
@@ -109,14 +109,7 @@ impl Grouping {
             && ran_since(run, task, since_ms)
         {
             let is_selected = selection.matches_run_fields(run) && selection.matches_task(task);
-            let alone = || Placement {
-                group: self.group(run, Some(task)),
-                measured_index: 0,
-                shared: false,
-                run,
-                task: Some(task),
-            };
-            return Vec::from_iter(is_selected.then(alone));
+            return Vec::from_iter(is_selected.then(|| self.place_alone(run, Some(task))));
         }
 
         let carrier_of = |index: usize| if family[index].lifetime.cpu_nanos.is_some() { index } else { 0 };
@@ -161,6 +154,11 @@ impl Grouping {
                 || (is_one_task && (placed.run.is_nested() || placed.run.record.tasks.len() > 1));
         }
         placements
+    }
+
+    /// Places one run by one of its tasks, whatever it is nested in.
+    pub(crate) fn place_alone<'a>(&self, run: &'a Run, task: Option<&'a TaskRecord>) -> Placement<'a> {
+        Placement { group: self.group(run, task), measured_index: 0, shared: false, run, task }
     }
 
     fn group<'a>(&self, run: &'a Run, task: Option<&'a TaskRecord>) -> GroupId<'a> {

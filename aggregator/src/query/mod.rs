@@ -4,12 +4,12 @@ pub(crate) mod cluster;
 pub(crate) mod cluster_cache;
 pub(crate) mod concurrency;
 pub(crate) mod diagnosis;
-mod display;
+pub(crate) mod events;
 pub(crate) mod history;
 pub(crate) mod output;
 pub(crate) mod planning;
 pub(crate) mod runs;
-mod selector;
+pub(crate) mod selector;
 pub(crate) mod usage;
 
 use std::sync::Arc;
@@ -20,8 +20,8 @@ use self::cluster_cache::ClusterCache;
 use self::concurrency::ConcurrencyLimits;
 pub(crate) use self::diagnosis::Diagnosis;
 pub(crate) use self::output::OutputQueries;
-use crate::model::Config;
-use crate::state::{Cluster, History, Live, Peers, UsageCache};
+use crate::model::{Caller, Config, OutputPolicy, Right, Run};
+use crate::state::{Cluster, EventFeed, History, Live, Peers, UsageCache};
 use crate::store::Store;
 
 /// What answers about usage, runs, history and plans are made from.
@@ -34,6 +34,14 @@ pub(crate) struct Queries {
     pub(crate) usage_cache: Arc<UsageCache>,
     pub(crate) cluster_cache: ClusterCache,
     pub(crate) history: Arc<History>,
+    pub(crate) events: Arc<EventFeed>,
     pub(crate) limits: ConcurrencyLimits,
     pub(crate) shutdown: CancellationToken,
+}
+
+impl Queries {
+    /// Whether an outcome may quote a run's stderr to a caller.
+    pub(crate) fn may_quote_stderr(&self, caller: &Caller, run: &Run) -> bool {
+        caller.rights.contains(&Right::Output) && self.config.output.policy(&run.record) != OutputPolicy::Off
+    }
 }

@@ -12,7 +12,7 @@ const MAX_VALUES: usize = 1000;
 /// Mesos's ids stop at 255 bytes. Names and labels can be longer.
 const MAX_VALUE_BYTES: usize = 4096;
 
-fn check(selector: &Selector) -> Result<(), CallError> {
+pub(crate) fn check(selector: &Selector) -> Result<(), CallError> {
     let count = value_count(selector);
     if count > MAX_VALUES {
         return Err(CallError::invalid_argument(format!(

@@ -2,6 +2,7 @@
 
 pub(crate) mod cluster;
 pub(crate) mod disk;
+pub(crate) mod events;
 pub(crate) mod families;
 pub(crate) mod findings;
 pub(crate) mod flush;
@@ -17,6 +18,7 @@ pub(crate) mod usage_sums;
 
 pub(crate) use self::cluster::Cluster;
 pub(crate) use self::disk::Disk;
+pub(crate) use self::events::EventFeed;
 pub(crate) use self::findings::Findings;
 pub(crate) use self::foreign_runs::ForeignRuns;
 pub(crate) use self::history::History;

@@ -64,6 +64,28 @@ impl Store {
         .await
     }
 
+    /// Stores tasks that ended with no known container, each as a run. One that is stored is left as it is.
+    pub(crate) async fn add_runs_without_container(&self, records: Vec<RunRecord>) -> Result<()> {
+        if records.is_empty() {
+            return Ok(());
+        }
+        self.write(move |db| {
+            let sql = "SELECT id FROM agents WHERE agent_id IN (?, '') ORDER BY agent_id DESC LIMIT 1";
+            // This row stands for all agents that no sidecar has reported for.
+            let stand_in = "INSERT INTO agents (agent_id, hostname)
+                 SELECT '', '' WHERE NOT EXISTS (SELECT 1 FROM agents WHERE agent_id = '')";
+            db.execute(stand_in, [])?;
+            let mut updates = Vec::new();
+            db.query_each(sql, records.iter().map(|record| [&record.agent_id]), |position, row| {
+                row.get(0).map(|agent| {
+                    updates.push(RunUpdate { agent, record: &records[position], lifetime: None })
+                })
+            })?;
+            run_merge::merge(db, &updates)
+        })
+        .await
+    }
+
     /// Merges updates into runs that are stored already, and passes over the rest.
     pub(crate) async fn amend_runs(&self, records: Vec<RunRecord>) -> Result<()> {
         if records.is_empty() {

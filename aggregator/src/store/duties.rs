@@ -15,11 +15,21 @@ pub(crate) enum Duty {
     /// Storing the master's updates of tasks and agents.
     Endings,
     Graphite,
+    /// Keeping the log of events.
+    Events,
+    Webhooks,
 }
 
 impl Duty {
-    pub(crate) const ALL: [Self; 5] =
-        [Self::History, Self::Sums, Self::Output, Self::Endings, Self::Graphite];
+    pub(crate) const ALL: [Self; 7] = [
+        Self::History,
+        Self::Sums,
+        Self::Output,
+        Self::Endings,
+        Self::Graphite,
+        Self::Events,
+        Self::Webhooks,
+    ];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -28,6 +38,8 @@ impl Duty {
             Self::Output => "output",
             Self::Endings => "endings",
             Self::Graphite => "graphite",
+            Self::Events => "events",
+            Self::Webhooks => "webhooks",
         }
     }
 }

@@ -8,6 +8,8 @@
 #[cfg(test)]
 mod tests;
 
+use sidelight_proto::time::now_ms;
+
 use super::blocks::Blocks;
 use super::sql::Connection;
 use crate::model::{Result, StoreError};
@@ -21,15 +23,20 @@ pub(super) const FIRST_SCHEMA: &str = concat!(
 );
 
 /// The steps to format 2 and onwards. A released step never changes.
-pub(super) const MIGRATIONS: &[Migration] = &[];
+pub(super) const MIGRATIONS: &[Migration] = &[Migration::Additive(add_outcomes)];
+
+fn add_outcomes(db: &Connection) -> Result<()> {
+    db.run_script(include_str!("schema/outcomes.sql"))?;
+    db.execute("INSERT INTO event_log VALUES (?, 0)", [now_ms()]).map(drop)
+}
 
 /// A step runs SQL or any other code, in one transaction and with no time limit. It is run again if it
 /// fails or is killed.
-#[allow(dead_code, reason = "no release has needed a step yet")]
 pub(super) enum Migration {
     /// Older aggregators go on writing. It cannot add blocks, as they would delete them as strays.
     Additive(fn(&Connection) -> Result<()>),
     /// Older aggregators are shut out. It must leave the blocks that it replaces to the sweep.
+    #[allow(dead_code, reason = "no release has needed such a step yet")]
     Breaking(fn(&Connection, &Blocks) -> Result<()>),
 }
 

@@ -12,6 +12,7 @@ pub(crate) mod blocks;
 mod changes;
 mod columns;
 pub(crate) mod duties;
+pub(crate) mod events;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz_checks;
 pub(crate) mod history;
@@ -34,6 +35,7 @@ mod output_runs;
 pub(crate) mod output_streams;
 pub(crate) mod relays;
 mod run_merge;
+mod run_outcomes;
 pub(crate) mod run_search;
 pub(crate) mod run_sums;
 mod run_tasks;

@@ -4,14 +4,17 @@ use std::collections::BTreeSet;
 
 use prost::Message;
 use sidelight_proto::ingest::run_key;
-use sidelight_proto::ingest::v1::{Label, RunRecord, TaskRecord};
+use sidelight_proto::ingest::v1::{Label, RunKind, RunRecord, TaskRecord};
+use sidelight_proto::v1::EventType;
 
 use super::columns::message;
+use super::events::pending;
 use super::run_sums::{self, SumContributions};
 use super::runs::{self, SELECT_RUNS, from_row, label_term};
 use super::sql::{Connection, List};
-use super::{lifetimes, output_runs};
-use crate::model::{HashMap, LifetimeUsage, Result, Run, merge_task};
+use super::{lifetimes, output_runs, run_outcomes};
+use crate::model::outcome::UNREACHABLE;
+use crate::model::{HashMap, HashSet, LifetimeUsage, Result, Run, merge_task};
 
 pub(super) struct RunUpdate<'a> {
     /// The row of the agent that reports it.
@@ -31,6 +34,15 @@ struct Merged<'a> {
     tasks: Vec<&'a TaskRecord>,
 }
 
+/// A change to a task that bears on its run's outcome.
+struct Turn {
+    /// The run's row.
+    run: i64,
+    task: TaskRecord,
+    /// It has only now ended, or become unreachable.
+    is_news: bool,
+}
+
 /// Adds runs, or merges updates into them, in order.
 pub(super) fn merge(db: &Connection, updates: &[RunUpdate]) -> Result<()> {
     if updates.is_empty() {
@@ -43,18 +55,36 @@ pub(super) fn merge(db: &Connection, updates: &[RunUpdate]) -> Result<()> {
         .with_unended(ended().map(|it| it.key).collect());
 
     let ids = write_runs(db, &merged)?;
-    write_tasks(db, &merged, &ids)?;
-    // A task that its scheduler killed takes its executor down by signal, which is no failure.
-    let failed = "CASE WHEN oom_killed = 1
-             OR EXISTS (SELECT 1 FROM tasks WHERE run = ?1 AND state = 'TASK_FAILED')
-             OR (?2 = 1 AND NOT EXISTS (SELECT 1 FROM tasks WHERE run = ?1 AND state = 'TASK_KILLED'))
-         THEN 1 ELSE 0 END";
-    let has_bad_exit = |run: &Run| run.record.end.and_then(|end| end.exit_code).is_some_and(|code| code != 0);
-    db.execute_set(
-        &format!("UPDATE runs SET failed = 1 - failed WHERE id = ?1 AND failed <> {failed}"),
-        ended().map(|it| (ids[&it.key], has_bad_exit(&it.run))),
+    let turns = write_tasks(db, &merged, &ids)?;
+    let with_turns: HashSet<i64> = turns.iter().map(|turn| turn.run).collect();
+    let rows = merged.iter().map(|it| (ids[&it.key], &it.run));
+    run_outcomes::write(
+        db,
+        &Vec::from_iter(
+            rows.filter(|(row, run)| !run.is_live() || run.record.oom_killed || with_turns.contains(row)),
+        ),
     )?;
+    note_events(db, &merged, &ids, &turns)?;
     contributions.apply(db)
+}
+
+/// Notes each start, then what became of tasks, then each end.
+fn note_events(db: &Connection, merged: &[Merged], ids: &HashMap<i64, i64>, turns: &[Turn]) -> Result<()> {
+    let by_row: HashMap<i64, &Run> = merged.iter().map(|it| (ids[&it.key], &it.run)).collect();
+    let has_begun = |it: &&Merged| it.stored.is_none() && it.run.record.kind() != RunKind::NoContainer;
+    let starts = merged.iter().filter(has_begun).map(|it| (it.run.key(), EventType::RunStarted, ""));
+    let of_tasks = turns.iter().filter(|turn| turn.is_news).filter_map(|Turn { run, task, .. }| {
+        let run = by_row[run];
+        Some(match task.ended_at_ms {
+            0 => (run.key(), EventType::TaskUnreachable, &*task.task_id),
+            _ if !run.ends_with(task) => (run.key(), EventType::TaskEnded, &*task.task_id),
+            _ => run.is_live().then_some((run.key(), EventType::RunEnded, ""))?,
+        })
+    });
+    let has_ended =
+        |it: &&Merged| !it.run.is_live() && it.stored.as_ref().is_none_or(|(_, before)| before.is_live());
+    let ends = merged.iter().filter(has_ended).map(|it| (it.run.key(), EventType::RunEnded, ""));
+    pending::note(db, starts.chain(of_tasks).chain(ends))
 }
 
 /// Gives the runs that took an update, in the order of their first.
@@ -158,7 +188,7 @@ fn write_runs(db: &Connection, merged: &[Merged]) -> Result<HashMap<i64, i64>> {
     Ok(ids)
 }
 
-fn write_tasks(db: &Connection, merged: &[Merged], ids: &HashMap<i64, i64>) -> Result<()> {
+fn write_tasks(db: &Connection, merged: &[Merged], ids: &HashMap<i64, i64>) -> Result<Vec<Turn>> {
     let of_stored = merged.iter().filter_map(|it| Some((it.stored.as_ref()?.0, &it.tasks)));
     let wanted: Vec<_> =
         of_stored.flat_map(|(run, tasks)| tasks.iter().map(move |task| (run, &*task.task_id))).collect();
@@ -179,7 +209,7 @@ fn write_tasks(db: &Connection, merged: &[Merged], ids: &HashMap<i64, i64>) -> R
         merge_task(&mut tasks[position].1, update);
     }
     let changed = tasks.iter().filter(|(run, task)| stored.get(&(*run, &*task.task_id)) != Some(task));
-    let rows = changed.map(|(run, task)| {
+    let rows = changed.clone().map(|(run, task)| {
         let labels: String = (task.labels.iter().filter(|label| !label.key.contains('=')))
             .flat_map(|Label { key, value }| [label_term(key), label_term(&format!("{key}={value}"))])
             .collect();
@@ -193,5 +223,17 @@ fn write_tasks(db: &Connection, merged: &[Merged], ids: &HashMap<i64, i64>) -> R
     db.execute_set(sql, rows)?;
 
     let late: BTreeSet<_> = wanted.iter().filter(|key| !stored.contains_key(key)).copied().collect();
-    output_runs::note_late_tasks(db, late)
+    output_runs::note_late_tasks(db, late)?;
+
+    let stage = |task: &TaskRecord| (task.ended_at_ms != 0, task.state == UNREACHABLE);
+    let turn = |(run, task): &(i64, TaskRecord)| {
+        let (before, now) = (stored.get(&(*run, &*task.task_id)).map(stage).unwrap_or_default(), stage(task));
+        let is_over = now != (false, false);
+        (is_over || before != now).then(|| Turn {
+            run: *run,
+            task: task.clone(),
+            is_news: is_over && before != now,
+        })
+    };
+    Ok(changed.filter_map(turn).collect())
 }

@@ -1,7 +1,7 @@
 //! Reads and writes single runs and their tasks.
 
 use prost::Message;
-use sidelight_proto::ingest::v1::RunRecord;
+use sidelight_proto::ingest::v1::{RunRecord, TaskRecord};
 
 use super::Store;
 use super::columns::message;
@@ -84,17 +84,32 @@ pub(super) fn from_row(row: &Row) -> Result<(i64, Run)> {
 }
 
 fn with_tasks(db: &Connection, mut runs: Vec<(i64, Run)>) -> Result<Vec<(i64, Run)>> {
-    let tasks = format!(
-        "SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 0 ORDER BY id DESC LIMIT {MAX_LIVE_TASKS}) live
+    let tasks = tasks_of(db, &Vec::from_iter(runs.iter().map(|(row, _)| *row)), MAX_LIVE_TASKS)?;
+    runs.iter_mut().zip(tasks).for_each(|((_, run), tasks)| run.record.tasks = tasks);
+    Ok(runs)
+}
+
+/// For each run's row, its newest live and ended tasks and its newest failed one, oldest first.
+pub(super) fn tasks_of(db: &Connection, rows: &[i64], most_live: u32) -> Result<Vec<Vec<TaskRecord>>> {
+    let sql = format!(
+        "SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 0 ORDER BY id DESC LIMIT {most_live}) live
          UNION ALL
          SELECT * FROM (SELECT id, record FROM tasks WHERE run = ?1 AND ended = 1 ORDER BY id DESC LIMIT {TASKS_PER_RUN}) past
+         UNION ALL
+         SELECT * FROM (SELECT id, record FROM tasks INDEXED BY failed_tasks_by_run
+             WHERE run = ?1 AND ended = 1 AND state <> 'TASK_FINISHED' AND state <> 'TASK_KILLED'
+             ORDER BY id DESC LIMIT 1) failure
          ORDER BY id"
     );
-    let ids: Vec<_> = runs.iter().map(|(id, _)| [*id]).collect();
-    db.query_each(&tasks, ids, |index, row| {
-        message(row, 1).map(|task| runs[index].1.record.tasks.push(task))
+    let (mut tasks, mut last_id) = (vec![Vec::new(); rows.len()], None);
+    db.query_each(&sql, rows.iter().map(|row| [*row]), |index, row| {
+        let id = (index, row.get::<i64>(0)?);
+        if last_id.replace(id) != Some(id) {
+            tasks[index].push(message(row, 1)?);
+        }
+        Ok(())
     })?;
-    Ok(runs)
+    Ok(tasks)
 }
 
 /// Saves the figures so far of those runs that are live.

@@ -1,6 +1,7 @@
 //! The connection to an aggregator, and the messages for its failures.
 
 mod balancer;
+pub(crate) mod retry;
 
 use std::error::Error as _;
 use std::io;
@@ -10,6 +11,7 @@ use sidelight_proto::dial::Credentials;
 use sidelight_proto::servers::Servers;
 use sidelight_proto::v1::output_service_client::OutputServiceClient;
 use sidelight_proto::v1::planning_service_client::PlanningServiceClient;
+use sidelight_proto::v1::task_service_client::TaskServiceClient;
 use sidelight_proto::v1::usage_service_client::UsageServiceClient;
 use tonic::{Code, Response, Status};
 
@@ -62,6 +64,10 @@ impl Client {
 
     pub(crate) fn output(&self) -> OutputServiceClient<BalancedChannel> {
         OutputServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
+    }
+
+    pub(crate) fn tasks(&self) -> TaskServiceClient<BalancedChannel> {
+        TaskServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
     }
 
     pub(crate) fn planning(&self) -> PlanningServiceClient<BalancedChannel> {

@@ -1,6 +1,6 @@
 //! Parts of answers that several commands format alike.
 
-use sidelight_proto::v1::{Coverage, End, Outage, Task};
+use sidelight_proto::v1::{Cause, Coverage, CpuAccuracy, End, Outage, Task};
 
 use crate::terminal::{DIM, WARNING, paint, units};
 
@@ -60,6 +60,18 @@ pub(crate) fn enum_label(name: &str, prefix: &str) -> String {
     name.trim_start_matches(prefix).replace('_', " ").to_lowercase()
 }
 
+/// A cause as `--cause` takes it. Empty for none.
+pub(crate) fn cause_word(cause: Cause) -> String {
+    let name = if cause == Cause::Unspecified { "" } else { cause.as_str_name() };
+    name.trim_start_matches("CAUSE_").to_lowercase()
+}
+
+/// Marked as a lower bound unless it is exact.
+pub(crate) fn cpu_seconds(seconds: Option<f64>, accuracy: CpuAccuracy) -> String {
+    let bound = if seconds.is_some() && accuracy != CpuAccuracy::Exact { "≥" } else { "" };
+    format!("{bound}{}", units::cpu_seconds(seconds))
+}
+
 /// How a task stands, such as `failed, exit 3`. Empty when nothing is known.
 pub(crate) fn task_state(task: &Task) -> String {
     let exit = task.exit_code.filter(|&code| code != 0).map(|code| format!("exit {code}"));
@@ -71,6 +83,7 @@ pub(crate) fn task_state(task: &Task) -> String {
         })
         .map(|reason| match reason {
             "REASON_CONTAINER_LIMITATION_MEMORY" => "out of memory".to_owned(),
+            "REASON_TASK_HEALTH_CHECK_STATUS_UPDATED" => "unhealthy".to_owned(),
             _ => enum_label(reason, "REASON_"),
         });
     let parts = [Some(enum_label(&task.state, "TASK_")), reason, exit];

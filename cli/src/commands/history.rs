@@ -7,12 +7,12 @@ use sidelight_proto::time::{self, Timestamp};
 use sidelight_proto::v1::{Coverage, GetHistoryRequest, GetHistoryResponse, Point, PointValue, Series};
 
 use super::grouping::{self, Grouping, parse_grouping};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::parsers::{parse_nonzero_duration, parse_timestamp, seconds};
 use crate::terminal::chart::{self, Sample, Unit};
 use crate::terminal::table::{Cell, Table};
 use crate::terminal::text::{escape, name_or};
-use crate::terminal::{self, ACCENT, BOLD, DIM, paint, units};
+use crate::terminal::{self, ACCENT, BOLD, DIM, csv, paint, units};
 
 /// With more series than this, each gets one line instead of a chart.
 const MAX_CHARTS: usize = 2;
@@ -123,7 +123,7 @@ pub(crate) async fn run(args: Args) -> Result {
     let answer = client.call(client.usage().get_history(request)).await?;
     answer.warnings.iter().for_each(terminal::warn);
     if args.csv {
-        return terminal::write_raw(&to_csv(&answer, &args.group_by).map_err(Error::failure)?);
+        return csv::print(csv_rows(&answer, &args.group_by));
     }
     let resources = args.resource.map_or(vec![Resource::Cpu, Resource::Memory], |only| vec![only]);
     args.query.print(&answer, || render(&answer, &resources, chart_width()))
@@ -217,7 +217,7 @@ fn sparklines(all: &[Series], resource: Resource, width: usize) -> String {
     table.render(terminal::width())
 }
 
-fn to_csv(answer: &GetHistoryResponse, groupings: &[Grouping]) -> csv::Result<Vec<u8>> {
+fn csv_rows(answer: &GetHistoryResponse, groupings: &[Grouping]) -> Vec<Vec<String>> {
     const FIGURES: [&str; 6] = ["used", "allocated", "peak", "p50", "p95", "p99"];
     let keys: Vec<_> =
         grouping::columns(groupings).into_iter().filter(|key| *key != Grouping::None).collect();
@@ -232,24 +232,21 @@ fn to_csv(answer: &GetHistoryResponse, groupings: &[Grouping]) -> csv::Result<Ve
             .map(String::from),
     );
 
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(header)?;
+    let mut rows = vec![header];
     for series in &answer.series {
         let key = series.key.clone().unwrap_or_default();
         let names: Vec<_> = keys
             .iter()
             .map(|grouping| grouping.id(&key))
             .chain([series.name.as_str()])
-            .map(csv_text)
+            .map(csv::text)
             .collect();
         for point in &series.points {
-            let time = point.time.map(|time| time.to_string()).unwrap_or_default();
-            let figures =
-                csv_figures(point).map(|figure| figure.map(|figure| figure.to_string()).unwrap_or_default());
-            writer.write_record([time].into_iter().chain(names.iter().cloned()).chain(figures))?;
+            let (time, figures) = (csv::optional(point.time), csv_figures(point).map(csv::optional));
+            rows.push([time].into_iter().chain(names.iter().cloned()).chain(figures).collect());
         }
     }
-    Ok(writer.into_inner().map_err(csv::IntoInnerError::into_error)?)
+    rows
 }
 
 fn csv_figures(point: &Point) -> impl Iterator<Item = Option<f64>> {
@@ -263,10 +260,4 @@ fn csv_figures(point: &Point) -> impl Iterator<Item = Option<f64>> {
         .flat_map(figures)
         .chain([point.cpu_seconds])
         .chain(counts)
-}
-
-/// A task's name must not run as a formula when the file is opened in a spreadsheet.
-fn csv_text(text: &str) -> String {
-    let guard = if text.starts_with(['=', '+', '-', '@']) { "'" } else { "" };
-    format!("{guard}{}", escape(text))
 }

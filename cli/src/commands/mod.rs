@@ -4,6 +4,7 @@ pub(crate) mod advise;
 pub(crate) mod backup;
 pub(crate) mod cluster;
 pub(crate) mod doctor;
+pub(crate) mod explain;
 pub(crate) mod files;
 pub(crate) mod forecast;
 pub(crate) mod history;

@@ -47,6 +47,12 @@ pub(crate) struct Args {
     /// The size of the data directory, or of the blocks in S3, past which the finest and oldest history is deleted
     #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "50GiB")]
     disk_budget: u64,
+    /// A TOML file of webhooks, which are told of failures and other events
+    #[arg(long, value_name = "FILE")]
+    webhooks: Option<PathBuf>,
+    /// Add these to the metrics of failures, for routing alerts: role or label:KEY
+    #[arg(long, value_name = "WORDS", value_delimiter = ',')]
+    metrics_label: Vec<String>,
 
     #[command(flatten)]
     _config: crate::config_file::ConfigArgs,
@@ -72,6 +78,8 @@ impl Args {
         config.output = self.output.config();
         config.access = self.access.config();
         config.graphite = self.graphite.config();
+        config.webhooks_file.clone_from(&self.webhooks);
+        config.metrics_labels.clone_from(&self.metrics_label);
         config.masters.clone_from(&self.master);
         config.master_credentials = self.master_credentials.credentials();
         config.forget_agents_after = self.forget_agents_after;

@@ -3,6 +3,7 @@
 //! Text is rendered with its colours, which are stripped on the way out where they are not wanted.
 
 pub(crate) mod chart;
+pub(crate) mod csv;
 pub(crate) mod table;
 pub(crate) mod text;
 pub(crate) mod units;
@@ -13,6 +14,7 @@ use std::io::{self, IsTerminal, Write};
 use anstyle::{AnsiColor, Style};
 use prost::{Message, Name};
 use rustix::event::{PollFd, PollFlags, poll};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::error::{Error, Result};
 
@@ -107,4 +109,15 @@ pub(crate) fn exit_on_closed_pipe() {
             std::process::exit(0);
         }
     });
+}
+
+/// Runs work that has no end of its own. An interruption is a success.
+pub(crate) async fn until_interrupted(work: impl Future<Output = Result>) -> Result {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tokio::select! {
+        biased;
+        _ = interrupt.recv() => Ok(()),
+        _ = terminate.recv() => Ok(()),
+        failure = work => failure,
+    }
 }

@@ -56,7 +56,7 @@ fn read_output(client: &Client, request: &mut ReadOutputRequest) -> impl Stream<
     try_stream! {
         let mut stream = client.call(client.output().read_output(request.clone())).await?;
         loop {
-            let response = logs::next(&mut stream).await.map_err(|status| client.error_for(&status))?;
+            let response = crate::client::retry::next(&mut stream).await.map_err(|status| client.error_for(&status))?;
             let Some(event) = response.event else { continue };
             logs::advance(request, &event);
             yield event;

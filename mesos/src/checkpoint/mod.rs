@@ -226,6 +226,7 @@ fn status(status: wire::TaskStatus) -> Status {
         time_ms: seconds_to_ms(status.timestamp),
         container,
     }
+    .with_health(status.healthy)
 }
 
 #[cfg(test)]

@@ -150,6 +150,8 @@ pub(super) struct TaskStatus {
     pub(super) message: Vec<u8>,
     #[prost(double, tag = "6")]
     pub(super) timestamp: f64,
+    #[prost(bool, optional, tag = "8")]
+    pub(super) healthy: Option<bool>,
     #[prost(uint32, optional, tag = "10")]
     pub(super) reason: Option<u32>,
     #[prost(message, tag = "13")]

@@ -48,7 +48,7 @@ impl Follower {
         Ok(Self { masters, pace, read_task: Task::from_json, has_tls_files, anonymous, authenticated })
     }
 
-    /// Lets the event stream give tasks with only their ids, state, resources and statuses.
+    /// Lets the event stream give running tasks with only their ids, name, role, state, resources and statuses.
     #[doc(hidden)]
     pub fn with_bare_tasks(self) -> Self {
         Self { read_task: bare_task, ..self }

@@ -209,11 +209,16 @@ fn tasks<'a>(owner: &Object<'a>, read_task: ReadTask) -> impl Iterator<Item = Ta
 
 pub(super) type ReadTask = fn(&Object<'_>) -> Option<Task>;
 
-/// A task with only its ids, state, resources and statuses, which takes less than half the memory.
+/// A running task with only its ids, name, role, state, resources and statuses, which takes less than half the memory.
+/// Any other is whole, as no agent may ever describe it.
 pub(super) fn bare_task(task: &Object<'_>) -> Option<Task> {
-    let Task { id, framework_id, agent_id, state, resources, mut statuses, .. } = Task::from_json(task)?;
+    let task = Task::from_json(task)?;
+    if task.state != "TASK_RUNNING" {
+        return Some(task);
+    }
+    let Task { id, name, role, framework_id, agent_id, state, resources, mut statuses, .. } = task;
     statuses.shrink_to_fit();
-    Some(Task { id, framework_id, agent_id, state, resources, statuses, ..Task::default() })
+    Some(Task { id, name, role, framework_id, agent_id, state, resources, statuses, ..Task::default() })
 }
 
 fn updated_task(body: &Object<'_>) -> Option<Task> {

@@ -56,7 +56,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         stores.push(Served::start(binary, &dir, days, &tokens).await?);
     }
 
-    let (mut random, mut medians) = (Rng::with_seed(2), Vec::new());
+    let (mut random, mut medians, mut slowest_failures) = (Rng::with_seed(2), Vec::new(), 0.0);
     for (listing, name) in Listing::ALL {
         let mut times = [Vec::new(), Vec::new()];
         // The stores take turns, so that whatever else the machine does slows both alike.
@@ -65,6 +65,9 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
             let token = if listing == Listing::LimitedToken { &tokens.limited } else { &tokens.unlimited };
             let question = Question::draw(listing, &seed, store.days, &mut random);
             times[turn % 2].push(store.time(&question, token).await?);
+        }
+        if listing == Listing::FailuresOfANight {
+            slowest_failures = quantile_ms(&mut times[1], 1.0);
         }
         let [small, large] = times.map(|mut times| quantile_ms(&mut times, 0.5));
         eprintln!("{name}: {large:.2} ms, beside {small:.2} ms");
@@ -87,6 +90,14 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         beside: format!("with {few} million: {all_small:.1} ms; {small:.1} ms"),
         goal: "at most twice the time",
         met: !settings.quick && large <= 2.0 * small,
+    });
+    let (_, small, large) = medians[Listing::FailuresOfANight as usize];
+    report.add(Row {
+        what: format!("A night's failures, counted by app and cause, with {many} million runs stored"),
+        sidelight: format!("median {large:.1} ms, at most {slowest_failures:.1} ms"),
+        beside: format!("with {few} million: {small:.1} ms"),
+        goal: "200 ms",
+        met: !settings.quick && slowest_failures <= 200.0,
     });
     Ok(())
 }

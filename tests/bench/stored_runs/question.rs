@@ -23,6 +23,7 @@ pub(super) enum Listing {
     App,
     Agent,
     OneDay,
+    FailuresOfANight,
     FrameworksHalfOfAllTime,
     TaskId,
     ContainerId,
@@ -30,7 +31,7 @@ pub(super) enum Listing {
 }
 
 impl Listing {
-    pub(super) const ALL: [(Self, &str); 13] = [
+    pub(super) const ALL: [(Self, &str); 14] = [
         (Self::All, "all"),
         (Self::TenthPage, "the tenth page"),
         (Self::Live, "live"),
@@ -40,6 +41,7 @@ impl Listing {
         (Self::App, "an app"),
         (Self::Agent, "a host"),
         (Self::OneDay, "any 24 hours"),
+        (Self::FailuresOfANight, "the failures of any 12 hours, by app and cause"),
         (Self::FrameworksHalfOfAllTime, "a framework in half of all time"),
         (Self::TaskId, "a task id"),
         (Self::ContainerId, "a container id"),
@@ -68,6 +70,7 @@ impl<'a> Question<'a> {
         };
         let length_ms = match listing {
             Listing::OneDay => Some(DAY_MS),
+            Listing::FailuresOfANight => Some(DAY_MS / 2),
             Listing::FrameworksHalfOfAllTime => Some(days * DAY_MS / 2),
             _ => None,
         };
@@ -91,7 +94,10 @@ impl<'a> Question<'a> {
             Listing::ContainerIdPrefix => selector.run.push(like.container_id(self.days_back)[..18].into()),
             _ => {}
         }
+        let is_for_failures = self.listing == Listing::FailuresOfANight;
         ListRunsRequest {
+            failed: is_for_failures.then_some(true),
+            group_by: if is_for_failures { vec!["app".into(), "cause".into()] } else { Vec::new() },
             selector: Some(selector),
             since: self.span.map(|(since_ms, _)| from_ms(since_ms)),
             until: self.span.map(|(_, until_ms)| from_ms(until_ms)),
@@ -118,6 +124,7 @@ impl<'a> Question<'a> {
             Listing::Ended => run.ended_ms.is_some(),
             Listing::Framework | Listing::FrameworksHalfOfAllTime => run.framework() == like.framework(),
             Listing::LimitedToken => run.framework() == TOKENS_FRAMEWORK,
+            Listing::FailuresOfANight => run.failed,
             Listing::App => run.app == like.app,
             Listing::Agent => run.agent == like.agent,
             _ => !is_one || run.started_ms == like.started_ms,

@@ -6,6 +6,7 @@ mod crash_loop;
 mod docker;
 mod harness;
 mod network;
+mod outcomes;
 mod output;
 mod privilege;
 mod runs;

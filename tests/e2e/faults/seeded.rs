@@ -11,6 +11,7 @@ use crate::faults::audit::{assert_all_in_history, audit, measured_service, settl
 use crate::faults::cgroups::Hierarchy;
 use crate::faults::daemon::{Daemon, faketime};
 use crate::faults::damage::{Original, damage_a_file, lose_unsynced_end};
+use crate::faults::events::EventWitness;
 use crate::faults::plan;
 use crate::faults::rig::{Host, PLAIN, ROTATING, Rig, cluster_config};
 use crate::faults::witness::Witness;
@@ -98,6 +99,8 @@ async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
     let mut rig =
         Rig::beside(Cluster::start(config).await.unwrap().into(), Daemon::aggregator().flushing()).await;
     rig.workload.agent_with_cgroups = hierarchy.as_ref().map(|_| with_cgroups);
+    let mut events = EventWitness::start().await;
+    rig.aggregator.command.extend(events.aggregator_flags());
     rig.aggregator.use_small_disk(128).await;
     for host in &mut rig.hosts {
         host.sidecar.use_small_disk(16).await;
@@ -105,6 +108,7 @@ async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
     let (plan, mut rig) =
         (plan::shuffled([&FAULTS[..], &DISK_FAULTS, &CLOCK_FAULTS].concat(), &mut rng), rig.connect().await);
     let mut witness = Witness::start(&rig);
+    events.subscribe(vec![rig.front.url.clone()]);
     let service = measured_service(&rig, PLAIN).await;
 
     let (mut rest, mut while_connected) = (&plan[..], 0);
@@ -132,6 +136,7 @@ async fn nothing_is_lost_unmarked_or_counted_twice_under_faults() {
     let used = settle_service(&rig, &service).await;
     let totals = audit(&rig, [&mut witness]).await;
     assert_all_in_history(&rig, &service).await;
+    events.audit(&rig.client).await;
     rig.daemons().for_each(Daemon::assert_alive);
     assert!(used > 0.0 && totals.stored_bytes > 0, "the workload did nothing");
     let (faults, damaged) = (plan.len(), rig.blind_spots.as_ref().unwrap().damaged_blocks.len());

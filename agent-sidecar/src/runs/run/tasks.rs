@@ -49,9 +49,11 @@ impl Run {
             if is_stale || (new.state.is_empty() && !known.state.is_empty()) {
                 return;
             }
-            if new.state == known.state && new.reason.is_empty() && new.message.is_empty() {
-                (new.reason, new.message, new.exit_code) =
-                    (known.reason.clone(), known.message.clone(), known.exit_code);
+            if new.state == known.state && new.message.is_empty() {
+                (new.message, new.exit_code) = (known.message.clone(), known.exit_code);
+                if new.reason.is_empty() {
+                    new.reason.clone_from(&known.reason);
+                }
             }
             let lacks_end_time =
                 task.has_ended() && task.ending().is_none_or(|status| status.time_ms.is_none());
@@ -120,5 +122,6 @@ fn task_record(task: &Task) -> TaskRecord {
         exit_code: status.and_then(|status| status.exit_code()),
         started_at_ms: task.first_status_ms().unwrap_or(0),
         ended_at_ms: ended_at_ms.unwrap_or(0),
+        ..TaskRecord::default()
     }
 }

@@ -32,9 +32,11 @@ pub(super) fn rule(path: &str) -> Option<Rule> {
         | "/sidelight.v1.UsageService/GetHistory"
         | "/sidelight.v1.PlanningService/Forecast"
         | "/sidelight.v1.PlanningService/Advise"
+        | "/sidelight.v1.TaskService/WatchRuns"
         | "/v1/usage"
         | "/v1/usage/events"
         | "/v1/runs"
+        | "/v1/runs/events"
         | "/v1/history"
         | "/v1/forecast"
         | "/v1/advice" => Rule::Usage,
@@ -45,6 +47,8 @@ pub(super) fn rule(path: &str) -> Option<Rule> {
         | "/metrics" => Rule::ClusterUsage,
         "/sidelight.v1.OutputService/ReadOutput"
         | "/sidelight.v1.OutputService/SubscribeOutput"
+        | "/sidelight.v1.TaskService/GetResult"
+        | "/v1/result"
         | "/v1/output"
         | "/v1/output/read"
         | "/v1/output/events" => Rule::Output,

@@ -44,6 +44,10 @@ pub struct Config {
     pub access: access::AccessConfig,
     /// Where to push metrics. Default nowhere.
     pub graphite: Option<graphite::GraphiteConfig>,
+    /// Further labels of the metrics of failures: `role`, or `label:KEY` for a task's label.
+    pub metrics_labels: Vec<String>,
+    /// A TOML file of the webhooks that events are posted to.
+    pub webhooks_file: Option<PathBuf>,
     /// For the demo: the page labels history before this time, in epoch milliseconds, as made up.
     #[doc(hidden)]
     pub made_up_until_ms: Option<i64>,
@@ -63,6 +67,8 @@ impl Config {
             history: HistoryConfig::default(),
             access: Default::default(),
             graphite: None,
+            metrics_labels: Vec::new(),
+            webhooks_file: None,
             made_up_until_ms: None,
         }
     }

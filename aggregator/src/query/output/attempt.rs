@@ -4,7 +4,7 @@ use sidelight_proto::ingest::v1::{RunKind, TaskRecord};
 use sidelight_proto::time::from_ms;
 use sidelight_proto::v1::{End, EndReason, Source};
 
-use crate::model::{Result, Run, Selection, task_to_api};
+use crate::model::{Result, Run, STANDARD_FILES, Selection, task_to_api};
 use crate::store::Store;
 
 #[derive(Clone)]
@@ -38,7 +38,7 @@ impl Attempt {
     pub(super) fn may_host(run: &Run, task_id: &str) -> bool {
         match run.record.kind() {
             RunKind::Custom => true,
-            RunKind::TaskGroup => false,
+            RunKind::TaskGroup | RunKind::NoContainer => false,
             RunKind::Nested => run.record.tasks.is_empty(),
             RunKind::Command | RunKind::Unspecified => run.record.executor_id == task_id,
         }
@@ -69,12 +69,12 @@ impl Attempt {
         source(&self.run, self.task.as_ref(), file)
     }
 
-    pub(crate) fn end(&self, offset: u64, reason: EndReason, met_gap: bool) -> End {
+    pub(crate) fn end(&self, file: &str, offset: u64, reason: EndReason, met_gap: bool) -> End {
         End {
             offset,
             complete: !met_gap && reason != EndReason::MoreMayFollow,
             reason: reason.into(),
-            task: self.task.as_ref().map(task_to_api),
+            task: self.task.as_ref().map(|task| task_to_api(task, &self.run, STANDARD_FILES.contains(&file))),
             executor_exit_code: self.run.record.end.and_then(|end| end.exit_code),
         }
     }

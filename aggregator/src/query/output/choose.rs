@@ -3,9 +3,11 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use prost_types::Timestamp;
 use sidelight_proto::ingest::run_key;
-use sidelight_proto::time::{from_ms, now_ms};
-use sidelight_proto::v1::{EndReason, Selector, Task};
+use sidelight_proto::ingest::v1::RunKind;
+use sidelight_proto::time::{from_ms, now_ms, to_ms};
+use sidelight_proto::v1::{EndReason, Selector, Task, UnmeasuredReason};
 use tokio::time::{Instant, timeout_at};
 
 use super::attempt::Attempt;
@@ -46,16 +48,23 @@ pub(super) enum When {
     StartedAfter(i64),
 }
 
+impl When {
+    pub(super) fn parse(at: Option<Timestamp>, started_after: Option<Timestamp>) -> Result<Self, CallError> {
+        match (at, started_after) {
+            (None, None) => Ok(Self::Newest),
+            (Some(at), None) => Ok(Self::At(to_ms(at))),
+            (None, Some(after)) => Ok(Self::StartedAfter(to_ms(after))),
+            _ => Err(CallError::invalid_argument("at and started_after pick different runs; give only one")),
+        }
+    }
+}
+
 /// The run, or why there is none.
 pub(super) type Choice = Result<Attempt, EndReason>;
 
 pub(super) async fn choose(service: &OutputQueries, wanted: &RunRequest) -> Result<Choice, CallError> {
     let selector = &wanted.selection.selector;
-    if wanted.selection.value_count() == 0 {
-        return Err(CallError::invalid_argument(
-            "the selector is empty; name a task, an executor or a run, or subscribe to follow many",
-        ));
-    }
+    check_selector(wanted)?;
     let names_run = !selector.run.is_empty();
     if wanted.state == TaskPhase::Refused && !names_run {
         return Ok(Err(EndReason::NeverLaunched));
@@ -67,9 +76,20 @@ pub(super) async fn choose(service: &OutputQueries, wanted: &RunRequest) -> Resu
         let choice = match wanted.when {
             When::At(at_ms) if !names_run => choose_at(service, wanted, at_ms, deadline, is_last_try).await?,
             When::At(_) | When::Newest => {
-                let newest = only(wanted, candidates(service, wanted).await?)?.pop();
+                let mut known = attempts(service, wanted).await?;
+                // A sidecar can report a lost task's container after all.
+                known.sort_by_key(|it| has_container(it) || why_no_container(it) == EndReason::NeverLaunched);
+                let newest = only(wanted, known)?.pop();
                 newest
-                    .map(Ok)
+                    .map(
+                        |attempt| {
+                            if has_container(&attempt) {
+                                Ok(attempt)
+                            } else {
+                                Err(why_no_container(&attempt))
+                            }
+                        },
+                    )
                     .or_else(|| refused_task(service, wanted).map(|_| Err(EndReason::NeverLaunched)))
             }
             When::StartedAfter(after_ms) => {
@@ -87,6 +107,46 @@ pub(super) async fn choose(service: &OutputQueries, wanted: &RunRequest) -> Resu
             }
         };
         let _ = timeout_at(deadline.min(Instant::now() + POLL_EVERY), notification).await;
+    }
+}
+
+fn check_selector(wanted: &RunRequest) -> Result<(), CallError> {
+    if wanted.selection.value_count() == 0 {
+        return Err(CallError::invalid_argument(
+            "the selector is empty; name a task, an executor or a run, or subscribe to follow many",
+        ));
+    }
+    Ok(())
+}
+
+/// The newest run that the request can mean, of those that have been reported. It waits for no agent.
+pub(super) async fn last_reported(
+    service: &OutputQueries,
+    wanted: &RunRequest,
+) -> Result<Option<Attempt>, CallError> {
+    check_selector(wanted)?;
+    let mut known = candidates(service, wanted).await?;
+    known.retain(|attempt| match wanted.when {
+        When::Newest => true,
+        When::StartedAfter(after_ms) => attempt.started_ms() > after_ms,
+        // A lost agent's run is ended at its last reading, long before the master gives it up.
+        When::At(at_ms) => {
+            let is_earlier = attempt.task_ended_ms().is_some_and(|ms| at_ms - ms > ROUNDING_MS);
+            let is_named = !wanted.selection.selector.run.is_empty();
+            is_named || attempt.started_ms() <= at_ms + ROUNDING_MS && !is_earlier
+        }
+    });
+    Ok(only(wanted, known)?.pop())
+}
+
+fn has_container(attempt: &Attempt) -> bool {
+    attempt.run.record.kind() != RunKind::NoContainer
+}
+
+fn why_no_container(attempt: &Attempt) -> EndReason {
+    match attempt.run.record.unmeasured_reason() {
+        UnmeasuredReason::NeverStarted => EndReason::NeverLaunched,
+        _ => EndReason::NeverSeen,
     }
 }
 
@@ -180,8 +240,12 @@ fn can_be_meant(attempt: &Attempt, wanted: &RunRequest, at_ms: i64) -> bool {
     !ended_otherwise && attempt.ended_ms().is_none_or(|ended_ms| at_ms - ended_ms <= STATUS_DELAY_MS)
 }
 
-/// The attempts that may be meant, oldest first.
+/// The attempts that may be meant and had a container, oldest first.
 async fn candidates(service: &OutputQueries, wanted: &RunRequest) -> Result<Vec<Attempt>, CallError> {
+    Ok(attempts(service, wanted).await?.into_iter().filter(has_container).collect())
+}
+
+async fn attempts(service: &OutputQueries, wanted: &RunRequest) -> Result<Vec<Attempt>, CallError> {
     let selection = &wanted.selection.renewed(&service.store).await?;
     let selector = &selection.selector;
     let mut runs = service.store.runs_by_key(selector.run.iter().map(|id| run_key(id)).collect()).await?;

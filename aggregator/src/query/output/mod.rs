@@ -10,6 +10,7 @@ mod lines;
 mod listing;
 mod piece;
 pub(crate) mod read;
+pub(crate) mod result;
 mod sandbox_fallback;
 mod scan;
 mod subscribe;

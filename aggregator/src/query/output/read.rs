@@ -6,7 +6,6 @@ use std::time::Duration;
 use async_stream::try_stream;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use sidelight_proto::time::to_ms;
 use sidelight_proto::v1::read_output_request::From;
 use sidelight_proto::v1::read_output_response::Event;
 use sidelight_proto::v1::{End, EndReason, ReadOutputRequest, ReadOutputResponse, Start, Task};
@@ -63,24 +62,13 @@ impl Read {
         let file = if file.is_empty() { STANDARD_FILES[0].into() } else { file };
         check_path(&file)?;
         caller.require_file(&file)?;
-        let when = match (at, started_after) {
-            (None, None) => When::Newest,
-            (Some(at), None) => When::At(to_ms(at)),
-            (None, Some(after)) => When::StartedAfter(to_ms(after)),
-            _ => {
-                return Err(CallError::invalid_argument(
-                    "at and started_after pick different runs; give only one",
-                ));
-            }
-        };
-        let wait_seconds = wait_seconds.unwrap_or(DEFAULT_WAIT_SECONDS);
-        bounded("wait_seconds", wait_seconds, 0.0, MAX_WAIT_SECONDS)?;
+        let (when, wait) = (When::parse(at, started_after)?, parse_wait(wait_seconds)?);
         let wanted = RunRequest {
             selection: Selection::new(selector, caller, &service.store).await?,
             when,
             state: TaskPhase::parse(&state)?,
             state_name: state,
-            wait: Duration::from_secs_f64(if follow { wait_seconds } else { 0.0 }),
+            wait: if follow { wait } else { Duration::ZERO },
         };
         Ok(Self { service, wanted, file, follow, from, permit })
     }
@@ -112,6 +100,27 @@ impl Read {
         };
         let is_over = wanted.state.is_over();
         let file = RunFile::open(&service, wanted.selection, attempt, file, follow).await?;
+        let reading = OpenRead::new(file, follow, from, is_over).await?;
+        Ok(Opened::Found(OpenRead {
+            events: super::until_stopping(&service, permit, reading.events),
+            ..reading
+        }))
+    }
+}
+
+pub(super) fn parse_wait(seconds: Option<f64>) -> Result<Duration, CallError> {
+    bounded("wait_seconds", seconds.unwrap_or(DEFAULT_WAIT_SECONDS), 0.0, MAX_WAIT_SECONDS)
+        .map(Duration::from_secs_f64)
+}
+
+impl OpenRead {
+    /// Picks the offset to start at. `is_over` is the caller's word that the task has ended.
+    pub(super) async fn new(
+        file: RunFile,
+        follow: bool,
+        from: Option<From>,
+        is_over: bool,
+    ) -> Result<Self, CallError> {
         let mut reader =
             Reader { file, offset: 0, stop: None, over_since: is_over.then(Instant::now), probe: None };
 
@@ -133,12 +142,12 @@ impl Read {
         };
         let has_known_gap = reader.file.has_gap_from(reader.offset, &extent).await?;
         let source = Some(reader.file.attempt.source(&reader.file.name));
-        Ok(Opened::Found(OpenRead {
+        Ok(Self {
             start: Start { source, offset: reader.offset, size },
             is_final: reader.stop.is_some_and(|(_, reason)| reason != EndReason::MoreMayFollow),
             has_known_gap,
-            events: super::until_stopping(&service, permit, reader.events()),
-        }))
+            events: reader.events().boxed(),
+        })
     }
 }
 
@@ -180,7 +189,7 @@ impl Reader {
             if reason != EndReason::MoreMayFollow {
                 self.file.await_outcome(reason == EndReason::RunEnded).await?;
             }
-            yield Event::End(self.file.attempt.end(self.offset, reason, met_gap));
+            yield Event::End(self.file.attempt.end(&self.file.name, self.offset, reason, met_gap));
         }
     }
 

@@ -337,7 +337,7 @@ impl Subscription {
         let Some((stream, attempt)) = stream.zip(self.outcome(origin.run.key()).await?) else {
             return Ok(None);
         };
-        let end = attempt.end(stream.size, EndReason::RunEnded, stream.whole_from() > 0);
+        let end = attempt.end(&origin.file, stream.size, EndReason::RunEnded, stream.whole_from() > 0);
         Ok(Some(Step { offset: stream.size, line_start: stream.line_start, event: Event::End(end) }))
     }
 

@@ -12,12 +12,13 @@ use super::forecast::quantile;
 use super::past_usage::{PastUsage, Resource};
 use super::rules::{self, CpuEvidence, Demand, MemoryEvidence, Need};
 use super::{DAY_SECONDS, compute, horizon_seconds, is_covered};
+use crate::model::display;
 use crate::model::{
     CallError, Caller, DEFAULT_WINDOW_MS, Dimension, Grouping, LifetimeUsage, Run, Selection, bounded,
     percent,
 };
 use crate::query::history::{self, App, AppUsage};
-use crate::query::{Queries, cluster, display, usage};
+use crate::query::{Queries, cluster, usage};
 use crate::store::RunSearch;
 
 /// Apps that one answer covers: those that are allocated most CPU.

@@ -10,8 +10,9 @@ use sidelight_proto::v1::{Backtest, ForecastPoint, ForecastRequest, ForecastResp
 use super::forecast::{Forecast, values_needed};
 use super::past_usage::{MAX_SPAN_SECONDS, PastUsage, Resource};
 use super::{DAY_SECONDS, DEFAULT_HORIZON_SECONDS, compute, horizon_seconds, is_covered};
+use crate::model::display;
 use crate::model::{CallError, Caller, DEFAULT_WINDOW_MS, Grouping, Selection, bounded};
-use crate::query::{Queries, display, usage};
+use crate::query::{Queries, usage};
 
 /// Of the caller's own series: five weeks of minutes.
 const MAX_VALUES: usize = 50_400;

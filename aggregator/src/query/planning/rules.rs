@@ -3,7 +3,7 @@
 use sidelight_mesos::resources::MEGABYTE;
 use sidelight_proto::v1::Resize;
 
-use crate::query::display::{bytes, cores};
+use crate::model::display::{bytes, cores};
 
 /// Added to what was measured.
 const MARGIN_PERCENT: f64 = 15.0;

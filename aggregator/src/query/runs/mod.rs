@@ -1,22 +1,24 @@
 //! `ListRuns`: stored runs, with fresher figures from memory for the live ones.
 
+mod groups;
 #[cfg(test)]
 mod tests;
 
-use sidelight_proto::time::{from_ms, now_ms, to_ms};
-use sidelight_proto::v1::{self, CpuAccuracy, CrashLoop, ListRunsRequest, ListRunsResponse, RunTotals};
+use sidelight_proto::time::{now_ms, to_ms};
+use sidelight_proto::v1::{
+    self, CauseCount, CpuAccuracy, CrashLoop, ListRunsRequest, ListRunsResponse, RunTotals,
+};
 
+use self::groups::Groups;
 use super::Queries;
-use crate::model::{CallError, Caller, Run, Selection, StoreError, paging};
+use crate::model::{CallError, Caller, Run, Selection, StoreError, outcome, paging};
 use crate::store::RunSearch;
-use crate::store::run_search::failures::MAX_CRASH_LOOPS;
-use crate::store::run_search::{Matches, RunPage};
+use crate::store::run_search::failures::{CRASH_LOOP_SPAN_MS, Failures, MAX_CRASH_LOOPS};
+use crate::store::run_search::{Matches, RunOrder, RunPage};
 use crate::store::runs::signed;
 
 const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;
-const CRASH_LOOP_FAILURES: u32 = 3;
-const CRASH_LOOP_SPAN_MS: i64 = 600_000;
 /// Each prefix is a condition of its own in the query.
 const MAX_PREFIXES: usize = 100;
 /// Stored runs that a call goes through one by one for its page, and again for its totals.
@@ -33,7 +35,12 @@ pub(crate) async fn list(
         since_ms: request.since.map(to_ms),
         until_ms: request.until.map(to_ms),
         live: request.live,
+        failed: request.failed,
+        causes: outcome::parse_causes(&request.cause)?,
+        counts_causes: request.failed.is_some() || !request.cause.is_empty() || !request.group_by.is_empty(),
     };
+    let (order, groups) =
+        (RunOrder::parse(&request.order_by)?, Groups::parse(&request.group_by, &search.selection)?);
     if search.prefixes && search.selection.value_count() > MAX_PREFIXES {
         return Err(CallError::invalid_argument(format!(
             "at most {MAX_PREFIXES} values can match as prefixes"
@@ -43,14 +50,23 @@ pub(crate) async fn list(
         return Err(CallError::invalid_argument("since is later than until; swap them"));
     }
     let size = paging::size(request.page_size, DEFAULT_PAGE, MAX_PAGE);
-    let RunPage { runs: found, stopped_at, matches } = service
-        .store
-        .list_runs(search, paging::parse_token(&request.page_token)?, size + 1, MAX_EXAMINED)
-        .await?;
+    let after = paging::parse_token(&request.page_token)?;
+    let RunPage { runs: found, stopped_at, mut matches } =
+        service.store.list_runs(search.clone(), order, after, size + 1, MAX_EXAMINED).await?;
+    let causes = if search.counts_causes { cause_counts(&matches) } else { Vec::new() };
+    let (groups, groups_left_out) = match groups.filter(|_| after.is_none()) {
+        Some(groups) => {
+            let (groups, is_partial) =
+                service.store.fold_runs(search, MAX_EXAMINED, groups, Groups::add).await?;
+            matches.is_partial |= is_partial;
+            groups.finish()
+        }
+        None => Default::default(),
+    };
 
     let loops = crash_loops(service).await?;
     let (positions, mut runs): (Vec<_>, Vec<_>) =
-        found.into_iter().map(|(position, run)| (position, show(service, run))).unzip();
+        found.into_iter().map(|(position, run)| (position, show(service, caller, run))).unzip();
     let fitting = paging::fitting(&runs, size);
     let next_position = if fitting < runs.len() { Some(positions[fitting - 1]) } else { stopped_at };
     let next_page_token = next_position.as_ref().map(paging::token).unwrap_or_default();
@@ -60,23 +76,20 @@ pub(crate) async fn list(
     }
     let crash_loops =
         loops.into_iter().filter(|found| runs.iter().any(|run| is_part_of(run, found))).collect();
-    Ok(ListRunsResponse { runs, totals: Some(totals(service, matches)), next_page_token, crash_loops })
+    let totals = Some(totals(service, matches));
+    Ok(ListRunsResponse { runs, totals, next_page_token, crash_loops, causes, groups, groups_left_out })
+}
+
+fn cause_counts(matches: &Matches) -> Vec<CauseCount> {
+    let known = matches.causes.iter().filter(|(cause, _)| **cause != 0);
+    let mut counts: Vec<_> = known.map(|(&cause, &runs)| CauseCount { cause, runs }).collect();
+    counts.sort_by_key(|count| std::cmp::Reverse(count.runs));
+    counts
 }
 
 /// The crash loops that are going on now, the worst first.
 pub(crate) async fn crash_loops(service: &Queries) -> Result<Vec<CrashLoop>, StoreError> {
-    let failures =
-        service.store.repeated_failures(now_ms() - CRASH_LOOP_SPAN_MS, CRASH_LOOP_FAILURES).await?;
-    Ok(failures
-        .into_iter()
-        .map(|failures| CrashLoop {
-            framework_id: failures.framework_id,
-            executor_id: failures.executor_id,
-            app: failures.app,
-            failures: failures.count,
-            last_failure_at: Some(from_ms(failures.last_ms)),
-        })
-        .collect())
+    Ok(service.store.crash_loops().await?.iter().map(Failures::to_api).collect())
 }
 
 /// Says so if there may be more crash loops than the `found` ones.
@@ -96,23 +109,21 @@ fn is_part_of(run: &v1::Run, crash_loop: &CrashLoop) -> bool {
         run.tasks.iter().any(|task| task.app == crash_loop.app)
     };
     let since_ms = crash_loop.last_failure_at.map_or(0, to_ms) - CRASH_LOOP_SPAN_MS;
-    let ended_well = !run.tasks.is_empty()
-        && run.executor_exit_code.unwrap_or(0) == 0
-        && run.tasks.iter().all(|task| task.state == "TASK_FINISHED");
+    let ended_well = run.outcome.as_ref().is_some_and(|outcome| outcome.cause() == v1::Cause::Succeeded);
     is_same
         && run.framework_id == crash_loop.framework_id
         && !ended_well
         && run.ended_at.or(run.started_at).is_some_and(|time| to_ms(time) >= since_ms)
 }
 
-fn show(service: &Queries, mut run: Run) -> v1::Run {
+fn show(service: &Queries, caller: &Caller, mut run: Run) -> v1::Run {
     let mut agent_silent = run.is_live();
     if let Some(agent) = service.live.by_id(&run.record.agent_id).filter(|_| run.is_live()) {
         let agent = agent.lock();
         run.lifetime = agent.runs.get(&run.key()).map_or(run.lifetime, |live| live.run.lifetime);
         agent_silent = agent.is_silent(now_ms());
     }
-    v1::Run { agent_silent, ..run.to_api() }
+    v1::Run { agent_silent, ..run.to_api(service.may_quote_stderr(caller, &run)) }
 }
 
 fn totals(service: &Queries, matches: Matches) -> RunTotals {

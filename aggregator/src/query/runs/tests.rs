@@ -1,4 +1,4 @@
-use serde_json::Value;
+use serde_json::{Value, json};
 use sidelight_proto::ingest::v1::{RunEnd, RunKind, RunRecord};
 use sidelight_proto::time::now_ms;
 
@@ -79,9 +79,10 @@ async fn a_crash_loop_lists_each_attempt_and_their_total() {
 async fn an_app_that_fails_under_changing_ids_is_a_crash_loop_and_killed_tasks_are_not() {
     let server = TestServer::start().await;
     let now = now_ms();
-    let attempt = |app: &str, n, state| {
+    let attempt = |app: &str, n: i64, state| {
         let id = format!("{app}.{n}");
-        let mut run = ended(command_run("s0", "web", &id, &id, now - 2000), now - 1000, state);
+        let started_ms = now - 30_000 + n * 10_000;
+        let mut run = ended(command_run("s0", "web", &id, &id, started_ms), started_ms + 1000, state);
         run.end.as_mut().unwrap().exit_code = Some(if state == "TASK_KILLED" { 137 } else { 0 });
         run
     };
@@ -93,6 +94,93 @@ async fn an_app_that_fails_under_changing_ids_is_a_crash_loop_and_killed_tasks_a
         (&answer["crash_loops"][0]["app"], &answer["totals"]["failed_runs"]),
         (&"shop".into(), &3.into())
     );
+}
+
+#[tokio::test]
+async fn kills_after_failed_health_checks_are_a_crash_loop_and_a_batch_s_few_failures_are_none() {
+    let server = TestServer::start().await;
+    let now = now_ms();
+    let attempt = |app: &str, n: i64, seconds_ago: i64, state| {
+        let (id, started_ms) = (format!("{app}.{n}"), now - seconds_ago * 1000);
+        ended(command_run("s0", "web", &id, &id, started_ms), started_ms + 8000, state)
+    };
+    let mut runs: Vec<_> = (1..=4).map(|n| attempt("sick", n, n * 20, "TASK_KILLED")).collect();
+    runs.iter_mut().for_each(|run| run.tasks[0].reason = sidelight_mesos::task::HEALTH_CHECK_REASON.into());
+    runs.extend((1..=5).map(|n| attempt("at-once", n, 60, "TASK_FAILED")));
+    runs.extend(
+        (1..=5).map(|n| RunRecord { executor_id: "same".into(), ..attempt("spread", n, 60, "TASK_FAILED") }),
+    );
+    runs.extend(
+        (1..=40)
+            .map(|n| attempt("large", n, n * 10, if n % 10 == 0 { "TASK_FAILED" } else { "TASK_FINISHED" })),
+    );
+    server.sidecar("s0").await.send(now, runs, vec![]).await;
+    let loops = list(&server, "").await["crash_loops"].take();
+    assert_eq!(
+        (loops.as_array().unwrap().len(), &loops[0]["app"], &loops[0]["failures"]),
+        (1, &"sick".into(), &4.into())
+    );
+}
+
+#[tokio::test]
+async fn a_shared_executor_s_failure_is_found_behind_any_number_of_later_tasks() {
+    let server = TestServer::start().await;
+    let now = now_ms();
+    let tasks = (0..150).map(|n| task(&format!("t{n}"), now - 1000)).collect();
+    let pool = RunRecord {
+        kind: RunKind::Custom.into(),
+        tasks,
+        ..command_run("s0", "web", "pool", "pool", now - 1000)
+    };
+    let mut pool = ended(pool, now, "TASK_FINISHED");
+    pool.tasks[0].state = "TASK_ERROR".into();
+    server.sidecar("s0").await.send(now, vec![pool], vec![]).await;
+    assert_eq!(list(&server, "failed=true").await["runs"][0]["outcome"]["cause"], "CAUSE_REJECTED");
+}
+
+#[tokio::test]
+async fn failures_are_filtered_counted_grouped_and_sorted() {
+    let server = TestServer::start().await;
+    let now = now_ms();
+    let run = |id: &str, cpu_seconds: u64, message: &str| {
+        let mut run = failed(command_run("s0", "web", id, id, now - 1000), now, message);
+        run.end.as_mut().unwrap().cpu_nanos = Some(cpu_seconds * 1_000_000_000);
+        run
+    };
+    let (exit, signal) = ("Command exited with status 1", "Command terminated with signal Aborted");
+    let good = ended(command_run("s0", "web", "a.0", "a.0", now - 1000), now, "TASK_FINISHED");
+    let runs =
+        vec![run("a.1", 2, exit), run("a.2", 9, exit), run("a.3", 1, signal), run("b.1", 5, exit), good];
+    server.sidecar("s0").await.send(now, runs, vec![]).await;
+
+    let failures = list(&server, "failed=true&group_by=app,cause").await;
+    assert_eq!(
+        failures["causes"],
+        json!([{"cause": "CAUSE_EXIT_CODE", "runs": 3}, {"cause": "CAUSE_SIGNAL", "runs": 1}])
+    );
+    let groups = failures["groups"].as_array().unwrap().iter();
+    let groups: Vec<_> =
+        groups.map(|group| format!("{} {} {}", group["key"]["app"], group["cause"], group["runs"])).collect();
+    assert_eq!(
+        groups,
+        [r#""a" "CAUSE_EXIT_CODE" 2"#, r#""a" "CAUSE_SIGNAL" 1"#, r#""b" "CAUSE_EXIT_CODE" 1"#]
+    );
+    for (query, expected) in
+        [("cause=Signal", 1), ("cause=CAUSE_SIGNAL,succeeded", 2), ("failed=false", 1), ("failed&app=a", 3)]
+    {
+        assert_eq!(list(&server, query).await["totals"]["runs"], expected, "{query}");
+    }
+    let first = list(&server, "cause=exit-code&order_by=cpu&page_size=2").await;
+    assert_eq!(column(&first, "container_id"), ["a.2", "b.1"]);
+    let rest =
+        format!("cause=exit-code&order_by=cpu&page_token={}", first["next_page_token"].as_str().unwrap());
+    assert_eq!(column(&list(&server, &rest).await, "container_id"), ["a.1"]);
+    for (query, choice) in
+        [("cause=oom", "out_of_memory"), ("group_by=why", "cause, framework"), ("order_by=size", "duration")]
+    {
+        let refusal = server.get(&format!("/v1/runs?{query}")).await;
+        assert!(refusal.status() == 400 && refusal.text().await.unwrap().contains(choice), "{query}");
+    }
 }
 
 #[tokio::test]

@@ -79,7 +79,7 @@ pub(crate) async fn usage_between(
     if share < WHOLE_PERCENT {
         warnings.push(format!(
             "There is data for {} of the period ({}). Totals and means leave out the rest.",
-            crate::query::display::duration((known.measured_ms / 1000) as f64),
+            crate::model::display::duration((known.measured_ms / 1000) as f64),
             show_percent(share)
         ));
     }

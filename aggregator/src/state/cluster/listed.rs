@@ -9,7 +9,7 @@ use sidelight_proto::time::now_ms;
 
 use super::{Cluster, State};
 use crate::model::{Run, Selection, take_off};
-use crate::state::live::Live;
+use crate::state::live::{Agent, Live};
 
 /// The id that each replaced agent's host has now, by the old id.
 pub(super) type Successors<'a> = HashMap<&'a str, &'a str>;
@@ -17,7 +17,7 @@ pub(super) type Successors<'a> = HashMap<&'a str, &'a str>;
 impl State {
     fn agents_in_doubt(&self) -> Box<dyn Iterator<Item = &master::Agent> + '_> {
         match &self.in_doubt {
-            Some(ids) => Box::new(ids.iter().filter_map(|id| self.view.agents().get(id))),
+            Some(ids) => Box::new(ids.keys().filter_map(|id| self.view.agents().get(id))),
             None => Box::new(self.view.agents().values()),
         }
     }
@@ -49,19 +49,14 @@ impl Cluster {
     /// To be called with each round of usage. It blocks.
     pub(crate) fn note_agents_in_doubt(&self, live: &Live) {
         let now = now_ms();
-        let is_in_doubt = |agent: &&master::Agent| {
-            !agent.active || live.by_id(&agent.id).is_none_or(|it| it.lock().is_silent(now))
+        let in_doubt = |agent: &master::Agent| {
+            let known = live.by_id(&agent.id);
+            let known = known.as_ref().map(|known| known.lock());
+            let is_silent = known.as_ref().is_none_or(|known| known.is_silent(now));
+            let last_held = known.filter(|_| is_silent).map(|known| held_by(&known));
+            (is_silent || !agent.active).then(|| (agent.id.clone(), last_held))
         };
-        let find = || {
-            self.state
-                .read()
-                .view
-                .agents()
-                .values()
-                .filter(is_in_doubt)
-                .map(|agent| agent.id.clone())
-                .collect()
-        };
+        let find = || self.state.read().view.agents().values().filter_map(in_doubt).collect();
         let in_doubt = live.is_large().then(find);
         self.state.write().in_doubt = in_doubt;
     }
@@ -89,7 +84,7 @@ impl Cluster {
     /// A stand-in run for what is allocated on each selected agent and no sidecar has reported: all of it
     /// if there is no sidecar, and what has come since if the sidecar is silent.
     pub(crate) fn unreported_agents(&self, live: &Live, selection: &Selection) -> Vec<Run> {
-        let now = now_ms();
+        let (now, state) = (now_ms(), self.state.read());
         let placeholder = |agent: &master::Agent| {
             let known = live.by_id(&agent.id);
             let known = known.as_ref().map(|known| known.lock());
@@ -98,17 +93,11 @@ impl Cluster {
             }
             let mut record = RunRecord { agent_id: agent.id.clone(), ..holding(agent.allocated) };
             if let Some(known) = known {
-                let runs = known.runs.values().map(|live| &live.run);
-                for run in runs.filter(|run| run.is_live() && known.is_top_level(run)) {
-                    take_off(
-                        record.allocation.get_or_insert_default(),
-                        run.record.allocation.unwrap_or_default(),
-                    );
-                }
+                let noted = state.in_doubt.as_ref().and_then(|in_doubt| *in_doubt.get(&agent.id)?);
+                take_off(record.allocation.get_or_insert_default(), noted.unwrap_or_else(|| held_by(&known)));
             }
             Some(Run { record, hostname: agent.hostname.clone(), ..Run::default() })
         };
-        let state = self.state.read();
         let selected = |agent: &&master::Agent| selection.matches_agent(&agent.id, &agent.hostname);
         state.agents_in_doubt().filter(selected).filter_map(placeholder).collect()
     }
@@ -138,6 +127,18 @@ impl Cluster {
         };
         self.state.read().view.frameworks().values().filter(is_selected).map(placeholder).collect()
     }
+}
+
+/// What an agent's live runs are allocated, as its sidecar last said.
+fn held_by(agent: &Agent) -> Allocation {
+    let runs =
+        agent.runs.values().map(|live| &live.run).filter(|run| run.is_live() && agent.is_top_level(run));
+    runs.filter_map(|run| run.record.allocation).fold(Allocation::default(), |sum, more| Allocation {
+        cpus: Some(sum.cpus() + more.cpus()),
+        memory_bytes: Some(sum.memory_bytes() + more.memory_bytes()),
+        disk_bytes: Some(sum.disk_bytes() + more.disk_bytes()),
+        ..sum
+    })
 }
 
 fn holding(Resources { cpus, memory_bytes, disk_bytes, .. }: Resources) -> RunRecord {

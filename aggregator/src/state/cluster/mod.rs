@@ -8,17 +8,24 @@ mod listed;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
+
 use parking_lot::{Mutex, RwLock};
 use sidelight_mesos::master::{Changes, Trouble, Update, View};
+use sidelight_proto::ingest::v1::Allocation;
 use sidelight_proto::time::now_ms;
+use tokio::sync::Notify;
 
 use self::endings::Endings;
 pub(crate) use self::findings::findings;
+use crate::model::{Run, task_to_api};
 
 #[derive(Default)]
 pub(crate) struct Cluster {
     pub(crate) state: RwLock<State>,
     pub(crate) endings: Mutex<Endings>,
+    /// Tells the merge that `endings` has more.
+    pub(crate) has_endings: Notify,
 }
 
 #[derive(Default)]
@@ -31,14 +38,19 @@ pub(crate) struct State {
     /// Why the master is away or, while connected, why it is polled.
     trouble: Option<Trouble>,
     /// In a large cluster, the listed agents that were inactive or without fresh data at the last round of usage.
-    /// Answers look at no others.
-    in_doubt: Option<Vec<String>>,
+    /// Answers look at no others. A silent one has what its runs held, so that an overload that silences many does not
+    /// make every answer visit their runs.
+    in_doubt: Option<BTreeMap<String, Option<Allocation>>>,
 }
 
 impl Cluster {
     pub(crate) fn apply(&self, update: Update) {
         let changes = self.state.write().apply(update);
+        let has_ending = changes.tasks.iter().any(|task| task.has_ended());
         self.endings.lock().note(changes, now_ms());
+        if has_ending {
+            self.has_endings.notify_one();
+        }
     }
 
     pub(crate) fn limit_finding(&self) -> Option<sidelight_proto::v1::Finding> {
@@ -54,7 +66,10 @@ impl Cluster {
         if self.state.read().view.task(framework_id, task_id).is_some() {
             return None;
         }
-        self.endings.lock().newest(framework_id, task_id).map(crate::model::run::task_to_api)
+        self.endings
+            .lock()
+            .newest(framework_id, task_id)
+            .map(|task| task_to_api(task, &Run::default(), false))
     }
 }
 

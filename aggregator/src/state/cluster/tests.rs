@@ -309,7 +309,8 @@ async fn a_task_that_never_launched_is_known_until_it_is_tried_again() {
     assert_eq!(eventually(async || ending()).await.reason, "REASON_AGENT_RESTARTED");
     master.send("TASK_ADDED", json!({"task": master_task("shop", "new", "a")}));
     eventually(async || ending().is_none().then_some(())).await;
-    assert_eq!(runs(&server).await, []);
+    let recorded = eventually(async || Some(runs(&server).await).filter(|runs| !runs.is_empty())).await;
+    assert_eq!((recorded.len(), recorded[0].unmeasured_reason()), (1, UnmeasuredReason::NeverStarted));
 }
 
 #[tokio::test]
@@ -369,4 +370,35 @@ async fn the_masters_updates_are_stored_by_one_aggregator_and_by_the_next_after_
     drop(first);
     let is_lost = |run: &Run| run.tasks[0].state == "TASK_LOST" && run.ended_at.is_some();
     eventually(async || runs(&plain).await.pop().filter(is_lost)).await;
+}
+
+#[tokio::test]
+async fn a_task_that_an_agent_drops_is_recorded_once_with_its_app() {
+    let master = ScriptedMaster::start().await;
+    let server = master.aggregator().await;
+    let mut task = master_task("shop", "etl.1", "a");
+    (task["state"], task["name"]) = ("TASK_STAGING".into(), "etl".into());
+    master.send("TASK_ADDED", json!({"task": task}));
+    master.update("etl.1", "TASK_DROPPED", "REASON_GC_ERROR", now_ms());
+    let found = eventually(async || runs(&server).await.pop()).await;
+    assert_eq!((&*found.framework_name, &*found.tasks[0].app), ("shop", "etl"));
+    assert_eq!(found.outcome.unwrap().cause(), Cause::Rejected);
+    let result = server.json("/v1/result?task=etl.1").await;
+    assert_eq!(
+        (&result["run"]["container_id"], &result["complete"]),
+        (&found.container_id.into(), &true.into())
+    );
+
+    // The update is tried again when the agent's sidecar comes.
+    let mut sidecar = report_web(&server, now_ms()).await;
+    master.update("web", "TASK_FINISHED", "", now_ms() - 1000);
+    eventually(async || runs(&server).await.iter().all(|run| run.outcome.is_some()).then_some(())).await;
+    assert_eq!(server.json("/v1/runs?failed=true").await["totals"]["runs"], 1);
+    assert_eq!(cluster(&server).await.agents.len(), 2);
+
+    // A retry under the same id is a run of its own.
+    master.update("etl.1", "TASK_DROPPED", "REASON_GC_ERROR", now_ms() + 2000);
+    sidecar.send(now_ms() + 3000, vec![], vec![]).await;
+    eventually(async || (server.json("/v1/runs?failed=true").await["totals"]["runs"] == 2).then_some(()))
+        .await;
 }

@@ -114,7 +114,9 @@ async fn a_step_that_fails_leaves_a_data_directory_to_the_older_version() {
 #[tokio::test]
 async fn a_data_directory_with_a_later_version_s_additions_is_not_moved() {
     let dir = TempDir::new().unwrap();
-    Store::open_with(dir.path().into(), &[ADD_COLUMN]).await.unwrap().close().await;
+    const LATER: [Migration; MIGRATIONS.len() + 1] =
+        [const { Migration::Additive(|_| Ok(())) }; MIGRATIONS.len() + 1];
+    Store::open_with(dir.path().into(), &LATER).await.unwrap().close().await;
     let to = SharedStore::new("postgres://a@127.0.0.1:1/b", "s3://id:secret@c/d?endpoint=http://127.0.0.1:1");
     let refusal = crate::move_store(dir.path(), &to, drop).await.unwrap_err().to_string();
     assert!(refusal.contains("upgrade Sidelight"), "{refusal}");

@@ -7,13 +7,13 @@ use crate::store::runs::label_term;
 use crate::store::sql::{ToSql, Value};
 
 /// The values of one statement, gathered while its conditions are built.
-pub(super) struct Sql<'a> {
+pub(in crate::store) struct Sql<'a> {
     pub(super) search: &'a RunSearch,
-    pub(super) values: Vec<Value<'a>>,
+    pub(in crate::store) values: Vec<Value<'a>>,
 }
 
 impl<'a> Sql<'a> {
-    pub(super) fn new(search: &'a RunSearch) -> Self {
+    pub(in crate::store) fn new(search: &'a RunSearch) -> Self {
         Self { search, values: Vec::new() }
     }
 
@@ -22,7 +22,7 @@ impl<'a> Sql<'a> {
         std::array::from_fn(|index| format!("?{}", self.values.len() + 1 + index))
     }
 
-    pub(super) fn bind(&mut self, value: Value<'a>) -> String {
+    pub(in crate::store) fn bind(&mut self, value: Value<'a>) -> String {
         self.values.push(value);
         format!("?{}", self.values.len())
     }
@@ -33,7 +33,7 @@ impl<'a> Sql<'a> {
 
     /// What [`crate::model::selection::Selection::matches`] says, and the search's bounds, for the runs table
     /// called `r`.
-    pub(super) fn matches(&mut self, r: &str) -> String {
+    pub(in crate::store) fn matches(&mut self, r: &str) -> String {
         let search = self.search;
         let selector = &search.selection.selector;
         let mut all = vec![self.owner(r)];
@@ -68,7 +68,15 @@ impl<'a> Sql<'a> {
         if let Some(live) = search.live {
             all.push(format!("{r}.ended_at IS {}", if live { "NULL" } else { "NOT NULL" }));
         }
+        all.extend(search.failed.map(|failed| format!("{r}.failed = {}", i32::from(failed))));
+        all.extend(Self::one_of(&format!("{r}.cause"), search.causes.iter().map(|cause| *cause as i32)));
         all.join(" AND ")
+    }
+
+    /// The column holds one of the numbers, if any are given.
+    pub(in crate::store) fn one_of(column: &str, numbers: impl Iterator<Item = i32>) -> Option<String> {
+        let list: Vec<_> = numbers.map(|number| number.to_string()).collect();
+        (!list.is_empty()).then(|| format!("{column} IN ({})", list.join(", ")))
     }
 
     /// The framework, the role and the caller's token scope, for a table with `framework_id` and `role`.

@@ -62,6 +62,12 @@ impl<'a, T> MergeScan<'a, T> {
                 let runs = format!("runs r INDEXED BY runs_by_executor WHERE r.executor_id = {name}");
                 (runs, ["r.started_at", "r.id"], texts(ids), &whole[..], FETCHES[0])
             }
+            Source::Failures => {
+                let runs = format!(
+                    "runs r INDEXED BY failed_runs_by_start WHERE r.failed = 1 AND r.class = {class}"
+                );
+                (runs, ["r.started_at", "r.id"], vec![Value::Integer(0)], class_ranges, FETCHES[0])
+            }
             Source::Index { kind, names, .. } => {
                 let (runs, [class_column, start, row]) = kind.index(&name);
                 (

@@ -3,21 +3,23 @@
 mod condition;
 pub(crate) mod failures;
 mod merge_scan;
+mod order;
 pub(crate) mod search;
 mod source;
 #[cfg(test)]
 mod tests;
 mod totals;
 
-use self::condition::Sql;
+pub(super) use self::condition::Sql;
 use self::merge_scan::MergeScan;
+pub(crate) use self::order::RunOrder;
 use self::search::{RunPosition, RunSearch, class_ranges};
 use self::source::Source;
 pub(crate) use self::totals::Matches;
 use super::Store;
 use super::runs::{self, SELECT_RUNS};
 use super::sql::{Connection, List};
-use crate::model::{Result, Run};
+use crate::model::{HashMap, Result, Run};
 
 /// Runs that one query loads.
 const LOADED_AT_ONCE: usize = 1000;
@@ -46,15 +48,44 @@ impl Store {
     pub(crate) async fn list_runs(
         &self,
         search: RunSearch,
+        order: RunOrder,
         after: Option<RunPosition>,
         limit: usize,
         most_examined: usize,
     ) -> Result<RunPage> {
         self.read(move |db| {
             let source = Source::choose(db, &search)?;
-            let (positions, stopped_at) = positions(db, &search, &source, after, limit, most_examined)?;
-            let matches = totals::add_up(db, &search, &source, most_examined)?;
+            let mut matches = totals::add_up(db, &search, &source, most_examined)?;
+            let (positions, stopped_at) = if order == RunOrder::Start {
+                positions(db, &search, &source, after, limit, most_examined)?
+            } else {
+                let (mut sorted, is_partial) = order::sorted(db, &search, &source, order, most_examined)?;
+                sorted.retain(|position| after.is_none_or(|after| *position < after));
+                sorted.truncate(limit);
+                matches.is_partial |= is_partial;
+                (sorted, None)
+            };
             Ok(RunPage { runs: load(db, &positions)?, stopped_at, matches })
+        })
+        .await
+    }
+
+    /// Adds each match among the newest `most_examined` runs to `state`, and says whether there were more runs.
+    pub(crate) async fn fold_runs<T: Send + 'static>(
+        &self,
+        search: RunSearch,
+        most_examined: usize,
+        mut state: T,
+        add: fn(&mut T, &Run),
+    ) -> Result<(T, bool)> {
+        self.read(move |db| {
+            let source = Source::choose(db, &search)?;
+            let (positions, stopped_at) =
+                positions(db, &search, &source, None, usize::MAX, most_examined + 1)?;
+            for some in positions.chunks(LOADED_AT_ONCE) {
+                load(db, some)?.iter().for_each(|(_, run)| add(&mut state, run));
+            }
+            Ok((state, stopped_at.is_some()))
         })
         .await
     }
@@ -102,9 +133,9 @@ fn load(db: &Connection, positions: &[RunPosition]) -> Result<Vec<(RunPosition, 
     let sql = format!("{SELECT_RUNS} WHERE r.id IN (SELECT value FROM json_each(?))");
     let mut found = Vec::with_capacity(positions.len());
     for some in positions.chunks(LOADED_AT_ONCE) {
-        let runs = runs::load_all(db, &sql, [List(some.iter().map(|(_, id)| *id).collect::<Vec<_>>())])?;
-        found.extend(runs.into_iter().map(|(id, run)| ((run.record.started_at_ms, id), run)));
+        let rows = List(Vec::from_iter(some.iter().map(|(_, row)| *row)));
+        let mut runs: HashMap<i64, Run> = runs::load_all(db, &sql, [rows])?.into_iter().collect();
+        found.extend(some.iter().filter_map(|position| Some((*position, runs.remove(&position.1)?))));
     }
-    found.sort_unstable_by_key(|(position, _)| std::cmp::Reverse(*position));
     Ok(found)
 }

@@ -15,6 +15,7 @@ const MAX_NAMES: usize = 200;
 pub(super) enum Source {
     Rows(Vec<i64>),
     Executors(Vec<String>),
+    Failures,
     Index {
         kind: SumKind,
         names: Vec<String>,
@@ -50,6 +51,9 @@ impl Source {
                 && agents.iter().all(|(_, is_whole)| *is_whole);
             let names = agents.into_iter().map(|(id, _)| id).collect();
             return Ok(Self::Index { kind: SumKind::Agent, names, has_sums });
+        }
+        if search.is_for_failures() {
+            return Ok(Self::Failures);
         }
         if let Some(names) = framework_ids(db, search)? {
             return Ok(Self::Index { kind: SumKind::Framework, names, has_sums: others == 0 });

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use sidelight_proto::ingest::v1::{Label, RunEnd, RunRecord, TaskRecord};
-use sidelight_proto::v1::Selector;
+use sidelight_proto::v1::{Cause, Selector};
 
+use super::RunOrder;
 use super::search::{RunPosition, RunSearch};
 use crate::model::{Caller, HOUR_MS, LifetimeUsage, Run, Selection, Tier, TokenScope};
 use crate::store::Store;
@@ -36,7 +37,10 @@ async fn every_run(store: &Store) -> Vec<Stored> {
 
 fn matches(search: &RunSearch, run: &Run) -> bool {
     let started_ms = run.record.started_at_ms;
+    let outcome = run.to_api(false).outcome.unwrap_or_default();
     search.selection.matches(run)
+        && search.failed.is_none_or(|failed| failed == outcome.failed)
+        && (search.causes.is_empty() || search.causes.contains(&outcome.cause()))
         && search.since_ms.zip(run.ended_at_ms()).is_none_or(|(since, ended)| ended.max(started_ms) >= since)
         && search.until_ms.is_none_or(|until| started_ms < until)
         && search.live.is_none_or(|live| live == run.is_live())
@@ -61,12 +65,16 @@ fn run_update(random: &mut Rng, index: usize) -> (RunRecord, Option<LifetimeUsag
     };
     let (agent_id, framework, role) = (usual("s", 4), usual("f", 3), usual("role", 2));
     let started_at_ms = if random.u8(..6) == 0 { time(random) } else { time(&mut family) + index as i64 % 3 };
-    let task = |random: &mut Rng| TaskRecord {
-        task_id: name(random, "t", 4),
-        app: name(random, "app", 3),
-        labels: vec![Label::new(name(random, "k", 2), name(random, "v", 2))],
-        state: random.choice(["TASK_RUNNING", "TASK_FAILED", "TASK_KILLED"]).unwrap().into(),
-        ..Default::default()
+    let task = |random: &mut Rng| {
+        let state = random.choice(["TASK_RUNNING", "TASK_FAILED", "TASK_KILLED"]).unwrap();
+        TaskRecord {
+            task_id: name(random, "t", 4),
+            app: name(random, "app", 3),
+            labels: vec![Label::new(name(random, "k", 2), name(random, "v", 2))],
+            state: state.into(),
+            ended_at_ms: if state == "TASK_RUNNING" { 0 } else { started_at_ms },
+            ..Default::default()
+        }
     };
     let figure = |random: &mut Rng| (random.u8(..5) > 0).then(|| random.u64(..20) * 700_000_001);
     let length_ms = random.choice([-5, 0, 60_000, 60_001, HOUR_MS, 30 * HOUR_MS, 800 * HOUR_MS]).unwrap();
@@ -142,6 +150,11 @@ async fn search(random: &mut Rng, store: &Store) -> RunSearch {
         since_ms: random.bool().then_some(a.min(b)),
         until_ms: random.bool().then_some(a.max(b)),
         live: random.choice([None, None, None, Some(false), Some(true)]).unwrap(),
+        failed: random.choice([None, None, None, None, Some(false), Some(true)]).unwrap(),
+        causes: Vec::from_iter(
+            random.choice([Cause::Killed, Cause::OutOfMemory]).filter(|_| random.u8(..8) == 0),
+        ),
+        counts_causes: false,
     }
 }
 
@@ -160,7 +173,8 @@ async fn check(store: &Store, stored: &[Stored], search: RunSearch, random: &mut
     let (limit, most_examined) = (random.usize(20..80), random.choice([usize::MAX, usize::MAX, 30]).unwrap());
     let (mut positions, mut after) = (Vec::new(), None);
     loop {
-        let listing = store.list_runs(search.clone(), after, limit, most_examined).await.unwrap();
+        let listing =
+            store.list_runs(search.clone(), RunOrder::Start, after, limit, most_examined).await.unwrap();
         let found = listing.matches;
         if found.is_partial {
             assert!(most_examined < RUNS && found.ended.runs <= ended.runs, "{search:?}");
@@ -277,7 +291,7 @@ async fn the_usual_totals_visit_no_ended_run_and_others_say_when_they_stop() {
     ] {
         let selection = Selection::new(Some(selector), caller, store).await.unwrap();
         let search = RunSearch { selection, ..Default::default() };
-        let found = store.list_runs(search.clone(), None, 1, 1).await.unwrap().matches;
+        let found = store.list_runs(search.clone(), RunOrder::Start, None, 1, 1).await.unwrap().matches;
         assert_eq!((found.ended.runs, found.is_partial), (runs, is_partial), "{search:?}");
     }
 }

@@ -1,5 +1,6 @@
 //! Adds up a search's runs: whole buckets from their sums, and the rest one by one.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::condition::Sql;
@@ -7,6 +8,7 @@ use super::merge_scan::{FIRST_COLUMN, MergeScan};
 use super::search::{ClassRange, RunSearch, class_ranges};
 use super::source::Source;
 use crate::model::Result;
+use crate::store::run_outcomes;
 use crate::store::run_sums::{RunFigures, SumKind, Sums, class};
 use crate::store::sql::{Connection, Row, ToSql, Value};
 
@@ -20,11 +22,14 @@ pub(crate) struct Matches {
     pub(crate) live: Vec<Match>,
     /// There were too many runs to go through, so some ended matches may be left out.
     pub(crate) is_partial: bool,
+    /// The matches that were gone through one by one, by the number of their cause.
+    pub(crate) causes: BTreeMap<i32, u32>,
 }
 
 #[derive(Debug)]
 pub(crate) struct Match {
     is_live: bool,
+    cause: i32,
     /// Its parent did not match.
     pub(crate) is_counted: bool,
     pub(crate) agent: i64,
@@ -45,13 +50,14 @@ pub(super) fn add_up(
         matches.add_each(db, search, source, &live, usize::MAX)?;
         let span = search.since_ms.unwrap_or(ALL_TIME.start)..search.until_ms.unwrap_or(ALL_TIME.end);
         let summed = whole_buckets(&span, kind.widths_ms()[0]);
-        if *has_sums && search.live != Some(true) && !summed.is_empty() {
+        if *has_sums && search.can_use_sums() && search.live != Some(true) && !summed.is_empty() {
             matches.ended += read_sums(db, search, *kind, names, &summed)?;
             class_ranges =
                 class_ranges.into_iter().flat_map(|class_range| outside(class_range, &summed)).collect();
         }
     }
     matches.add_each(db, search, source, &class_ranges, most_examined)?;
+    matches.is_partial |= !search.can_use_sums() && run_outcomes::are_lacking(db)?;
     Ok(matches)
 }
 
@@ -68,7 +74,7 @@ impl Matches {
         let columns = format!(
             ", r.class, CASE WHEN r.parent_key IS NULL THEN NULL ELSE
                  (SELECT 1 FROM runs p INDEXED BY runs_by_key WHERE p.key = r.parent_key AND {}) END,
-             r.agent, r.key, {}",
+             r.agent, r.key, r.cause, {}",
             sql.matches("p"),
             RunFigures::COLUMNS
         );
@@ -80,6 +86,7 @@ impl Matches {
                 self.is_partial = true;
                 break;
             }
+            found.iter().for_each(|found| *self.causes.entry(found.cause).or_default() += 1);
             match found {
                 Some(found) if found.is_live => self.live.push(found),
                 Some(found) => self.ended += found.figures.sums(found.is_counted),
@@ -96,7 +103,8 @@ fn read_match(row: &Row) -> Result<Match> {
         is_counted: row.get::<Option<i64>>(FIRST_COLUMN + 1)?.is_none(),
         agent: row.get(FIRST_COLUMN + 2)?,
         key: row.get::<i64>(FIRST_COLUMN + 3)? as u64,
-        figures: RunFigures::read(row, FIRST_COLUMN + 4)?,
+        cause: row.get(FIRST_COLUMN + 4)?,
+        figures: RunFigures::read(row, FIRST_COLUMN + 5)?,
     })
 }
 

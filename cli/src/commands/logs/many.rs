@@ -8,11 +8,10 @@ use anstyle::AnsiColor::{
 };
 use sidelight_proto::v1::subscribe_output_response::Event;
 use sidelight_proto::v1::{Source, SubscribeOutputRequest, SubscribeOutputResponse};
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::gap::{describe_gap, fail_on_gaps};
-use super::retry::{self, Retry};
 use crate::client::Client;
+use crate::client::retry::{self, Retry};
 use crate::commands::describe;
 use crate::error::Result;
 use crate::terminal::{self, DIM, paint, text};
@@ -25,13 +24,7 @@ pub(super) async fn follow(
     json: bool,
 ) -> Result {
     let mut follower = Follower { request, retry, json, gaps: 0 };
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    tokio::select! {
-        biased;
-        _ = interrupt.recv() => {}
-        _ = terminate.recv() => {}
-        failure = follower.run(client) => failure?,
-    }
+    terminal::until_interrupted(follower.run(client)).await?;
     fail_on_gaps(follower.gaps)
 }
 

@@ -4,7 +4,6 @@ mod gap;
 mod grep;
 mod many;
 mod one;
-mod retry;
 
 use std::time::Duration;
 
@@ -15,9 +14,8 @@ use sidelight_proto::v1::{ReadOutputRequest, Selector, SubscribeOutputRequest};
 
 pub(crate) use self::gap::describe_gap;
 pub(crate) use self::one::advance;
-use self::retry::Retry;
-pub(crate) use self::retry::next;
 use crate::client::ServerArgs;
+use crate::client::retry::Retry;
 use crate::error::{Error, Result};
 use crate::parsers::{parse_timestamp, seconds};
 use crate::select::{self, SelectorArgs};

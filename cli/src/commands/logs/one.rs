@@ -13,8 +13,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::gap::{describe_gap, fail_on_gaps};
 use super::grep::Grep;
-use super::retry::{self, Retry};
 use crate::client::Client;
+use crate::client::retry::{self, Retry};
 use crate::commands::describe;
 use crate::error::{Error, Exit, Result};
 use crate::terminal::{self, units};

@@ -37,6 +37,8 @@ pub(crate) enum Isolation {
     Cgroups,
     /// The same, and a network of its own for a container that asks.
     CgroupsAndCni,
+    /// The same as the first, and a measure of each sandbox's disk.
+    CgroupsAndDisk,
     /// Mesos's default, which makes no cpu or memory cgroup.
     Posix,
 }
@@ -75,6 +77,7 @@ impl Agent {
             Isolation::CgroupsAndCni => {
                 ["--launcher=linux", "--isolation=cgroups/cpu,cgroups/mem,network/cni"]
             }
+            Isolation::CgroupsAndDisk => ["--launcher=linux", "--isolation=cgroups/cpu,cgroups/mem,disk/du"],
             // Mesos 1.12 aborts if its Linux launcher is given no cgroup isolator.
             Isolation::Posix => ["--launcher=posix", "--isolation=posix/cpu,posix/mem"],
         });

@@ -65,6 +65,10 @@ impl Sidelight {
         self.sidecars.iter_mut().for_each(Daemon::start_again);
     }
 
+    pub(crate) fn kill_sidecars(&mut self) {
+        self.sidecars.clear();
+    }
+
     pub(crate) async fn wait_for_sidecar(&self) {
         eventually("a sidecar to report", async || {
             let coverage = self.usage(&[]).await.coverage.unwrap();

@@ -23,13 +23,31 @@ impl Task {
 
     /// Runs in a custom executor that spends the CPU time in a child and then exits with the code.
     pub(crate) fn crashing(id: &str, executor_id: &str, cpu_seconds: f64, exit_code: i32) -> Self {
+        let command = format!("{} {cpu_seconds} {exit_code}", program("crashing_executor.py"));
+        Self::in_executor(id, &command).with("/executor/executor_id", json!({"value": executor_id}))
+    }
+
+    /// Has a command for its custom executor, whose id is the task's.
+    pub(crate) fn in_executor(id: &str, command: &str) -> Self {
         let executor = json!({
             "type": "CUSTOM",
-            "executor_id": {"value": executor_id},
-            "command": {"value": format!("{} {cpu_seconds} {exit_code}", program("crashing_executor.py"))},
+            "executor_id": {"value": id},
+            "command": {"value": command},
             "resources": scalars(&[("cpus", 0.1), ("mem", 64.0)]),
         });
         Self(json!({"task_id": {"value": id}, "name": id, "executor": executor})).resources(0.5, 128.0)
+    }
+
+    /// Sets a field of the `TaskInfo`, by its JSON pointer.
+    pub(crate) fn with(mut self, pointer: &str, value: Value) -> Self {
+        let (parent, field) = pointer.rsplit_once('/').unwrap();
+        self.0.pointer_mut(parent).unwrap()[field] = value;
+        self
+    }
+
+    pub(crate) fn disk(mut self, megabytes: f64) -> Self {
+        self.0["resources"].as_array_mut().unwrap().push(scalars(&[("disk", megabytes)])[0].take());
+        self
     }
 
     pub(crate) fn resources(mut self, cpus: f64, megabytes: f64) -> Self {

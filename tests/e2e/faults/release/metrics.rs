@@ -41,22 +41,26 @@ pub(super) async fn all(url: &str) -> Surface {
     surface
 }
 
-/// One run is live, and three of one executor have crashed.
+/// One run is live, and three of one executor have crashed one after another.
 fn batch(sequence: u64) -> UsageBatch {
     let (time_ms, figure) = (now_ms() - 2000 + 1000 * sequence as i64, Some(sequence << 20));
     let [cpus, memory_bytes, disk_bytes] = [Some(1.0), Some(1e9), Some(1e9)];
     let allocation = Some(Allocation { cpus, memory_bytes, disk_bytes, ..Default::default() });
-    let run = |id: &str| RunRecord {
+    let run = |(id, ms_ago): (&str, i64)| RunRecord {
         container_id: id.into(),
         agent_id: "a".into(),
         framework_id: "f".into(),
         framework_name: "services".into(),
         executor_id: "e".into(),
         kind: RunKind::Command.into(),
-        started_at_ms: time_ms - 5000,
+        started_at_ms: time_ms - ms_ago - 5000,
         allocation,
         tasks: vec![TaskRecord { task_id: "t".into(), app: "web".into(), ..Default::default() }],
-        end: (id != "live").then(|| RunEnd { at_ms: time_ms, exit_code: Some(1), ..Default::default() }),
+        end: (id != "live").then(|| RunEnd {
+            at_ms: time_ms - ms_ago,
+            exit_code: Some(1),
+            ..Default::default()
+        }),
         ..Default::default()
     };
     let sample = Sample {
@@ -72,7 +76,7 @@ fn batch(sequence: u64) -> UsageBatch {
     UsageBatch {
         sequence,
         time_ms,
-        runs: ["live", "x", "y", "z"].map(run).into(),
+        runs: [("live", 0), ("x", 30_000), ("y", 20_000), ("z", 10_000)].map(run).into(),
         samples: vec![sample],
         status: Some(AgentStatus { capacity: allocation, ..Default::default() }),
         health: Some(SidecarHealth { resident_bytes: figure, ..Default::default() }),

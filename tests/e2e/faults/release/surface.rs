@@ -17,7 +17,8 @@ use super::{metrics, releases};
 use crate::faults::client::channel;
 use crate::faults::daemon::{BINARY, Daemon};
 
-const SERVICES: [&str; 4] = [
+const SERVICES: [&str; 5] = [
+    "sidelight.v1.TaskService",
     "sidelight.v1.UsageService",
     "sidelight.v1.OutputService",
     "sidelight.v1.PlanningService",

@@ -69,6 +69,7 @@ async fn three_aggregators_lose_nothing_and_are_soon_whole_again() {
     }
     let used = settle_service(&rig, &service).await;
     let totals = audit(&rig, &mut witnesses).await;
+    rig.events.audit(&rig.clients[0]).await;
     assert_all_in_history(&rig, &service).await;
     rig.assert_alive();
     assert!(used > 0.0 && totals.stored_bytes > 0, "the workload did nothing");

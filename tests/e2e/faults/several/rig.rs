@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use crate::faults::audit::Audited;
 use crate::faults::client::Client;
 use crate::faults::daemon::{Daemon, faketime};
+use crate::faults::events::EventWitness;
 use crate::faults::rig::start_cluster;
 use crate::faults::servers::{self, Postgres, S3};
 use crate::faults::workload::Workload;
@@ -40,6 +41,7 @@ pub(super) struct Rig {
     /// One for each node. Their addresses outlast restarts.
     pub(super) clients: Vec<Client>,
     pub(super) workload: Workload,
+    pub(super) events: EventWitness,
     pub(super) postgres: Postgres,
     pub(super) s3: S3,
     _cluster: Arc<Cluster>,
@@ -52,17 +54,20 @@ impl Rig {
         let (mut postgres, s3) = servers::start().await;
         postgres.add_standby().await;
 
-        let (mut nodes, mut clients) = (Vec::new(), Vec::new());
+        let (mut nodes, mut clients, mut events) =
+            (Vec::new(), Vec::<Client>::new(), EventWitness::start().await);
         for _ in 0..AGGREGATORS {
             let flags = format!("--store {} --blocks {} --keep-samples 1m", postgres.url(), s3.url());
             let (mut daemon, target) =
                 (Daemon::sharing_aggregator(&flags).flushing(), watch::Sender::new(None));
+            daemon.command.extend(events.aggregator_flags());
             daemon.environment = S3::KEYS;
             daemon.set_clock(|_| AHEAD_SECONDS);
             let front = Relay::start(target.subscribe()).await;
             clients.push(Client::new(&front.url));
             nodes.push(Node { daemon, target, is_paused: false, _front: front });
         }
+        events.subscribe(clients.iter().map(|client| client.url.clone()).collect());
         let (cluster, mut hosts) = (start_cluster(AGENTS).await, Vec::new());
         for agent in cluster.agents() {
             let mut relays = Vec::new();
@@ -73,7 +78,7 @@ impl Rig {
             hosts.push(Host { sidecar: Daemon::sidecar(agent.url(), &urls.join(",")), relays });
         }
         let workload = Workload::new(&cluster);
-        let mut rig = Self { hosts, nodes, clients, workload, postgres, s3, _cluster: cluster };
+        let mut rig = Self { hosts, nodes, clients, workload, events, postgres, s3, _cluster: cluster };
         rig.mend().await;
         for client in &rig.clients {
             client.until_reporting(AGENTS).await;

@@ -7,6 +7,7 @@ mod ingest;
 mod model;
 mod notification;
 mod reading;
+mod results;
 mod sandbox;
 pub(crate) mod script;
 mod storage;

@@ -7,11 +7,11 @@ fn trimmed(value: f64, decimals: i32) -> f64 {
     (value * 10_f64.powi(decimals)).round() / 10_f64.powi(decimals)
 }
 
-pub(super) fn cores(cores: f64) -> String {
+pub(crate) fn cores(cores: f64) -> String {
     format!("{} cores", trimmed(cores, if cores < 0.1 { 3 } else { 2 }))
 }
 
-pub(super) fn bytes(bytes: f64) -> String {
+pub(crate) fn bytes(bytes: f64) -> String {
     match bytes / MEGABYTE {
         mebibytes @ ..10_240.0 => format!("{} MiB", trimmed(mebibytes, 0)),
         mebibytes => format!("{} GiB", trimmed(mebibytes / 1024.0, 1)),

@@ -1,23 +1,18 @@
-//! `sidelight runs`: each attempt, how it ended and what it used.
+//! The table of runs, and the notes under it.
 
 use anstyle::Style;
-use sidelight_proto::time::Timestamp;
 use sidelight_proto::v1::{
-    CpuAccuracy, CrashLoop, ListRunsRequest, ListRunsResponse, Run, RunTotals, UnmeasuredReason,
+    Cause, CpuAccuracy, CrashLoop, ListRunsResponse, Run, RunTotals, UnmeasuredReason,
 };
 
-use super::describe;
-use crate::client::Client;
-use crate::error::Result;
-use crate::parsers::parse_timestamp;
+use crate::commands::describe::{self, cpu_seconds as cpu};
 use crate::terminal::table::{Cell, Table};
 use crate::terminal::text::{self, count, name_or};
-use crate::terminal::{self, BOLD, DIM, ERROR, PLAIN, SUCCESS, WARNING, paint, units};
+use crate::terminal::{BOLD, DIM, ERROR, PLAIN, SUCCESS, WARNING, paint, units};
 
-/// The largest page that the API gives.
-const PAGE_SIZE: usize = 1_000;
-/// The rows of a table unless more are asked for.
-const DEFAULT_ROWS: usize = 30;
+pub(super) const PARTIAL: &str = "This leaves out older runs: there were too many to go through, or an upgrade has yet to \
+    give them causes. Narrow --since and --until.";
+
 /// The columns that are shown without `--wide`.
 const NARROW_COLUMNS: usize = 8;
 
@@ -28,77 +23,7 @@ const KILLED_EXIT_CODE: i32 = 137;
 const OTHER_UNMEASURED_REASONS: &str =
     "in a parent's cgroups, over while the sidecar was down, or as `sidelight doctor` says.";
 
-/// List each attempt of a task, how it ended and what it used
-#[derive(clap::Args)]
-#[command(after_help = "\
-Examples:
-  sidelight runs --executor looper        every attempt of a crash loop, and their total
-  sidelight runs --app /web --since 2h    the runs of an app in the last two hours
-  sidelight runs --task etl-7 --wide      with whole ids, agents and messages
-  sidelight runs --ended --json           every ended run, for a script")]
-pub(crate) struct Args {
-    /// Only runs that had not ended by then: 2h, 2026-03-01, RFC 3339 or epoch seconds
-    #[arg(long, value_name = "TIME", value_parser = parse_timestamp)]
-    since: Option<Timestamp>,
-    /// Only runs that had started by then
-    #[arg(long, value_name = "TIME", value_parser = parse_timestamp)]
-    until: Option<Timestamp>,
-    /// Only live runs
-    #[arg(long, conflicts_with = "ended")]
-    live: bool,
-    /// Only ended runs
-    #[arg(long)]
-    ended: bool,
-    /// Show only the newest runs, or all for 0; the total holds them all [default: 30, or all with --json]
-    #[arg(long, short = 'n', value_name = "ROWS")]
-    limit: Option<usize>,
-    /// Add whole ids, frameworks, agents, more figures and Mesos's message
-    #[arg(long)]
-    wide: bool,
-    #[command(flatten)]
-    query: super::query::QueryArgs,
-}
-
-pub(crate) async fn run(args: Args) -> Result {
-    let (client, selector) = args.query.connect().await?;
-    let request = ListRunsRequest {
-        selector: Some(selector),
-        since: args.since,
-        until: args.until,
-        live: (args.live || args.ended).then_some(args.live),
-        ..Default::default()
-    };
-    let limit = match args.limit {
-        None if !args.query.json => DEFAULT_ROWS,
-        None | Some(0) => usize::MAX,
-        Some(limit) => limit,
-    };
-    let answer = fetch(&client, request, limit).await?;
-    args.query.print(&answer, || render(&answer, args.wide, terminal::width().filter(|_| !args.wide)))
-}
-
-async fn fetch(client: &Client, mut request: ListRunsRequest, limit: usize) -> Result<ListRunsResponse> {
-    let mut answer = ListRunsResponse::default();
-    loop {
-        request.page_size = PAGE_SIZE.min(limit - answer.runs.len()) as u32;
-        let page = client.call(client.usage().list_runs(request.clone())).await?;
-        answer.runs.extend(page.runs);
-        answer.totals = answer.totals.or(page.totals);
-        for found in page.crash_loops {
-            let ids = |of: &CrashLoop| (of.framework_id.clone(), of.executor_id.clone(), of.app.clone());
-            if answer.crash_loops.iter().all(|known| ids(known) != ids(&found)) {
-                answer.crash_loops.push(found);
-            }
-        }
-        answer.next_page_token.clone_from(&page.next_page_token);
-        if page.next_page_token.is_empty() || answer.runs.len() >= limit {
-            return Ok(answer);
-        }
-        request.page_token = page.next_page_token;
-    }
-}
-
-fn render(answer: &ListRunsResponse, wide: bool, width: Option<usize>) -> String {
+pub(super) fn render(answer: &ListRunsResponse, wide: bool, width: Option<usize>) -> String {
     if answer.runs.is_empty() {
         return "No run matches.\n".to_owned();
     }
@@ -111,13 +36,12 @@ fn render(answer: &ListRunsResponse, wide: bool, width: Option<usize>) -> String
 
     let mut notes = Vec::new();
     if totals.partial {
-        let text = "The total leaves out older runs, as there were too many to go through. Narrow --since and --until.";
-        notes.push(paint(WARNING, text));
+        notes.push(paint(WARNING, PARTIAL));
     } else if answer.runs.len() < totals.runs as usize {
         let shown = answer.runs.len();
         notes.push(paint(
             DIM,
-            format!("The newest {shown} are shown, and the total holds them all. -n 0 shows every run."),
+            format!("The first {shown} are shown, and the total holds them all. -n 0 shows every run."),
         ));
     }
     if totals.cpu_accuracy() == CpuAccuracy::LowerBound {
@@ -128,6 +52,14 @@ fn render(answer: &ListRunsResponse, wide: bool, width: Option<usize>) -> String
     }
     if totals.unmeasured_runs > 0 {
         notes.extend(unmeasured_notes(&answer.runs, totals.unmeasured_runs).map(|note| paint(WARNING, note)));
+    }
+    if !answer.causes.is_empty() {
+        let counts =
+            answer.causes.iter().map(|it| format!("{} {}", it.runs, describe::cause_word(it.cause())));
+        notes.push(format!(
+            "By cause: {}. `sidelight explain TASK` says more.",
+            counts.collect::<Vec<_>>().join(", ")
+        ));
     }
     notes.extend(answer.crash_loops.iter().map(crash_loop));
     let gap = if notes.is_empty() { "" } else { "\n" };
@@ -186,6 +118,7 @@ fn cells(run: &Run, wide: bool) -> Vec<(&'static str, Cell)> {
         ("EXECUTOR", (&run.executor_id).into()),
         ("AGENT", name_or(&run.hostname, &run.agent_id).into()),
         ("MESSAGE", run.tasks.last().map_or("", |task| &task.message).into()),
+        ("SUMMARY", run.outcome.as_ref().map_or("", |outcome| &outcome.summary).into()),
     ]
 }
 
@@ -217,13 +150,27 @@ fn task(run: &Run) -> String {
     }
 }
 
-fn cpu(seconds: Option<f64>, accuracy: CpuAccuracy) -> String {
-    let bound = if seconds.is_some() && accuracy != CpuAccuracy::Exact { "≥" } else { "" };
-    format!("{bound}{}", units::cpu_seconds(seconds))
-}
-
 fn state(run: &Run) -> (String, Style) {
     const UNFINISHED: [&str; 5] = ["", "TASK_STAGING", "TASK_STARTING", "TASK_RUNNING", "TASK_KILLING"];
+    let failure = run.outcome.as_ref().filter(|outcome| outcome.failed);
+    // The state and the exit code say it for the other causes.
+    if let Some(outcome) =
+        failure.filter(|it| !matches!(it.cause(), Cause::ExitCode | Cause::OutOfMemory | Cause::Unknown))
+    {
+        let what = if run.ended_at.is_none() && outcome.cause() == Cause::AgentLost {
+            "unreachable"
+        } else {
+            "failed"
+        };
+        let signal = outcome.signal.map(|number| format!(" {number}")).unwrap_or_default();
+        return (
+            format!("{what}, {}{signal}", describe::enum_label(outcome.cause().as_str_name(), "CAUSE_")),
+            ERROR,
+        );
+    }
+    if run.ended_at.is_none() && failure.is_some() {
+        return ("live, with a failed task".to_owned(), ERROR);
+    }
     if run.ended_at.is_none() {
         return if run.agent_silent {
             ("agent silent".to_owned(), WARNING)
@@ -263,6 +210,7 @@ fn crash_loop(found: &CrashLoop) -> String {
 
 #[cfg(test)]
 mod tests {
+    use sidelight_proto::time::Timestamp;
     use sidelight_proto::v1::Task;
 
     use super::*;

@@ -5,14 +5,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tonic::{Code, Status};
 
-use crate::client::{Client, transport_failure};
+use super::{Client, transport_failure};
 use crate::error::Result;
 use crate::terminal::{self, text, units};
 
 const INITIAL_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(3);
 
-pub(super) struct Retry {
+pub(crate) struct Retry {
     client: Client,
     timeout: Duration,
     /// Until the aggregator has answered once, a failure is more likely a wrong address.
@@ -30,12 +30,12 @@ struct Outage {
 }
 
 impl Retry {
-    pub(super) fn new(client: &Client, timeout: Duration) -> Self {
+    pub(crate) fn new(client: &Client, timeout: Duration) -> Self {
         Self { client: client.clone(), timeout, answered: false, opened_at: Instant::now(), outage: None }
     }
 
     /// Records a message. One without `progress` proves the connection but not the agent.
-    pub(super) fn on_message(&mut self, progress: bool) {
+    pub(crate) fn on_message(&mut self, progress: bool) {
         self.answered = true;
         if self.outage.take_if(|outage| progress || outage.is_transport).is_some() {
             terminal::note("resumed with nothing lost or repeated");
@@ -43,7 +43,7 @@ impl Retry {
     }
 
     /// Passes a success on. After a failure it backs off and gives `None`, unless a retry would be of no use.
-    pub(super) async fn check<T>(&mut self, result: tonic::Result<T>) -> Result<Option<T>> {
+    pub(crate) async fn check<T>(&mut self, result: tonic::Result<T>) -> Result<Option<T>> {
         let status = &match result {
             Ok(value) => return Ok(Some(value)),
             Err(status) => status,

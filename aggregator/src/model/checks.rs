@@ -4,7 +4,8 @@ use sidelight_proto::ingest::v1::{Allocation, Identity, RunRecord, UsageBatch};
 use sidelight_proto::text::{MAX_LABELS, MAX_TEXT_BYTES, shorten};
 use sidelight_proto::v1::Finding;
 
-use crate::model::{CallError, MAX_TIME_MS};
+use super::error::CallError;
+use super::time::MAX_TIME_MS;
 
 /// Mesos's own ids stop at 255 bytes.
 const MAX_ID_BYTES: usize = 1024;
@@ -41,6 +42,7 @@ pub(crate) fn check_record(record: &mut RunRecord) -> bool {
         let texts = [&mut task.name, &mut task.state, &mut task.reason, &mut task.message];
         texts.into_iter().chain(task.labels.iter_mut().map(|label| &mut label.value)).for_each(truncate_text);
         cut(&mut task.app, MAX_ID_BYTES);
+        task.stderr_line.clear();
         task.started_at_ms = task.started_at_ms.clamp(0, MAX_TIME_MS);
         task.ended_at_ms = task.ended_at_ms.clamp(0, MAX_TIME_MS);
     }
@@ -56,7 +58,7 @@ pub(crate) fn check_record(record: &mut RunRecord) -> bool {
         && ids.iter().all(|id| id.len() <= MAX_ID_BYTES)
 }
 
-pub(super) fn check_batch(batch: &mut UsageBatch) {
+pub(crate) fn check_batch(batch: &mut UsageBatch) {
     batch.time_ms = batch.time_ms.clamp(0, MAX_TIME_MS);
     batch.runs.retain_mut(check_record);
     if let Some(status) = &mut batch.status {
@@ -65,7 +67,7 @@ pub(super) fn check_batch(batch: &mut UsageBatch) {
     }
 }
 
-pub(super) fn trim_findings(findings: &mut Vec<Finding>) {
+pub(crate) fn trim_findings(findings: &mut Vec<Finding>) {
     findings.truncate(MAX_FINDINGS);
     for finding in findings {
         [&mut finding.problem, &mut finding.remedy, &mut finding.code].into_iter().for_each(truncate_text);
