@@ -9,33 +9,21 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Sequence
-from dataclasses import dataclass
 from http import HTTPStatus
 from http.client import HTTPException
 from typing import Any
+
+from sidelight_client import Client, SidelightError
 
 TIMEOUT_SECONDS = 60
 
 
 class RequestError(Exception):
-    """Sidelight or Marathon did not answer as it should."""
+    """Marathon did not answer as it should."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
-
-
-@dataclass(frozen=True)
-class Settings:
-    sidelight: str
-    marathon: str
-    app: str
-    framework: str
-    target: float
-    minimum: int
-    maximum: int
-    apply: bool
-    every: float | None
 
 
 def call(url: str, expected_key: str, body: dict[str, int] | None = None) -> dict[str, Any]:
@@ -60,14 +48,14 @@ def call(url: str, expected_key: str, body: dict[str, int] | None = None) -> dic
     return reply
 
 
-def scale_once(settings: Settings) -> str:
+def scale_once(settings: argparse.Namespace) -> str:
     """Makes one decision, and returns it in words."""
-    query = {
-        "framework": settings.framework,
-        "app": settings.app,
-        "target_utilization_percent": settings.target,
-    }
-    answer = call(f"{settings.sidelight}/v1/advice?{urllib.parse.urlencode(query)}", "instances")
+    answer = Client(settings.sidelight, token_file=settings.token_file, ca_file=settings.ca_file).get(
+        "/v1/advice",
+        framework=settings.framework,
+        app=settings.app,
+        target_utilization_percent=settings.target,
+    )
     if not answer["instances"]:
         reasons = " ".join(declined["reason"] for declined in answer["declined"])
         return f"no advice. {reasons or f'It is not running under {settings.framework}.'}"
@@ -103,11 +91,13 @@ def base_url(text: str) -> str:
     return (text if "://" in text else f"http://{text}").rstrip("/")
 
 
-def parse(arguments: Sequence[str]) -> Settings:
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("app", type=lambda text: "/" + text.strip("/"), help="the app's id, such as /shop/web")
-    add("--sidelight", type=base_url, default="http://127.0.0.1:7450", help="the aggregator's URL")
+    add("--sidelight", default="http://127.0.0.1:7450", help="the aggregators' URLs, between commas")
+    add("--token-file", help="the file with a token for Sidelight")
+    add("--ca-file", help="the authorities to trust for Sidelight")
     add("--marathon", type=base_url, required=True, help="Marathon's URL")
     add("--framework", default="marathon", help="Marathon's name or id in Mesos (marathon)")
     add("--target", type=float, default=70, help="the percent of its CPU to use (70)")
@@ -115,7 +105,7 @@ def parse(arguments: Sequence[str]) -> Settings:
     add("--max", dest="maximum", type=int, required=True, help="the most instances")
     add("--apply", action="store_true", help="scale the app; without it, only print")
     add("--every", type=float, metavar="SECONDS", help="repeat at this interval")
-    settings = Settings(**vars(parser.parse_args(arguments)))
+    settings = parser.parse_args(arguments)
     if not 1 <= settings.minimum <= settings.maximum:
         parser.error("--min must be at least 1 and at most --max")
     if settings.every is not None and not settings.every >= 1:
@@ -129,7 +119,7 @@ def main(arguments: Sequence[str]) -> int:
         status = 0
         try:
             print(f"{settings.app}: {scale_once(settings)}", flush=True)
-        except RequestError as error:
+        except (RequestError, SidelightError) as error:
             print(f"{settings.app}: {error}", file=sys.stderr)
             status = 1
         if settings.every is None:

@@ -14,41 +14,22 @@ from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.error import HTTPError
-from urllib.parse import urlencode, urljoin
+from urllib.parse import urljoin
 from urllib.request import Request, urlopen
+
+from sidelight_client import Client, SidelightError
 
 Json = dict[str, Any]
 
 RESOURCES = {"cpus": 0.1, "mem": 32}
 LIVE_STATES = {"TASK_STAGING", "TASK_STARTING", "TASK_RUNNING", "TASK_KILLING"}
-# Longer than the master's heartbeat interval, and than Sidelight waits for a task to appear.
+# Longer than the master's heartbeat interval.
 TIMEOUT_SECONDS = 90
 MAX_REDIRECTS = 3
-# A task prints one number. The limit keeps a faulty one from filling our memory.
-MAX_OUTPUT_BYTES = 4096
 
 
 class SchedulerError(Exception):
     """Something that ends the run, in words for the user."""
-
-
-def read_stdout(sidelight: str, framework_id: str, status: Json) -> bytes:
-    """Return all that the task of a terminal TaskStatus printed. Missing bytes raise an error."""
-    query = {
-        "framework": framework_id,
-        "task": status["task_id"]["value"],
-        "state": status["state"],
-        "at": status.get("timestamp"),
-        "agent": status.get("agent_id", {}).get("value"),
-        "run": status.get("container_status", {}).get("container_id", {}).get("value"),
-        "follow": "true",
-    }
-    known = {name: value for name, value in query.items() if value}
-    with urlopen(urljoin(sidelight, "/v1/output?" + urlencode(known)), timeout=TIMEOUT_SECONDS) as reply:
-        output: bytes = reply.read(MAX_OUTPUT_BYTES + 1)
-    if len(output) > MAX_OUTPUT_BYTES:
-        raise SchedulerError(f"{query['task']} printed more than {MAX_OUTPUT_BYTES} bytes")
-    return output
 
 
 class Mesos:
@@ -129,13 +110,14 @@ def run_task(mesos: Mesos, task_id: str, command: str) -> Json:
             return status
 
 
-def collatz(mesos: Mesos, sidelight: str, number: int) -> Iterator[int]:
+def collatz(mesos: Mesos, sidelight: Client, number: int) -> Iterator[int]:
     yield number
     while number > 1:
         status = run_task(mesos, f"after-{number}", f"n={number}; echo $((n % 2 ? 3 * n + 1 : n / 2))")
-        if status["state"] != "TASK_FINISHED":
-            raise SchedulerError(f"the task ended as {status['state']}: {status.get('message', '')}")
-        number = int(read_stdout(sidelight, mesos.framework_id, status))
+        result = sidelight.result(mesos.framework_id, status)
+        if result.cause != "CAUSE_SUCCEEDED":
+            raise SchedulerError(result.summary)
+        number = int(result.stdout)
         yield number
 
 
@@ -147,12 +129,12 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         mesos = Mesos(arguments.master, "collatz")
-        for number in collatz(mesos, arguments.sidelight, arguments.start):
+        for number in collatz(mesos, Client(arguments.sidelight), arguments.start):
             print(number, flush=True)
         mesos.call("TEARDOWN")
     except HTTPError as error:
         sys.exit(f"{error.url}: {error}: {error.read().decode(errors='replace').strip()}")
-    except (SchedulerError, HTTPException, OSError, ValueError) as error:
+    except (SchedulerError, SidelightError, HTTPException, OSError, ValueError) as error:
         sys.exit(f"{parser.prog}: {error}")
 
 
