@@ -17,6 +17,9 @@ pub(crate) struct EventDetail {
     pub(crate) outcome: Option<Outcome>,
     #[prost(message, optional, tag = "3")]
     pub(crate) crash_loop: Option<CrashLoop>,
+    /// An executor's crash that its tasks' events have told of. Those who ask for failures are not told twice.
+    #[prost(bool, tag = "4")]
+    pub(crate) is_repeat: bool,
 }
 
 #[derive(Clone, Debug)]

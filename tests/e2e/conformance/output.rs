@@ -111,6 +111,7 @@ async fn the_status_of_a_refused_task_is_answered_as_never_launched() {
 async fn the_python_scheduler_launches_each_task_from_the_output_of_the_last() {
     let stack = Stack::start(Options::default()).await;
     let mut command = Command::from(Daemon::command("python3"));
+    command.env("PYTHONPATH", repository_file("clients/python")).env("PYTHONDONTWRITEBYTECODE", "1");
     command.arg(repository_file("examples/python-scheduler/scheduler.py"));
     command.args(["--master", &stack.master.url, "--sidelight", &stack.sidelight.url, "--start", "5"]);
     let scheduler = command.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn().unwrap();

@@ -48,12 +48,11 @@ impl Proxied {
         calls
     }
 
-    /// Starts the example's `read_stdout` through each configuration, as the only readers so far.
+    /// Starts a reader of raw output in Python through each configuration, as the only readers so far.
     async fn python(&self) -> Vec<Child> {
-        let script = "import sys; sys.path.append(sys.argv[1]); from scheduler import read_stdout
-read_stdout(sys.argv[2], 'jobs', {'task_id': {'value': 't'}, 'state': 'TASK_RUNNING'})";
-        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/python-scheduler");
-        let readers = self.nginx.http.iter().map(|url| client("python3", &["-Bc", script, folder, url]));
+        let script = "import sys, urllib.request
+urllib.request.urlopen(sys.argv[1] + '/v1/output?task=t&follow=true').read()";
+        let readers = self.nginx.http.iter().map(|url| client("python3", &["-Bc", script, url]));
         let (readers, url) = (readers.collect(), format!("{}/metrics", self.rig.front.url));
         let metrics = async || client("curl", &["-s", &url]).wait_with_output().await.unwrap().stdout;
         until(metrics, |text| String::from_utf8_lossy(text).contains("sidelight_output_readers 3\n")).await;

@@ -133,7 +133,8 @@ fn by_reason(task: &TaskRecord, run: &Run) -> Option<Outcome> {
     })
 }
 
-fn is_executor_s_fault(task: &TaskRecord) -> bool {
+/// Whether the task failed because its executor ended.
+pub(crate) fn is_executor_s_fault(task: &TaskRecord) -> bool {
     matches!(&*task.reason, "REASON_EXECUTOR_TERMINATED" | "REASON_COMMAND_EXECUTOR_FAILED")
         && task.exit_code.is_none()
         && !matches!(&*task.state, "TASK_FINISHED" | "TASK_KILLED")

@@ -3,9 +3,11 @@
 use std::sync::LazyLock;
 
 use regex::Regex;
+use sidelight_proto::ingest::v1::TaskRecord;
 use sidelight_proto::v1::{Cause, Outcome};
 
-use super::quotable;
+use super::{is_executor_s_fault, quotable};
+use crate::model::run::Run;
 
 /// How much of the end of stderr is searched.
 pub(crate) const TAIL_BYTES: u32 = 16 << 10;
@@ -43,6 +45,11 @@ pub(crate) fn can_explain(outcome: &Outcome) -> bool {
     use Cause::{ExitCode, FetchFailed, HealthCheck, LaunchFailed, Signal, Unknown};
     outcome.failed
         && matches!(outcome.cause(), ExitCode | Signal | HealthCheck | FetchFailed | LaunchFailed | Unknown)
+}
+
+/// Whether the end of a run's stderr is about a task's end, and not about another task of its executor.
+pub(crate) fn is_about(task: &TaskRecord, run: &Run) -> bool {
+    run.ends_with(task) || is_executor_s_fault(task)
 }
 
 /// The line to quote from the end of stderr, or nothing.

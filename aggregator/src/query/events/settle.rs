@@ -177,8 +177,14 @@ fn event_of(PendingEvent { kind, noted_ms, run, task, .. }: PendingEvent) -> Opt
         EventType::TaskUnreachable if task.as_ref()?.ended_at_ms != 0 => return None,
         _ => (task.as_ref()?.ended_at_ms, Some(outcome::of_task(task.as_ref()?, &run)?)),
     };
-    let detail =
-        EventDetail { time_ms: if time_ms == 0 { noted_ms } else { time_ms }, outcome, crash_loop: None };
+    let is_repeat =
+        kind == EventType::RunEnded && own_task.is_none() && tasks.iter().any(outcome::is_executor_s_fault);
+    let detail = EventDetail {
+        time_ms: if time_ms == 0 { noted_ms } else { time_ms },
+        outcome,
+        crash_loop: None,
+        is_repeat,
+    };
     Some(Event { sequence: 0, kind, task: task.or_else(|| own_task.cloned()), run, detail })
 }
 
@@ -189,10 +195,10 @@ fn stderr_line<'a>(
     Event { run, task, detail, .. }: &'a Event,
 ) -> Option<(u64, impl Future<Output = Option<RunRecord>> + 'a)> {
     let outcome = detail.outcome.as_ref().filter(|outcome| stderr::can_explain(outcome))?;
-    let task = task.as_ref().filter(|task| run.ends_with(task) && task.stderr_line.is_empty())?;
+    let task = task.as_ref().filter(|task| stderr::is_about(task, run) && task.stderr_line.is_empty())?;
     let is_archived = queries.config.output.policy(&run.record) == OutputPolicy::Archive;
     let read = async move {
-        let tail = timeout(STDERR_WAIT, result::stderr_so_far(queries, run)).await.ok()?.ok()?;
+        let tail = timeout(STDERR_WAIT, Box::pin(result::stderr_so_far(queries, run))).await.ok()?.ok()?;
         let stderr_line = Some(stderr::evidence(outcome.cause(), &tail)).filter(|line| !line.is_empty())?;
         let TaskRecord { task_id, ended_at_ms, .. } = task.clone();
         let RunRecord { container_id, agent_id, .. } = run.record.clone();

@@ -75,6 +75,21 @@ async fn a_shared_executor_s_tasks_end_one_by_one_and_a_selector_picks_among_the
 }
 
 #[tokio::test]
+async fn an_executor_s_crash_is_one_failure_for_its_task() {
+    let server = TestServer::start().await;
+    let mut crashed =
+        failed(RunRecord { kind: RunKind::Custom.into(), ..job("a") }, now_ms(), "Executor terminated");
+    (crashed.tasks[0].reason, crashed.end.as_mut().unwrap().exit_code) =
+        ("REASON_EXECUTOR_TERMINATED".into(), Some(1));
+    let mut sidecar = server.sidecar("s0").await;
+    sidecar.send(now_ms(), vec![crashed], vec![]).await;
+    take(&mut open(&server, from_the_start()).await.unwrap(), 3).await;
+    sidecar.send(now_ms(), vec![ended(job("b"), now_ms(), "TASK_ERROR")], vec![]).await;
+    let mut failures = open(&server, WatchRunsRequest { failed: true, ..from_the_start() }).await.unwrap();
+    assert_eq!(take(&mut failures, 2).await, ["TaskEnded c-a a", "RunEnded c-b b"]);
+}
+
+#[tokio::test]
 async fn exit_code_137_waits_for_the_kernel_s_word_on_memory() {
     let server = TestServer::start().await;
     let mut sidecar = Sidecar::connect(&server, "s0").await;

@@ -49,12 +49,13 @@ pub(crate) async fn get(
     };
     let status = reported_task(&request);
     let deadline = Instant::now() + wanted.wait;
-    let answer = async {
+    // These futures are large, and each layer above would copy them on its stack.
+    let answer = Box::pin(async {
         match find(service, &wanted).await? {
             Ok(attempt) => of_run(service, &wanted, attempt, status, tail_bytes, deadline).await,
             Err(reason) => without_run(service, &wanted, reason, status).await,
         }
-    };
+    });
     let mut response = super::unless_stopping(&service.shutdown, answer).await?;
     if caller.require(Right::Usage).is_err() && response.run.take().is_some() {
         response.missing.push("The figures are left out, as this token lacks the right \"usage\".".into());
@@ -127,7 +128,7 @@ async fn of_run(
             let from = Some(From::TailBytes(bytes.into()));
             collect(OpenRead::new(file.await?, has_ended, from, has_ended).await?, bytes, &mut tail).await
         };
-        let outcome = timeout_at(until, reading).await;
+        let outcome = timeout_at(until, Box::pin(reading)).await;
         let searched = String::from_utf8_lossy(&tail.data).into_owned();
         let tail = OutputTail { shared: attempt.run.hosts_many_tasks(), ..finish(tail, tail_bytes) };
         let problem = match outcome {
@@ -149,7 +150,7 @@ async fn of_run(
     if let Some(task) = &mut task {
         status.iter().for_each(|status| add_status(task, status));
         let line = outcome::of_task(task, &run)
-            .filter(|outcome| run.ends_with(task) && stderr::can_explain(outcome))
+            .filter(|outcome| stderr::is_about(task, &run) && stderr::can_explain(outcome))
             .map(|outcome| stderr::evidence(outcome.cause(), &searched));
         task.stderr_line = line.filter(|line| !line.is_empty()).unwrap_or(task.stderr_line.clone());
     }

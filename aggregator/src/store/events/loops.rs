@@ -50,8 +50,12 @@ impl Store {
                 let Some((_, mut run)) = newest.into_iter().next() else { continue };
                 let tasks = std::mem::take(&mut run.record.tasks);
                 let (outcome, task) = outcome::of_run(&run, &tasks).unzip();
-                let detail =
-                    EventDetail { time_ms: found.last_ms, outcome, crash_loop: Some(found.to_api()) };
+                let detail = EventDetail {
+                    time_ms: found.last_ms,
+                    outcome,
+                    crash_loop: Some(found.to_api()),
+                    is_repeat: false,
+                };
                 let task = task.flatten().cloned();
                 events.push(Event { sequence: 0, kind: EventType::CrashLoop, run, task, detail });
             }

@@ -25,7 +25,15 @@ fn append(db: &Connection, events: &[Event]) -> Result<()> {
     let values = events.iter().map(|Event { kind, run, task, detail, .. }| {
         let (cause, failed) = detail.outcome.as_ref().map_or((0, false), |it| (it.cause.into(), it.failed));
         let (cause, task_id): (i64, &str) = (cause, task.as_ref().map_or("", |task| &task.task_id));
-        (stored_ms, run.key() as i64, *kind as i64, task_id, cause, failed, detail.encode_to_vec())
+        (
+            stored_ms,
+            run.key() as i64,
+            *kind as i64,
+            task_id,
+            cause,
+            failed && !detail.is_repeat,
+            detail.encode_to_vec(),
+        )
     });
     let sql = "INSERT INTO run_events (stored_ms, run_key, kind, task_id, cause, failed, detail)
              VALUES (?, ?, ?, ?, ?, ?, ?)";

@@ -77,8 +77,7 @@ pub(super) fn render(answer: &ListRunsResponse, columns: &[Column], width: Optio
 /// What the answer leaves out.
 pub(super) fn warnings(answer: &ListRunsResponse) -> Vec<String> {
     let is_partial = answer.totals.is_some_and(|totals| totals.partial);
-    let left_out = (answer.groups_left_out > 0).then(|| {
-        format!("{} smaller groups are left out. Select less, or group by less.", answer.groups_left_out)
-    });
+    let left_out = (answer.groups_left_out > 0)
+        .then(|| format!("{} smaller groups are not shown.", answer.groups_left_out));
     is_partial.then(|| super::table::PARTIAL.to_owned()).into_iter().chain(left_out).collect()
 }

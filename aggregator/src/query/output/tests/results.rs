@@ -70,6 +70,7 @@ async fn a_lost_agent_leaves_what_is_archived_and_the_answer_says_so() {
         (running.outcome, running.complete, &*running.stdout.unwrap().text),
         (None, false, "half way")
     );
+    assert_eq!(server.json("/v1/result?task=job&wait=0").await["stdout"]["text"], "half way");
     assert!(running.missing[0].contains("not ended yet"), "{:?}", running.missing);
 
     drop(sidecar);
