@@ -114,10 +114,8 @@ class Client:
 
         answer = self._transport.call("/v1/result", with_time_left, max(wait_seconds, 0))
         if "outcome" not in answer:
-            raise SidelightError(
-                "DEADLINE_EXCEEDED",
-                f"task {query['task']} has not ended in {wait_seconds:g} s; ask again or raise wait_seconds",
-            )
+            message = f"task {query['task']} is not known to have ended; ask again or raise wait_seconds."
+            raise SidelightError("DEADLINE_EXCEEDED", " ".join([message, *answer.get("missing", [])]))
         return Result(answer)
 
     def output(

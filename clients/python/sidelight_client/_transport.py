@@ -82,14 +82,16 @@ class Transport:
         retry, last_id = Retry(self), ""
         while True:
             headers = {"Last-Event-ID": last_id} if last_id else {}
+            lasted = 0.0
             try:
                 with self._open(retry.address, path, query, headers) as reply:
                     if reply.headers.get_content_type() != "text/event-stream":
                         raise _not_an_aggregator()
-                    steady_at = time.monotonic() + self.retry_seconds / 2
+                    began = time.monotonic()
                     for event_id, response in _events(reply):
+                        lasted = time.monotonic() - began
                         # Connecting is no progress, or a stream that always breaks would be tried for ever.
-                        if event_id not in ("", last_id) or time.monotonic() > steady_at:
+                        if event_id not in ("", last_id):
                             retry.reset()
                         last_id = event_id or last_id
                         if response is not None:
@@ -98,6 +100,7 @@ class Transport:
                     return
                 raise ConnectionError("the stream closed before its end")
             except (OSError, HTTPException, SidelightError) as failure:
+                retry.credit(lasted, is_refused=isinstance(failure, SidelightError))
                 retry.pause(failure)
 
     @contextmanager
@@ -144,8 +147,26 @@ class Retry:
         return self._transport.addresses[self._index]
 
     def reset(self) -> None:
+        self._refused_by: set[int] = set()
+        self._renew()
+
+    def _renew(self) -> None:
         self._failures = 0
         self._longest_pause = FIRST_PAUSE_SECONDS
+
+    def credit(self, lasted: float, *, is_refused: bool) -> None:
+        """Renews the time for retries if a stream still showed life after `lasted` seconds.
+
+        An aggregator keeps a stream alive while it waits for a lost agent, and then refuses it. So a short
+        stream that is refused counts only once for each address.
+        """
+        if lasted > SILENCE_SECONDS:
+            self.reset()
+        elif lasted > min(self._transport.retry_seconds / 2, SILENCE_SECONDS / 5):
+            if not is_refused or self._index not in self._refused_by:
+                self._renew()
+            if is_refused:
+                self._refused_by.add(self._index)
 
     def pause(self, failure: Exception) -> None:
         """Returns when it is time for the next attempt, and raises an error if there is to be none."""

@@ -180,8 +180,9 @@ class ClientTest(unittest.TestCase):
         self.fails("DATA_LOSS", "It was rotated.", lambda: result.stderr)
 
     def test_a_task_that_has_not_ended_has_no_result(self) -> None:
-        client = self.client(answer({"complete": False}))
+        client = self.client(answer({"complete": False, "missing": ["The agent is silent."]}))
         self.fails("DEADLINE_EXCEEDED", "raise wait_seconds", lambda: client.result("f", "t"))
+        self.fails("DEADLINE_EXCEEDED", "The agent is silent.", lambda: client.result("f", "t"))
 
     def test_a_result_may_take_longer_than_the_limit_on_silence(self) -> None:
         def late(handler: BaseHTTPRequestHandler) -> None:
@@ -278,9 +279,20 @@ class ClientTest(unittest.TestCase):
 
     def test_progress_or_a_steady_connection_renews_the_time_for_retries(self) -> None:
         moving = [stream(event(str(number), data("a")), STOPPING) for number in range(6)]
-        quiet = [stream(0.15, ":\n\n", STOPPING)] * 3
+        quiet = [stream(0.15, ":\n\n", STOPPING)] + [stream(0.15, ":\n\n")] * 2
         client = self.client(*moving, *quiet, stream(event("5", END)), retry_seconds=0.1)
         self.assertEqual(b"".join(client.output("f", "t")), b"aaaaaa")
+
+    def test_a_stream_that_is_kept_alive_and_always_refused_is_given_up(self) -> None:
+        client = self.client(
+            *[stream(0.15, ":\n\n", STOPPING)] * 5, stream(event("", END)), retry_seconds=0.1
+        )
+        self.fails("UNAVAILABLE", "gave up", lambda: list(client.output("f", "t")))
+
+    def test_a_quiet_stream_outlives_a_proxy_that_limits_connections(self) -> None:
+        client = self.client(*[stream(0.25, ":\n\n")] * 6, stream(event("", END)), retry_seconds=1)
+        with mock.patch("sidelight_client._transport.SILENCE_SECONDS", 1):
+            self.assertEqual(list(client.output("f", "t")), [])
 
     def test_a_gap_is_an_error_unless_it_is_taken(self) -> None:
         client = self.client(

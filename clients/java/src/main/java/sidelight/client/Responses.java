@@ -19,6 +19,8 @@ final class Responses {
   private final Map<String, ?> query;
   private final Retry retry;
   private String lastId = "";
+  /** The connection's age at its last sign of life. */
+  private Duration lasted = Duration.ZERO;
   private volatile Connection connection;
   private volatile boolean closed;
 
@@ -80,6 +82,8 @@ final class Responses {
     } catch (IOException | CompletionException | SidelightException failure) {
       connection.close();
       connection = null;
+      retry.credit(lasted, failure instanceof SidelightException);
+      lasted = Duration.ZERO;
       Thread.sleep(closed ? 0 : retry.pauseMillis(failure));
       return null;
     }
@@ -94,9 +98,10 @@ final class Responses {
       close();
       return null;
     }
+    lasted = connection.age();
     String id = event.getOrDefault("id", lastId);
     // Connecting is no progress, or a stream that always breaks would be tried for ever.
-    if (!id.equals(lastId) || connection.age().compareTo(transport.retryFor.dividedBy(2)) > 0) {
+    if (!id.equals(lastId)) {
       retry.reset();
     }
     lastId = id;

@@ -3,6 +3,7 @@ package sidelight.client;
 import java.lang.System.Logger.Level;
 import java.security.cert.CertificateException;
 import java.time.Duration;
+import java.util.HashSet;
 import java.util.Set;
 import java.util.concurrent.CompletionException;
 import java.util.concurrent.ThreadLocalRandom;
@@ -17,6 +18,7 @@ final class Retry {
   private final Transport transport;
   private final long startNanos = System.nanoTime();
   private final Duration wait;
+  private final Set<Integer> refusedBy = new HashSet<>();
   private int index;
   private int failures;
   private long longestPauseMillis = FIRST_PAUSE_MILLIS;
@@ -33,6 +35,27 @@ final class Retry {
   }
 
   void reset() {
+    refusedBy.clear();
+    renew();
+  }
+
+  /**
+   * Renews the time for retries if a stream still showed life after {@code lasted}.
+   *
+   * <p>An aggregator keeps a stream alive while it waits for a lost agent, and then refuses it. So a short
+   * stream that is refused counts only once for each address.
+   */
+  void credit(Duration lasted, boolean isRefused) {
+    boolean wasSteady = lasted.compareTo(transport.retryFor.dividedBy(2)) > 0
+        || lasted.compareTo(transport.silence.dividedBy(5)) > 0;
+    if (lasted.compareTo(transport.silence) > 0) {
+      reset();
+    } else if (wasSteady && (!isRefused || refusedBy.add(index))) {
+      renew();
+    }
+  }
+
+  private void renew() {
     failures = 0;
     longestPauseMillis = FIRST_PAUSE_MILLIS;
   }

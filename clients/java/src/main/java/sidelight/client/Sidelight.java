@@ -62,8 +62,12 @@ public final class Sidelight {
     };
     return transport.call("/v1/result", withTimeLeft, wait, answer -> {
       if (!answer.has("outcome")) {
-        throw new SidelightException("DEADLINE_EXCEEDED", "task " + request.get("task")
-            + " has not ended within " + wait.toSeconds() + " s; ask again, or give a longer wait");
+        var message = new StringBuilder("task " + request.get("task"))
+            .append(" is not known to have ended; ask again, or give a longer wait.");
+        if (answer.has("missing")) {
+          answer.getAsJsonArray("missing").forEach(why -> message.append(' ').append(why.getAsString()));
+        }
+        throw new SidelightException("DEADLINE_EXCEEDED", message.toString());
       }
       return new Result(answer);
     });

@@ -80,7 +80,8 @@ public final class SidelightTest {
 
   @Test
   public void aTaskThatHasNotEndedHasNoResult() throws IOException {
-    var client = at(answer(200, "{'complete': false}")).build();
+    var client = at(answer(200, "{'complete': false, 'missing': ['The agent is silent.']}")).build();
+    fails("DEADLINE_EXCEEDED", "The agent is silent.", () -> client.result("f", "t").join());
     fails("DEADLINE_EXCEEDED", "give a longer wait", () -> client.result("f", "t").join());
     fails("INVALID_ARGUMENT", "give a TaskStatus", () -> client.result("f", List.of()));
   }
@@ -219,10 +220,27 @@ public final class SidelightTest {
   public void progressOrASteadyConnectionRenewsTheTimeForRetries() throws IOException {
     var replies = new HttpHandler[10];
     for (int n = 0; n < 9; n++) {
-      replies[n] = n < 6 ? stream(event(n, data("a")), STOPPING) : stream(150, ":\n\n", STOPPING);
+      HttpHandler quiet = stream(150, ":\n\n", n == 6 ? STOPPING : "");
+      replies[n] = n < 6 ? stream(event(n, data("a")), STOPPING) : quiet;
     }
     replies[9] = stream(event(5, END));
     assertEquals("aaaaaa", text(at(replies).retryFor(Duration.ofMillis(100)).build().output("f", "t", NONE)));
+  }
+
+  @Test
+  public void aStreamThatIsKeptAliveAndAlwaysRefusedIsGivenUp() throws IOException {
+    HttpHandler refused = stream(150, ":\n\n", STOPPING);
+    var builder = at(refused, refused, refused, refused, refused, stream(event(1, END)));
+    var client = builder.retryFor(Duration.ofMillis(100)).build();
+    fails("UNAVAILABLE", "gave up", () -> text(client.output("f", "t", NONE)));
+  }
+
+  @Test
+  public void aQuietStreamOutlivesAProxyThatLimitsConnections() throws IOException {
+    HttpHandler quiet = stream(250, ":\n\n");
+    var builder = at(quiet, quiet, quiet, quiet, quiet, quiet, stream(event(1, END)));
+    builder.silence = Duration.ofSeconds(1);
+    assertEquals("", text(builder.retryFor(Duration.ofSeconds(1)).build().output("f", "t", NONE)));
   }
 
   @Test
