@@ -141,8 +141,8 @@ async fn store(service: &MasterFollower, updates: &[Arc<TaskUpdate>]) -> Result<
 
 /// `None` while the agent's sidecar may still report the task's own run.
 fn run_without_container(service: &MasterFollower, update: &Arc<TaskUpdate>) -> Option<RunRecord> {
-    let (is_described, is_silent) = update.agent_progress(&service.live, now_ms());
-    let mut record = update.run_without_container(is_described).filter(|_| is_described || is_silent)?;
+    let (is_described, _) = update.agent_progress(&service.live, now_ms());
+    let mut record = update.run_without_container(is_described)?;
     if !is_described && update.is_in_grace(now_ms()) {
         service.cluster.endings.lock().in_grace.push_back(update.clone());
         return None;

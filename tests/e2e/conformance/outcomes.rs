@@ -130,7 +130,12 @@ impl Cluster {
                 Cause::OutOfMemory,
                 "with a peak of",
             ),
-            ("sick", Task::shell("sick", SLEEP).with("/health_check", check), Cause::HealthCheck, "status 7"),
+            (
+                "sick",
+                Task::shell("sick", SLEEP).with("/health_check", check),
+                Cause::HealthCheck,
+                "check for task 'sick' failed.",
+            ),
             ("stopped", Task::shell("stopped", SLEEP), Cause::Killed, "on request"),
             (
                 "unfetched",

@@ -59,7 +59,10 @@ pub(crate) fn evidence(cause: Cause, tail: &str) -> String {
     let own = CHECK_OUTPUT.replace_all(&text, "");
     let line = match cause {
         Cause::FetchFailed => last(&FAILED_FETCH),
-        Cause::HealthCheck => last(&FAILED_CHECK),
+        // Mesos misreads a check's exit code as a wait status, and so names a signal that there never was.
+        Cause::HealthCheck => {
+            last(&FAILED_CHECK).and_then(|line| line.split(": Command terminated with").next())
+        }
         _ => own.split(['\n', '\r']).rfind(|line| !line.trim().is_empty() && !CHATTER.is_match(line)),
     };
     quotable(&URL_SECRETS.replace_all(line.unwrap_or_default(), "$1$2"))

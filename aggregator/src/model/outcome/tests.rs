@@ -138,7 +138,7 @@ fn the_line_of_stderr_is_the_task_s_own() {
                    I1230 10:00:02.000001  4322 process.cpp:935] Stopped the socket accept loop\n";
     let check = "I1230 10:00:00.000001    77 checker_process.cpp:986] Output of the COMMAND health check for task 't' (stderr):\n\
                  curl: refused\n\n\
-                 W1230 10:00:00.000002    77 health_checker.cpp:283] COMMAND health check for task 't' failed: Command exited with status 7\n";
+                 W1230 10:00:00.000002    77 health_checker.cpp:283] COMMAND health check for task 't' failed: Command terminated with signal Hangup\n";
     let fetch = "E1230 10:00:00.000001    70 fetcher.cpp:613] EXIT with status 1: Failed to fetch \
                  'https://me:p/@w@repo/app.tgz?sig=abc': Error downloading resource, received HTTP return code 404\n";
     for (cause, own, expected) in [
@@ -151,7 +151,7 @@ fn the_line_of_stderr_is_the_task_s_own() {
             "F1230 10:00:00.000001 9 index.cpp:12] Check failed",
         ),
         (Cause::ExitCode, &format!("mine\n{check}"), "mine"),
-        (Cause::HealthCheck, check, "COMMAND health check for task 't' failed: Command exited with status 7"),
+        (Cause::HealthCheck, check, "COMMAND health check for task 't' failed"),
         (
             Cause::FetchFailed,
             fetch,

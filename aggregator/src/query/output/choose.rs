@@ -120,9 +120,11 @@ fn check_selector(wanted: &RunRequest) -> Result<(), CallError> {
 }
 
 /// The newest run that the request can mean, of those that have been reported. It waits for no agent.
+/// A status from reconciliation can be about a task that ended long before.
 pub(super) async fn last_reported(
     service: &OutputQueries,
     wanted: &RunRequest,
+    is_reconciled: bool,
 ) -> Result<Option<Attempt>, CallError> {
     check_selector(wanted)?;
     let mut known = candidates(service, wanted).await?;
@@ -133,7 +135,7 @@ pub(super) async fn last_reported(
         When::At(at_ms) => {
             let is_earlier = attempt.task_ended_ms().is_some_and(|ms| at_ms - ms > ROUNDING_MS);
             let is_named = !wanted.selection.selector.run.is_empty();
-            is_named || attempt.started_ms() <= at_ms + ROUNDING_MS && !is_earlier
+            is_named || attempt.started_ms() <= at_ms + ROUNDING_MS && (is_reconciled || !is_earlier)
         }
     });
     Ok(only(wanted, known)?.pop())

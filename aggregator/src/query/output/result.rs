@@ -51,7 +51,7 @@ pub(crate) async fn get(
     let deadline = Instant::now() + wanted.wait;
     // These futures are large, and each layer above would copy them on its stack.
     let answer = Box::pin(async {
-        match find(service, &wanted).await? {
+        match find(service, &wanted, request.reason == "REASON_RECONCILIATION").await? {
             Ok(attempt) => of_run(service, &wanted, attempt, status, tail_bytes, deadline).await,
             Err(reason) => without_run(service, &wanted, reason, status).await,
         }
@@ -84,13 +84,17 @@ pub(crate) async fn stderr_so_far(service: &Arc<OutputQueries>, run: &Run) -> Re
 }
 
 /// As [`choose::choose`], but an agent that is away leaves the newest run that it has reported.
-async fn find(service: &OutputQueries, wanted: &RunRequest) -> Result<choose::Choice, CallError> {
+async fn find(
+    service: &OutputQueries,
+    wanted: &RunRequest,
+    is_reconciled: bool,
+) -> Result<choose::Choice, CallError> {
     if wanted.state == TaskPhase::Lost {
-        return Ok(choose::last_reported(service, wanted).await?.ok_or(EndReason::NeverSeen));
+        return Ok(choose::last_reported(service, wanted, is_reconciled).await?.ok_or(EndReason::NeverSeen));
     }
     match choose::choose(service, wanted).await {
         Err(away) if away.kind() == ErrorKind::Unavailable => {
-            choose::last_reported(service, wanted).await?.map(Ok).ok_or(away)
+            choose::last_reported(service, wanted, is_reconciled).await?.map(Ok).ok_or(away)
         }
         choice => choice,
     }
@@ -241,8 +245,12 @@ async fn without_run(
     let search = RunSearch { selection: wanted.selection.clone(), ..RunSearch::default() };
     let newest = service.store.find_runs(search, None, 1).await?.pop().map(|(_, run)| run);
     let is_meant = |run: &Run| {
-        let has_state = |task: &TaskRecord| status.as_ref().is_none_or(|status| status.state == task.state);
-        run.record.kind() == RunKind::NoContainer && run.record.tasks.iter().all(has_state)
+        let is_same = |task: &TaskRecord| {
+            let is_at_that_time = |at_ms: i64| (task.ended_at_ms - at_ms).abs() <= 1;
+            status.as_ref().is_none_or(|status| status.state == task.state)
+                && !matches!(wanted.when, When::At(at_ms) if !is_at_that_time(at_ms))
+        };
+        run.record.kind() == RunKind::NoContainer && run.record.tasks.iter().all(is_same)
     };
     let run = newest.filter(is_meant);
     let Selector { task: task_ids, .. } = &wanted.selection.selector;

@@ -111,3 +111,21 @@ async fn a_task_that_the_master_rejected_is_answered_from_its_status_and_an_unkn
     let unknown = GetResultRequest { wait_seconds: Some(0.0), ..status("TASK_FINISHED", now_ms()) };
     assert_eq!(result(&server, unknown).await.unwrap_err().code(), Code::NotFound);
 }
+
+#[tokio::test]
+async fn a_lost_status_means_an_earlier_attempt_only_if_it_comes_from_reconciliation() {
+    let server = TestServer::start().await;
+    let mut sidecar = Sidecar::connect(&server, "s0").await;
+    let run =
+        ended(command_run("s0", "batch", "job", "c1", now_ms() - 3000), now_ms() - 2000, "TASK_FINISHED");
+    sidecar.archive(&run, "42").await;
+    let stderr = sidecar.output.open(&run, "stderr").await;
+    sidecar.output.end(&stderr).await;
+    for (reason, cause, text) in
+        [("REASON_INVALID_OFFERS", Cause::Rejected, ""), ("REASON_RECONCILIATION", Cause::Succeeded, "42")]
+    {
+        let request = GetResultRequest { reason: reason.into(), ..status("TASK_LOST", now_ms()) };
+        let answer = result(&server, request).await.unwrap();
+        assert_eq!((answer.outcome.unwrap().cause(), &*answer.stdout.unwrap().text), (cause, text));
+    }
+}
