@@ -62,9 +62,10 @@ pub(crate) fn of_executor(run: &Run, tasks: &[TaskRecord]) -> Option<Outcome> {
 }
 
 /// Whether the end of the task's run can still change the cause.
-pub(crate) fn awaits_run_end(task: &TaskRecord) -> bool {
-    task.state == "TASK_FAILED" && matches!(task.exit_code, Some(SIGKILL_CODE | DOCKER_RUN_FAILED))
-        || is_executor_s_fault(task)
+pub(crate) fn awaits_run_end(task: &TaskRecord, run: &Run) -> bool {
+    let is_ambiguous =
+        task.state == "TASK_FAILED" && matches!(task.exit_code, Some(SIGKILL_CODE | DOCKER_RUN_FAILED));
+    run.is_live() && (is_ambiguous && run.ends_with(task) || is_executor_s_fault(task))
 }
 
 /// Whether every outcome with this cause is a failure.

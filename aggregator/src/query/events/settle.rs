@@ -18,10 +18,10 @@ use crate::store::Store;
 use crate::store::events::pending::PendingEvent;
 
 const PENDING_AT_ONCE: usize = 256;
-/// How long a start waits for its run's task to be named, and an end for the rest of its evidence.
+/// How long a start waits for its run's task to be named, and an end for its reason.
 const MAX_WAIT_MS: i64 = 5000;
-/// How long an end waits to hear anything of its task's end. The sidecar goes on asking for a minute.
-const MAX_TASK_WAIT_MS: i64 = 65_000;
+/// How long an end waits for the sidecar to report the other half of it: the task's end, or the run's.
+const MAX_END_WAIT_MS: i64 = 65_000;
 /// How long the failures of one round wait for their stderr.
 const STDERR_WAIT: Duration = Duration::from_secs(2);
 /// The most time between two looks for pending events, and the least.
@@ -138,9 +138,14 @@ fn is_ready(pending: &PendingEvent, run: &Run) -> bool {
     // A clock that is set back ends the wait too.
     let (waited_ms, tasks) = ((now_ms() - pending.noted_ms).abs(), &run.record.tasks);
     let is_explained = |task: &TaskRecord| {
-        let is_bare = task.state == "TASK_FAILED" && task.reason.is_empty() && task.message.is_empty();
-        !(is_bare || run.is_live() && outcome::awaits_run_end(task))
+        task.state != "TASK_FAILED" || !task.reason.is_empty() || !task.message.is_empty()
     };
+    let own_task = pending.task.as_ref().or(tasks.last());
+    if pending.kind != EventType::RunStarted
+        && own_task.is_some_and(|task| outcome::awaits_run_end(task, run))
+    {
+        return waited_ms > MAX_END_WAIT_MS;
+    }
     let is_described = match pending.kind {
         EventType::RunStarted => {
             let is_named = tasks.iter().any(|task| !task.name.is_empty() || task.ended_at_ms != 0);
@@ -149,7 +154,7 @@ fn is_ready(pending: &PendingEvent, run: &Run) -> bool {
         EventType::RunEnded
             if tasks.iter().any(|task| task.ended_at_ms == 0 && task.state != UNREACHABLE) =>
         {
-            return waited_ms > MAX_TASK_WAIT_MS;
+            return waited_ms > MAX_END_WAIT_MS;
         }
         EventType::RunEnded => {
             let lacks_task =
