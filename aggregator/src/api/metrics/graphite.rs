@@ -92,14 +92,15 @@ impl Baseline {
     }
 }
 
-/// Paths hold names and not ids, so series with the same path are added together.
+/// Paths hold names and not ids, so series with the same path are added together. Of times, the latest stands.
 pub(super) fn render(families: &[MetricFamily], prefix: &str, seconds: i64) -> String {
     let mut sums: BTreeMap<String, f64> = BTreeMap::new();
     for MetricFamily { scope, name, series, .. } in families {
         for (labels, value) in series {
             let scope = Some(scope.to_string()).filter(|scope| !scope.is_empty());
             let path: Vec<_> = [prefix.to_owned()].into_iter().chain(scope).chain(names(labels)).collect();
-            *sums.entry(format!("{}.{name}", path.join("."))).or_default() += value;
+            let sum = sums.entry(format!("{}.{name}", path.join("."))).or_default();
+            *sum = if name.ends_with("_timestamp_seconds") { sum.max(*value) } else { *sum + value };
         }
     }
     sums.into_iter().fold(String::new(), |mut text, (path, value)| {

@@ -140,3 +140,13 @@ fn agents_that_have_no_series_are_reported() {
     assert_eq!(counters.limit_finding(super::family::MAX_SERIES), None);
     assert_eq!(counters.limit_finding(super::family::MAX_SERIES + 1).unwrap().code, "limit-reached");
 }
+
+#[test]
+fn graphite_gets_the_latest_of_an_app_s_times_and_not_their_sum() {
+    let of =
+        |cause: &str| std::sync::Arc::new(vec![("framework", "f".to_owned()), ("cause", cause.to_owned())]);
+    let series = vec![(of("signal"), 9.0), (of("exit_code"), 7.0)];
+    let family =
+        super::MetricFamily { scope: "app", name: "last_failure_timestamp_seconds", help: "", series };
+    assert_eq!(super::graphite::render(&[family], "s", 1), "s.app.f.last_failure_timestamp_seconds 9 1\n");
+}
