@@ -17,16 +17,17 @@ use crate::state::EventFeed;
 use crate::store::Store;
 use crate::store::events::pending::PendingEvent;
 
-const PENDING_AT_ONCE: usize = 256;
+const PENDING_AT_ONCE: usize = 2048;
 /// How long a start waits for its run's task to be named, and an end for its reason.
 const MAX_WAIT_MS: i64 = 5000;
 /// How long an end waits for the sidecar to report the other half of it: the task's end, or the run's.
 const MAX_END_WAIT_MS: i64 = 65_000;
 /// How long the failures of one round wait for their stderr.
 const STDERR_WAIT: Duration = Duration::from_secs(2);
-/// The most time between two looks for pending events, and the least.
+/// How long a round waits for a run to change, after its pause.
 const POLL: Duration = Duration::from_millis(500);
 const PAUSE: Duration = Duration::from_millis(20);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 const CRASH_LOOPS_EVERY: Duration = Duration::from_secs(2);
 const UPKEEP_EVERY: Duration = Duration::from_secs(5);
 /// Work that takes long is followed by a pause this many times as long.
@@ -51,7 +52,8 @@ pub(crate) async fn keep_log(service: Arc<EventKeeper>) {
             let began = Instant::now();
             updates = updates.resubscribe();
             events.note_failure(settle_all(queries, events).await.err());
-            sleep(began.elapsed().clamp(PAUSE, POLL / 5)).await;
+            // Each round takes the turn to write from ingest, so a busy store gets few and large ones.
+            sleep((began.elapsed() * IDLE_FACTOR).clamp(PAUSE, MAX_PAUSE)).await;
             let _ = timeout(POLL, updates.recv()).await;
         }
     };
