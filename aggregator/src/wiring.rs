@@ -144,7 +144,7 @@ impl Handles {
         });
         self.tasks.spawn(heartbeat.run(port, self.shutdown.clone()));
         self.peers.await_joining().await;
-        self.spawn(jobs::follow::follow(service!(self => PeerFollower { store, live, usage_cache })));
+        self.spawn(jobs::follow::follow(service!(self => PeerFollower { config, store, live, usage_cache })));
         let relay = service!(self => RelayWorker { store, peers, output, shutdown, tasks });
         self.spawn(jobs::relay::run(Arc::new(relay)));
         self.spawn(settle::follow_log(self.store.clone(), self.events.clone()));

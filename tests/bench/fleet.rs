@@ -55,8 +55,9 @@ impl Agents {
     }
 }
 
+/// Neighbours sample together, which wakes the generator less often. The aggregator sees only their flushes.
 fn phase_ms(index: usize) -> i64 {
-    index as i64 * 617 % INTERVAL_MS
+    index as i64 / 100 * 10 % INTERVAL_MS
 }
 
 pub(crate) struct Fleet {

@@ -18,14 +18,15 @@ use super::protocol::{MAX_REQUEST_BYTES, is_grpc};
 use super::query::Params;
 use super::reply::{self, HttpResult};
 use super::services::{App, Services};
-use crate::model::Caller;
+use crate::model::{CallError, Caller};
 use crate::query::{cluster, diagnosis, events, history, output, planning, runs, usage};
+use crate::store::offload;
 
 /// A route that answers a query string with JSON.
 macro_rules! get_json {
     ($answer:path, $service:ident) => {
         get(async |State(services): App, caller: Caller, Params(request)| -> HttpResult {
-            reply::json(&$answer(&services.$service, &caller, request).await?)
+            reply::json_of_any_size($answer(&services.$service, &caller, request).await?).await
         })
     };
 }
@@ -108,7 +109,8 @@ pub(crate) async fn metrics(State(service): App, RawQuery(query): RawQuery) -> H
         "tasks" | "tasks=true" => true,
         _ => return Err(Status::invalid_argument("the only parameter is tasks=true").into()),
     };
-    let text = prometheus::render(&service.exporter.gather(with_tasks).await?);
+    let families = service.exporter.gather(with_tasks).await?;
+    let text = offload(move || prometheus::render(&families)).await.map_err(CallError::from)?;
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
 }
 

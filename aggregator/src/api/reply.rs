@@ -12,6 +12,9 @@ use serde_json::{Value, json};
 use tonic::{Code, Status};
 
 use crate::model::CallError;
+use crate::store::offload;
+
+const MAX_INLINE_BYTES: usize = 16 << 10;
 
 pub(crate) type HttpResult = Result<Response, HttpError>;
 
@@ -32,6 +35,14 @@ impl IntoResponse for HttpError {
 
 pub(crate) fn json<M: Message + Name>(message: &M) -> HttpResult {
     Ok(json_body(&to_value(message)?))
+}
+
+/// A large message takes tens of milliseconds, which would hold up the other calls on its thread.
+pub(crate) async fn json_of_any_size<M: Message + Name + 'static>(message: M) -> HttpResult {
+    if message.encoded_len() <= MAX_INLINE_BYTES {
+        return json(&message);
+    }
+    offload(move || json(&message)).await.map_err(CallError::from)?
 }
 
 /// Server-sent events, each with an optional id. A failure is a last event, of type `error`.

@@ -26,6 +26,7 @@ use self::committer::Committer;
 use self::output_pace::OutputPace;
 use crate::model::{CallError, Caller, Config, Span, checks};
 use crate::state::{Disk, ForeignRuns, Live, Output, Peers, TroubleReports, UsageCache, flush};
+use crate::store::agents::{UsageOpening, UsageStart};
 use crate::store::output_streams::{Committed, Misplaced, OutputCommit};
 use crate::store::{Store, UsageCommit};
 
@@ -59,6 +60,7 @@ const GROUPS_PER_FLUSH: u32 = 20;
 /// What all streams go through on their way to the store.
 pub(crate) struct Writers {
     admission: Admission,
+    openings: Committer<UsageOpening, UsageStart>,
     /// It gives the stored span of reports that a commit has extended, if it has.
     usage: Committer<UsageCommit, Option<Span>>,
     output: Committer<OutputCommit, Result<Committed, Misplaced>>,
@@ -85,7 +87,15 @@ impl Writers {
                 async move { store.commit_output(commits, run_cap_bytes).await }
             },
         );
-        Self { admission: Admission::default(), usage, output, output_pace }
+        let for_openings = store.clone();
+        let openings = Committer::start(
+            || Duration::ZERO,
+            move |openings| {
+                let store = for_openings.clone();
+                async move { Ok(store.start_usage(openings).await?.into_iter().map(Ok).collect()) }
+            },
+        );
+        Self { admission: Admission::default(), openings, usage, output, output_pace }
     }
 }
 

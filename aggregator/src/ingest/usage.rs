@@ -20,7 +20,7 @@ use crate::model::{CallError, Caller, MAX_TIME_MS, MAX_WINDOW_MS, Span, StoreErr
 use crate::state::live::Pending;
 use crate::state::{Agent, SharedAgent, flush};
 use crate::store::FencingToken;
-use crate::store::agents::UsageStart;
+use crate::store::agents::{UsageOpening, UsageStart};
 
 /// Live runs' lifetime totals are saved this often. A restart adds up the batches since.
 const SAVE_LIFETIMES_EVERY_MS: i64 = 30_000;
@@ -114,7 +114,7 @@ async fn take_over(service: &Ingest, start: &UsageStart, state_id: &str) -> Resu
             return Ok(known.clone());
         }
     }
-    let stored = service.store.load_agent(fence.agent, MAX_WINDOW_MS).await?;
+    let stored = service.store.load_agents(vec![fence.agent], MAX_WINDOW_MS).await?.pop();
     let stored = stored.filter(|stored| stored.epoch == fence.epoch).ok_or(StoreError::Fenced)?;
     let agent = Agent { connection: Some(fence.epoch), contested_ms, ..Agent::restore(stored) };
     service.live.insert(agent).ok_or(StoreError::Fenced)
@@ -148,7 +148,10 @@ impl<'a> Session<'a> {
         previous_agent_ids.truncate(MAX_PREVIOUS_IDS);
         let assumed_hostname =
             Some(assumed_hostname).filter(|name| !name.is_empty() && caller.require_host(name).is_ok());
-        let start = service.store.start_usage(identity.clone(), previous_agent_ids, assumed_hostname).await?;
+        let cost = COMMIT_COST + RUN_COST * previous_agent_ids.len() as u32;
+        let opening =
+            UsageOpening { identity: identity.clone(), previous_ids: previous_agent_ids, assumed_hostname };
+        let start = service.writers.openings.commit(opening, cost).await?;
         start.replaced_agents.iter().for_each(|row| service.live.remove(*row));
         service.trouble_reports.clear(&identity.state_id);
 

@@ -6,12 +6,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::codec::usage_change::Changes;
-use crate::model::{MAX_WINDOW_MS, Result};
-use crate::state::{Agent, Live, UsageCache};
+use crate::codec::usage_change::{Change, Changes};
+use crate::model::{Config, Result};
+use crate::state::{Agent, Live, UsageCache, flush};
 use crate::store::Store;
 
 const POLL: Duration = Duration::from_millis(100);
+/// Samples that have waited for a flush interval can wait for a tenth of it more.
+const POLLS_PER_FLUSH: u32 = 10;
 const RETRY: Duration = Duration::from_millis(500);
 /// Changes are kept for one to two times this long. An aggregator that falls further behind loads
 /// all agents anew.
@@ -19,6 +21,7 @@ const KEEP: Duration = Duration::from_secs(60);
 
 /// Applies other aggregators' commits to memory.
 pub(crate) struct PeerFollower {
+    pub(crate) config: Arc<Config>,
     pub(crate) store: Store,
     pub(crate) live: Arc<Live>,
     pub(crate) usage_cache: Arc<UsageCache>,
@@ -29,7 +32,8 @@ pub(crate) async fn follow(service: PeerFollower) {
     let mut to_drop = (Instant::now(), position);
     loop {
         let wait = match catch_up(&service, &mut position).await {
-            Ok(()) => POLL,
+            Ok(()) => POLL
+                .max(flush::interval(service.config.flush_interval, service.live.count()) / POLLS_PER_FLUSH),
             Err(error) => {
                 tracing::debug!(%error, "cannot follow the other aggregators");
                 RETRY
@@ -45,7 +49,9 @@ pub(crate) async fn follow(service: PeerFollower) {
 async fn catch_up(service: &PeerFollower, position: &mut i64) -> Result<()> {
     loop {
         let Some(page) = service.store.changes_after(*position).await? else {
-            tracing::warn!("this aggregator has fallen behind the others, and loads all agents anew");
+            tracing::warn!(
+                "this aggregator has fallen behind the others, or PostgreSQL has lost their newest changes; it loads all agents anew"
+            );
             *position = service.live.load_all(&service.store).await?;
             service.live.agents().iter().for_each(|agent| service.live.announce_runs(&agent.lock()));
             continue;
@@ -65,14 +71,11 @@ async fn catch_up(service: &PeerFollower, position: &mut i64) -> Result<()> {
 async fn apply(service: &PeerFollower, number: i64, changes: Changes) -> Result<()> {
     let live = &service.live;
     changes.dropped_agents.iter().for_each(|row| live.remove_unless_connected_here(*row));
-    for change in &changes.commits {
-        let is_usable = |agent: &Agent| agent.replica.is_some() || agent.epoch > change.epoch;
-        if !live.by_row(change.agent).is_some_and(|agent| is_usable(&agent.lock()))
-            && let Some(stored) = service.store.load_agent(change.agent, MAX_WINDOW_MS).await?
-        {
-            live.insert_replica(stored);
-        }
-    }
+    let is_usable = |change: &Change, agent: &Agent| agent.replica.is_some() || agent.epoch > change.epoch;
+    let is_lacking =
+        |change: &&Change| !live.by_row(change.agent).is_some_and(|it| is_usable(change, &it.lock()));
+    let lacking = changes.commits.iter().filter(is_lacking).map(|change| change.agent).collect();
+    live.load_replicas(&service.store, lacking).await?;
     for change in changes.commits {
         if let Some(agent) = live.by_row(change.agent) {
             let mut agent = agent.lock();

@@ -16,6 +16,9 @@ use crate::store::Store;
 /// How often a shared store is asked, and so the most that another aggregator's output is late.
 pub(crate) const POLL: Duration = Duration::from_millis(50);
 
+/// While nobody reads output here, it is asked only this often.
+const IDLE_POLL: Duration = Duration::from_secs(2);
+
 pub(crate) async fn run(output: Arc<Output>, store: Store, mut updates: broadcast::Receiver<Arc<RunRecord>>) {
     let feed = &output.feed;
     let mut committed = feed.committed.subscribe();
@@ -45,7 +48,10 @@ pub(crate) async fn run(output: Arc<Output>, store: Store, mut updates: broadcas
             () = async {
                 match store.is_shared() {
                     _ if has_task_updates => {}
-                    true => _ = tokio::time::timeout(POLL, committed.changed()).await,
+                    true => {
+                        feed.until_watched(IDLE_POLL).await;
+                        _ = tokio::time::timeout(POLL, committed.changed()).await
+                    }
                     false => _ = committed.changed().await,
                 }
             } => {

@@ -112,13 +112,17 @@ fn assemble(service: &Queries, by_agent: Usage, by_framework: Usage) -> GetClust
         |usage: Usage| -> Rows { usage.rows.into_iter().map(|(group, row)| (group.concat(), row)).collect() };
     let (coverage, measured, now) = (by_agent.coverage, by_agent.total.clone(), now_ms());
     let (by_agent, mut agents, mut running) = (rows(by_agent), HashMap::new(), Running::default());
+    let (state, by_framework) = (service.cluster.state.read(), rows(by_framework));
+    // Runs are visited only for what the master does not tell.
     for agent in service.live.agents() {
         let agent = agent.lock();
-        agents.insert(agent.agent_id.clone(), reported(&agent, by_agent.get(&agent.agent_id), now));
-        count_tasks(&agent, &mut running);
+        let is_listed = state.view.agents().get(&agent.agent_id).is_some_and(|listed| !listed.awaited);
+        agents
+            .insert(agent.agent_id.clone(), reported(&agent, by_agent.get(&agent.agent_id), is_listed, now));
+        if !state.connected {
+            count_tasks(&agent, &mut running);
+        }
     }
-
-    let state = service.cluster.state.read();
     let successors = state.successors(&service.live);
     for listed in state.view.agents().values() {
         let agent = agents.entry(listed.id.clone()).or_default();
@@ -146,7 +150,7 @@ fn assemble(service: &Queries, by_agent: Usage, by_framework: Usage) -> GetClust
         let sum = add_up(counted.iter().filter_map(|agent| resource(agent)).collect(), state.connected);
         Some(Capacity { percent_of_allocated: measured.and_then(|it| it.percent_of_allocated), ..sum })
     };
-    let (frameworks, frameworks_left_out) = busiest(frameworks(&state, running, &rows(by_framework)));
+    let (frameworks, frameworks_left_out) = busiest(frameworks(&state, running, &by_framework));
     GetClusterResponse {
         cpu: total(|agent| agent.cpu, measured.cpu),
         memory: total(|agent| agent.memory, measured.memory),
@@ -169,7 +173,7 @@ fn is_counted(agent: &Agent, master: Option<&Master>) -> bool {
 }
 
 /// An agent as its sidecar describes it.
-fn reported(agent: &live::Agent, row: Option<&UsageRow>, now_ms: i64) -> Agent {
+fn reported(agent: &live::Agent, row: Option<&UsageRow>, is_listed: bool, now_ms: i64) -> Agent {
     let reporting = agent.is_reporting(now_ms);
     let used = |resource: fn(&UsageRow) -> Option<ResourceUsage>| {
         let used = row.map_or(reporting.then_some(0.0), |row| resource(row)?.used);
@@ -190,7 +194,8 @@ fn reported(agent: &live::Agent, row: Option<&UsageRow>, now_ms: i64) -> Agent {
         ..Agent::default()
     };
     let runs = agent.runs.values().map(|live| &live.run).filter(|run| run.is_live() && !run.is_nested());
-    let allocated = runs.filter_map(|run| run.record.allocation).map(amounts).sum::<Resources>();
+    let allocated =
+        if is_listed { NOTHING } else { runs.filter_map(|run| run.record.allocation).map(amounts).sum() };
     let capacity =
         agent.status.capacity.map_or_else(Resources::default, |capacity| NOTHING + amounts(capacity));
     set_amounts(&mut described, capacity, NOTHING + allocated);
@@ -260,7 +265,8 @@ fn frameworks(state: &State, owners: Running, rows: &Rows) -> Vec<Framework> {
         let usage = |measured: Option<ResourceUsage>, allocated: Option<f64>| {
             Some(ResourceUsage { allocated, ..measured.unwrap_or_default() })
         };
-        if running.remove(&listed.id).is_some() || listed.active || tasks > 0 {
+        let has_runs = running.remove(&listed.id).is_some() || row.is_some_and(|row| row.containers > 0);
+        if has_runs || listed.active || tasks > 0 {
             frameworks.push(Framework {
                 framework_id: listed.id.clone(),
                 name: listed.name.clone(),

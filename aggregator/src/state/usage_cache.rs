@@ -4,7 +4,6 @@
 //! They are made in rounds. An agent is added when it next commits, while its runs are in the
 //! processor's cache, and those that do not are added at the round's end.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,7 +47,6 @@ pub(crate) struct Round {
     /// By owner and app. A container that serves several apps is in the part of each.
     pub(crate) by_app: Parts,
     pub(crate) by_agent: Parts,
-    hasher: RandomState,
 }
 
 #[derive(Default)]
@@ -89,7 +87,13 @@ impl UsageCache {
             live.agents().iter().for_each(|agent| self.note(&agent.lock()));
         }
         let ended = std::mem::replace(&mut *self.building.lock(), wanted.then(Round::default));
-        self.finished.send_replace(ended.filter(|_| wanted).map(Arc::new));
+        let mut ended = ended.filter(|_| wanted);
+        // In the order of an answer's rows, all parts after a page's last are turned away at once.
+        if let Some(Round { by_agent, by_app, .. }) = &mut ended {
+            by_agent.all.sort_by_cached_key(|part| part.run.record.agent_id.clone());
+            by_app.all.sort_by_cached_key(|part| part.run.record.tasks[0].app.clone());
+        }
+        self.finished.send_replace(ended.map(Arc::new));
     }
 }
 
@@ -114,10 +118,14 @@ impl Round {
                 self.by_owner.part(head.owner_hash, || owner(&head.run, None)).total.add(whole, agent);
                 self.by_agent.part(head.agent_key, || host(&head.run)).total.add(whole, agent);
             }
+            if let (Some(key), Some(whole), 1) = (head.app_hash, &whole, family.len()) {
+                let run = || owner(&head.run, Some(&head.run.record.tasks[0].app));
+                return self.by_app.part(key.get(), run).total.add(whole, agent);
+            }
             for placed in by_app.place(&everything, runs, until_ms - DEFAULT_WINDOW_MS) {
                 let nested = (placed.measured_index > 0).then(|| figures_of(family[placed.measured_index]));
                 let Some(figures) = nested.as_ref().unwrap_or(&whole) else { continue };
-                let key = self.hasher.hash_one((head.owner_hash, &placed.group[0]));
+                let key = head.hash_with_app(&placed.group[0]).get();
                 let part = self.by_app.part(key, || owner(&head.run, Some(&placed.group[0])));
                 part.total.add(figures, agent);
                 part.is_shared |= placed.shared;
@@ -166,7 +174,7 @@ pub(crate) async fn refresh_regularly(
         tokio::time::sleep(interval + MARGIN).await;
         let (usage_cache, live, cluster) = (usage_cache.clone(), live.clone(), cluster.clone());
         let rotate = move || {
-            cluster.note_agents_in_doubt(&live);
+            cluster.note_discrepancies(&live);
             usage_cache.rotate(&live);
         };
         let _ = offload(rotate).await;

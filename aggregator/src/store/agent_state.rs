@@ -4,7 +4,7 @@ use sidelight_proto::ingest::v1::AgentStatus;
 
 use super::columns::{self, message};
 use super::runs::{self, SELECT_RUNS};
-use super::sql::{Connection, Row};
+use super::sql::{Connection, List, Row};
 use crate::codec::Progress;
 use crate::model::{HashMap, HashSet, Interval, LifetimeUsage, Result, Run};
 
@@ -26,60 +26,89 @@ pub(crate) struct StoredAgent {
 }
 
 pub(super) fn load_agent(db: &Connection, row: i64, recent_ms: i64) -> Result<Option<StoredAgent>> {
-    let read = |found: &Row| {
-        let (agent_id, hostname, epoch, change, summed_batch) = found.try_into()?;
-        let (progress, status) = (message(found, 5)?, message(found, 6)?);
-        let (runs, intervals) = Default::default();
-        let agent = StoredAgent { row, agent_id, hostname, progress, status, epoch, change, runs, intervals };
-        Ok((agent, summed_batch))
-    };
-    let sql = "SELECT agent_id, hostname, usage_epoch, (SELECT max(id) FROM usage_changes), tallied_batch, progress, status
-             FROM agents WHERE id = ?";
-    let found = db.query_optional(sql, [row], read)?;
-    let Some((mut agent, summed_batch)) = found else { return Ok(None) };
-
-    let (saved, batches) = (saved_lifetimes(db, row)?, recent_batches(db, row, summed_batch, recent_ms)?);
-    let own = runs::load_all(db, &format!("{SELECT_RUNS} WHERE r.agent = ? AND r.ended_at IS NULL"), [row])?;
-    let mut runs: HashMap<u64, Run> = own.into_iter().map(|(_, run)| (run.key(), run)).collect();
-    // These have ended, or are live and stored under an earlier id of the same host.
-    let sampled = batches.iter().flat_map(|(_, intervals)| intervals).map(|interval| interval.run_key);
-    let others: HashSet<u64> =
-        sampled.chain(saved.keys().copied()).filter(|key| !runs.contains_key(key)).collect();
-    runs.extend(runs::load_each(db, others)?.into_iter().map(|run| (run.key(), run)));
-    for (key, run) in runs.iter_mut().filter(|(_, run)| run.is_live()) {
-        run.lifetime = saved.get(key).copied().unwrap_or(run.lifetime);
-    }
-    for (id, intervals) in batches.into_iter().rev() {
-        for interval in intervals.iter().filter(|_| id > summed_batch) {
-            if let Some(run) = runs.get_mut(&interval.run_key).filter(|run| run.is_live()) {
-                run.lifetime.add(interval);
-            }
-        }
-        agent.intervals.extend(intervals);
-    }
-    agent.runs = runs.into_values().collect();
-    Ok(Some(agent))
+    Ok(load_agents(db, &[row], recent_ms)?.pop())
 }
 
-/// The id and the intervals of each batch after `summed` or less than `recent_ms` old, the newest first.
-fn recent_batches(
-    db: &Connection,
-    agent: i64,
-    summed: i64,
-    recent_ms: i64,
-) -> Result<Vec<(i64, Vec<Interval>)>> {
-    let sql = "SELECT id, end_ms, intervals FROM usage_batches WHERE agent = ? ORDER BY id DESC";
-    let (mut batches, mut newest_ms) = (Vec::new(), None);
-    db.stream(sql, [agent], |row| {
-        let (id, end_ms): (i64, i64) = row.try_into()?;
-        let is_needed = end_ms >= *newest_ms.get_or_insert(end_ms) - recent_ms || id > summed;
-        if is_needed {
-            // History names a damaged batch.
-            batches.push((id, columns::intervals(row, 2)?.unwrap_or_default()));
-        }
-        Ok(is_needed)
+/// Those of the agents that are stored. It takes the same few statements for any number.
+pub(super) fn load_agents(db: &Connection, rows: &[i64], recent_ms: i64) -> Result<Vec<StoredAgent>> {
+    let read = |found: &Row| {
+        let (agent_id, hostname, epoch, change, summed_batch) = found.try_into()?;
+        let (progress, status, row) = (message(found, 5)?, message(found, 6)?, found.get(7)?);
+        let (runs, intervals) = Default::default();
+        let agent = StoredAgent { row, agent_id, hostname, progress, status, epoch, change, runs, intervals };
+        let saved: SavedLifetimes = message(found, 8)?;
+        let saved = saved.run_keys.into_iter().zip(saved.lifetimes).collect();
+        Ok(Loading { agent, summed_batch, saved, batches: Vec::new(), runs: HashMap::default() })
+    };
+    let sql = "SELECT agent_id, hostname, usage_epoch, coalesce((SELECT max(id) FROM usage_changes), 0), tallied_batch,
+                 progress, status, a.id, coalesce(t.tallies, x'')
+             FROM agents a LEFT JOIN live_tallies t ON t.agent = a.id WHERE a.id IN (SELECT value FROM json_each(?))";
+    let mut all = db.query_all(sql, [List(rows.to_vec())], read)?;
+
+    // They begin after the newest batch that is both summed and older than `recent_ms`.
+    let sql = "SELECT id, intervals FROM usage_batches WHERE agent = ?1 AND id > coalesce((
+                 SELECT id FROM usage_batches WHERE agent = ?1 AND id <= ?2
+                     AND end_ms + ?3 < (SELECT end_ms FROM usage_batches WHERE agent = ?1 ORDER BY id DESC LIMIT 1)
+                 ORDER BY id DESC LIMIT 1), 0)
+             ORDER BY id";
+    let wanted: Vec<_> = all.iter().map(|it| [it.agent.row, it.summed_batch, recent_ms]).collect();
+    db.query_each(sql, wanted, |index, row| {
+        // History names a damaged batch.
+        all[index].batches.push((row.get(0)?, columns::intervals(row, 1)?.unwrap_or_default()));
+        Ok(())
     })?;
-    Ok(batches)
+
+    let (sql, mut owners, mut own) =
+        (format!("{SELECT_RUNS} WHERE r.agent = ? AND r.ended_at IS NULL"), Vec::new(), Vec::new());
+    db.query_each(&sql, Vec::from_iter(all.iter().map(|it| [it.agent.row])), |index, row| {
+        owners.push(index);
+        runs::from_row(row).map(|run| own.push(run))
+    })?;
+    for (index, (_, run)) in owners.into_iter().zip(runs::with_tasks(db, own)?) {
+        all[index].runs.insert(run.key(), run);
+    }
+    let lacking: Vec<_> = all.iter().map(Loading::lacking_runs).collect();
+    let others = runs::load_each(db, lacking.iter().flatten().copied())?;
+    let others: HashMap<u64, Run> = others.into_iter().map(|run| (run.key(), run)).collect();
+    for (loading, keys) in all.iter_mut().zip(lacking) {
+        loading.runs.extend(keys.into_iter().filter_map(|key| Some((key, others.get(&key)?.clone()))));
+    }
+    Ok(all.into_iter().map(Loading::finish).collect())
+}
+
+struct Loading {
+    agent: StoredAgent,
+    summed_batch: i64,
+    /// By run key. A run that is not among them has its totals in its own row.
+    saved: HashMap<u64, LifetimeUsage>,
+    /// Each with its id, in order.
+    batches: Vec<(i64, Vec<Interval>)>,
+    runs: HashMap<u64, Run>,
+}
+
+impl Loading {
+    /// These have ended, or are live and stored under an earlier id of the same host.
+    fn lacking_runs(&self) -> HashSet<u64> {
+        let sampled = self.batches.iter().flat_map(|(_, intervals)| intervals).map(|it| it.run_key);
+        sampled.chain(self.saved.keys().copied()).filter(|key| !self.runs.contains_key(key)).collect()
+    }
+
+    fn finish(self) -> StoredAgent {
+        let Self { mut agent, summed_batch, saved, batches, mut runs } = self;
+        for (key, run) in runs.iter_mut().filter(|(_, run)| run.is_live()) {
+            run.lifetime = saved.get(key).copied().unwrap_or(run.lifetime);
+        }
+        for (id, intervals) in batches {
+            for interval in intervals.iter().filter(|_| id > summed_batch) {
+                if let Some(run) = runs.get_mut(&interval.run_key).filter(|run| run.is_live()) {
+                    run.lifetime.add(interval);
+                }
+            }
+            agent.intervals.extend(intervals);
+        }
+        agent.runs = runs.into_values().collect();
+        agent
+    }
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -88,11 +117,4 @@ pub(super) struct SavedLifetimes {
     pub(super) run_keys: Vec<u64>,
     #[prost(message, repeated, tag = "2")]
     pub(super) lifetimes: Vec<LifetimeUsage>,
-}
-
-/// By run key. A run that is not among them has its totals in its own row.
-fn saved_lifetimes(db: &Connection, agent: i64) -> Result<HashMap<u64, LifetimeUsage>> {
-    let sql = "SELECT tallies FROM live_tallies WHERE agent = ?";
-    let saved: SavedLifetimes = db.query_optional(sql, [agent], |row| message(row, 0))?.unwrap_or_default();
-    Ok(saved.run_keys.into_iter().zip(saved.lifetimes).collect())
 }

@@ -1,10 +1,12 @@
 //! Agents, with their epochs and positions.
 
+use std::sync::Arc;
+
 use sidelight_proto::ingest::v1::Identity;
 
-use super::agent_state::{StoredAgent, load_agent};
+use super::agent_state::{StoredAgent, load_agents};
 use super::columns::message;
-use super::sql::{Connection, List, Row};
+use super::sql::{Connection, List};
 use super::{Store, changes, lifetimes};
 use crate::codec::Progress;
 use crate::codec::usage_change::Changes;
@@ -32,38 +34,42 @@ pub(crate) struct UsageStart {
     pub(crate) replaced_agents: Vec<i64>,
 }
 
+/// What a usage stream says of its agent.
+pub(crate) struct UsageOpening {
+    pub(crate) identity: Identity,
+    pub(crate) previous_ids: Vec<String>,
+    /// Its earlier ids may be stored under this name, which its sidecar assumed before it knew the host's.
+    pub(crate) assumed_hostname: Option<String>,
+}
+
 impl Store {
-    /// Fences any older usage stream of this agent, and says where to resume. Its earlier ids may be stored
-    /// under its host name, or under the one that its sidecar assumed before it knew that.
-    pub(crate) async fn start_usage(
-        &self,
-        identity: Identity,
-        previous_ids: Vec<String>,
-        assumed_hostname: Option<String>,
-    ) -> Result<UsageStart> {
+    /// Fences any older usage stream of each agent, and says where to resume. It takes the same few statements for
+    /// any number of agents that have kept their ids.
+    pub(crate) async fn start_usage(&self, openings: Vec<Arc<UsageOpening>>) -> Result<Vec<UsageStart>> {
         let origin = self.origin();
-        self.write(move |db| {
-            let fence = take_fence(db, &identity, StreamKind::Usage)?;
-            let mut replaced_agents = Vec::new();
-            let hostnames = [&identity.hostname, assumed_hostname.as_ref().unwrap_or(&identity.hostname)];
-            for previous in previous_ids.iter().filter(|previous| **previous != identity.agent_id) {
-                replaced_agents.extend(fold_into(db, fence.agent, previous, hostnames)?);
+        self.write_first(move |db| {
+            let fences = take_fences(db, openings.iter().map(|it| &it.identity), StreamKind::Usage)?;
+            let mut starts = Vec::new();
+            for (opening, fence) in openings.iter().zip(&fences) {
+                let replaced_agents = fold_previous_ids(db, origin, fence.agent, opening)?;
+                starts.push(UsageStart {
+                    fence: *fence,
+                    committed: 0,
+                    live_container_ids: Vec::new(),
+                    replaced_agents,
+                });
             }
-            if !replaced_agents.is_empty() {
-                let dropped_agents = [&replaced_agents[..], &[fence.agent]].concat();
-                changes::publish(db, origin, &Changes { dropped_agents, ..Changes::default() })?;
-            }
-            let sql = "SELECT sequence FROM positions WHERE agent = ? AND state_id = ?";
-            let committed: Option<i64> =
-                db.query_optional(sql, (fence.agent, &identity.state_id), |row| row.get(0))?;
-            let sql = "SELECT container_id FROM runs WHERE agent = ? AND ended_at IS NULL";
-            let live_container_ids = db.query_all(sql, [fence.agent], |row| row.get(0))?;
-            Ok(UsageStart {
-                fence,
-                committed: committed.unwrap_or(0) as u64,
-                live_container_ids,
-                replaced_agents,
-            })
+            db.query_each(
+                "SELECT sequence FROM positions WHERE agent = ? AND state_id = ?",
+                fences.iter().zip(&openings).map(|(fence, it)| (fence.agent, &it.identity.state_id)),
+                |index, row| row.get::<i64>(0).map(|sequence| starts[index].committed = sequence as u64),
+            )?;
+            db.query_each(
+                "SELECT container_id FROM runs WHERE agent = ? AND ended_at IS NULL",
+                fences.iter().map(|fence| [fence.agent]),
+                |index, row| row.get(0).map(|id| starts[index].live_container_ids.push(id)),
+            )?;
+            Ok(starts)
         })
         .await
     }
@@ -79,14 +85,18 @@ impl Store {
         self.read(move |db| db.query_all(sql, [], |row| Ok((row.get(0)?, message(row, 1)?)))).await
     }
 
-    /// Loads an agent with its intervals that are not yet in the lifetime totals or less than `recent_ms` old.
-    pub(crate) async fn load_agent(&self, row: i64, recent_ms: i64) -> Result<Option<StoredAgent>> {
-        self.read(move |db| load_agent(db, row, recent_ms)).await
+    /// Loads agents with their intervals that are not yet in the lifetime totals or less than `recent_ms` old.
+    pub(crate) async fn load_agents(&self, rows: Vec<i64>, recent_ms: i64) -> Result<Vec<StoredAgent>> {
+        self.read(move |db| load_agents(db, &rows, recent_ms)).await
     }
 }
 
-/// Gives a stream of this agent a new epoch, and so fences the one before.
-pub(super) fn take_fence(db: &Connection, identity: &Identity, kind: StreamKind) -> Result<FencingToken> {
+/// Gives a stream of each agent a new epoch, and so fences the one before.
+pub(super) fn take_fences<'a>(
+    db: &Connection,
+    identities: impl IntoIterator<Item = &'a Identity>,
+    kind: StreamKind,
+) -> Result<Vec<FencingToken>> {
     let epoch = kind.column();
     // The usage stream holds runs in memory under the agent's name, so only it may change that.
     let rename = if matches!(kind, StreamKind::Usage) { "hostname = ?2," } else { "" };
@@ -94,8 +104,11 @@ pub(super) fn take_fence(db: &Connection, identity: &Identity, kind: StreamKind)
         "INSERT INTO agents (agent_id, hostname, {epoch}) VALUES (?1, ?2, 1)
          ON CONFLICT (agent_id) DO UPDATE SET {rename} {epoch} = agents.{epoch} + 1 RETURNING id, {epoch}"
     );
-    let fence = |row: &Row| Ok(FencingToken { agent: row.get(0)?, epoch: row.get(1)? });
-    db.query_row(&sql, [&identity.agent_id, &identity.hostname], fence)
+    let mut fences = Vec::new();
+    db.query_each(&sql, identities.into_iter().map(|it| [&it.agent_id, &it.hostname]), |_, row| {
+        row.try_into().map(|(agent, epoch)| fences.push(FencingToken { agent, epoch }))
+    })?;
+    Ok(fences)
 }
 
 /// Must open every write of a stream.
@@ -120,6 +133,21 @@ impl StreamKind {
             Self::Output => "output_epoch",
         }
     }
+}
+
+/// Gives the rows that it has folded into the agent's.
+fn fold_previous_ids(db: &Connection, origin: i64, agent: i64, opening: &UsageOpening) -> Result<Vec<i64>> {
+    let UsageOpening { identity, previous_ids, assumed_hostname } = opening;
+    let hostnames = [&identity.hostname, assumed_hostname.as_ref().unwrap_or(&identity.hostname)];
+    let mut replaced = Vec::new();
+    for previous in previous_ids.iter().filter(|previous| **previous != identity.agent_id) {
+        replaced.extend(fold_into(db, agent, previous, hostnames)?);
+    }
+    if !replaced.is_empty() {
+        let dropped_agents = [&replaced[..], &[agent]].concat();
+        changes::publish(db, origin, &Changes { dropped_agents, ..Changes::default() })?;
+    }
+    Ok(replaced)
 }
 
 /// Hands all that was reported under an earlier id of the same host to the agent's present row.

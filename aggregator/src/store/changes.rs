@@ -21,7 +21,14 @@ pub(crate) struct ChangePage {
 
 impl Store {
     pub(crate) async fn newest_change(&self) -> Result<i64> {
-        self.read(|db| db.query_row("SELECT max(id) FROM usage_changes", [], |row| row.get(0))).await
+        let newest =
+            |db: &Connection| db.query_row("SELECT max(id) FROM usage_changes", [], |row| row.get(0));
+        if let Some(number) = self.read(newest).await? {
+            return Ok(number);
+        }
+        // PostgreSQL does not log the table, so a crash or a promotion empties it.
+        let sql = "INSERT INTO usage_changes (origin, changes) VALUES (0, x'') RETURNING id";
+        self.write(move |db| db.query_row(sql, [], |row| row.get(0))).await
     }
 
     /// Nothing if some of them have been dropped.

@@ -23,11 +23,25 @@ pub(super) const FIRST_SCHEMA: &str = concat!(
 );
 
 /// The steps to format 2 and onwards. A released step never changes.
-pub(super) const MIGRATIONS: &[Migration] = &[Migration::Additive(add_outcomes)];
+pub(super) const MIGRATIONS: &[Migration] =
+    &[Migration::Additive(add_outcomes), Migration::Additive(stop_logging_changes)];
 
 fn add_outcomes(db: &Connection) -> Result<()> {
     db.run_script(include_str!("schema/outcomes.sql"))?;
     db.execute("INSERT INTO event_log VALUES (?, 0)", [now_ms()]).map(drop)
+}
+
+/// `usage_changes` repeats each commit for the other aggregators, who can do without it after a crash.
+fn stop_logging_changes(db: &Connection) -> Result<()> {
+    if db.as_sqlite().is_some() {
+        return Ok(());
+    }
+    db.run_script("ALTER TABLE usage_changes SET UNLOGGED")?;
+    // From version 15 its sequence follows it, and a crash would then hand the same numbers out again.
+    if db.exists("SELECT 1 WHERE CAST(current_setting('server_version_num') AS INTEGER) >= 150000", [])? {
+        db.run_script("ALTER SEQUENCE usage_changes_id_seq SET LOGGED")?;
+    }
+    Ok(())
 }
 
 /// A step runs SQL or any other code, in one transaction and with no time limit. It is run again if it

@@ -6,7 +6,7 @@ use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{Identity, OpenStream, OpenedStream, RunRecord, TaskRecord};
 use sidelight_proto::v1::GapReason;
 
-use super::agents::{FencingToken, StreamKind, check_fence, check_fences, take_fence};
+use super::agents::{FencingToken, StreamKind, check_fence, check_fences, take_fences};
 use super::columns::message;
 use super::output_log::Log;
 use super::output_streams::{Committed, Misplaced, OutputCommit};
@@ -21,7 +21,7 @@ const MAX_UNFINISHED: u32 = 1000;
 impl Store {
     /// Fences any older output stream of this agent, and names the files that it left unfinished.
     pub(crate) async fn start_output(&self, identity: Identity) -> Result<(FencingToken, Vec<OpenStream>)> {
-        let fence = self.write(move |db| take_fence(db, &identity, StreamKind::Output)).await?;
+        let fence = self.write(move |db| take_fences(db, [&identity], StreamKind::Output)).await?[0];
         self.read(move |db| {
             // The agent's own runs lead, so that the cost does not grow with the cluster.
             let sql = "SELECT r.record, s.file FROM runs r CROSS JOIN output_streams s ON s.run_key = r.key

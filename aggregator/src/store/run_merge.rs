@@ -8,7 +8,7 @@ use sidelight_proto::ingest::v1::{Label, RunKind, RunRecord, TaskRecord};
 use sidelight_proto::v1::EventType;
 
 use super::columns::message;
-use super::events::pending;
+use super::events::{self, pending};
 use super::run_sums::{self, SumContributions};
 use super::runs::{self, SELECT_RUNS, from_row, label_term};
 use super::sql::{Connection, List};
@@ -72,7 +72,13 @@ pub(super) fn merge(db: &Connection, updates: &[RunUpdate]) -> Result<()> {
 fn note_events(db: &Connection, merged: &[Merged], ids: &HashMap<i64, i64>, turns: &[Turn]) -> Result<()> {
     let by_row: HashMap<i64, &Run> = merged.iter().map(|it| (ids[&it.key], &it.run)).collect();
     let has_begun = |it: &&Merged| it.stored.is_none() && it.run.record.kind() != RunKind::NoContainer;
-    let starts = merged.iter().filter(has_begun).map(|it| (it.run.key(), EventType::RunStarted, ""));
+    // Most starts have nothing to wait for, and a new run has no earlier event.
+    let (named, unnamed): (Vec<_>, Vec<_>) = merged
+        .iter()
+        .filter(has_begun)
+        .partition(|it| it.run.is_live() && it.tasks.iter().any(|task| !task.name.is_empty()));
+    events::log_starts(db, named.iter().map(|it| (&it.run, it.tasks.last().copied())))?;
+    let starts = unnamed.iter().map(|it| (it.run.key(), EventType::RunStarted, ""));
     let of_tasks = turns.iter().filter(|turn| turn.is_news).filter_map(|Turn { run, task, .. }| {
         let run = by_row[run];
         Some(match task.ended_at_ms {

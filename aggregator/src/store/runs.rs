@@ -83,7 +83,7 @@ pub(super) fn from_row(row: &Row) -> Result<(i64, Run)> {
     Ok((row.get(0)?, Run { record, lifetime: message(row, 2)?, hostname: row.get(3)? }))
 }
 
-fn with_tasks(db: &Connection, mut runs: Vec<(i64, Run)>) -> Result<Vec<(i64, Run)>> {
+pub(super) fn with_tasks(db: &Connection, mut runs: Vec<(i64, Run)>) -> Result<Vec<(i64, Run)>> {
     let tasks = tasks_of(db, &Vec::from_iter(runs.iter().map(|(row, _)| *row)), MAX_LIVE_TASKS)?;
     runs.iter_mut().zip(tasks).for_each(|((_, run), tasks)| run.record.tasks = tasks);
     Ok(runs)

@@ -132,25 +132,32 @@ fn note_reports(db: &Connection, commits: &[&UsageCommit]) -> Result<Vec<Option<
     )?;
     // A span that has expired or moved is rare, and noting a report twice does no harm.
     let are_all_stored = changed == spans.iter().flatten().count();
-    for (commit, span) in commits.iter().zip(&mut spans) {
-        if span.is_none() || !are_all_stored {
-            *span = note_any_reports(db, commit.fence.agent, &commit.reports)?;
-        }
+    let (places, others): (Vec<_>, Vec<_>) =
+        spans.iter_mut().zip(commits).filter(|(span, _)| span.is_none() || !are_all_stored).unzip();
+    for (place, span) in places.into_iter().zip(note_any_reports(db, &others)?) {
+        *place = span;
     }
     Ok(spans)
 }
 
-fn note_any_reports(db: &Connection, agent: i64, reports: &CoverageSpans) -> Result<Option<Span>> {
-    let mut reported = None;
-    for span in &reports.reported {
-        reported = Some(extend_span(db, agent, SpanKind::Reported, span, reports.stale_after_ms)?);
-    }
-    for (span_kind, spans) in
-        [(SpanKind::Measured, &reports.measured), (SpanKind::Listed, &reports.unmeasured)]
-    {
-        for span in spans.iter().filter(|span| reported.as_ref().is_none_or(|it| is_outside(span, it))) {
-            extend_span(db, agent, span_kind, span, 0)?;
-        }
+fn note_any_reports(db: &Connection, commits: &[&&UsageCommit]) -> Result<Vec<Option<Span>>> {
+    let of_reports = commits.iter().map(|it| NewSpans {
+        agent: it.fence.agent,
+        gap_ms: it.reports.stale_after_ms,
+        spans: it.reports.reported.iter().collect(),
+    });
+    let reported = extend_spans(db, SpanKind::Reported, &of_reports.collect::<Vec<_>>())?;
+    for kind in [SpanKind::Measured, SpanKind::Listed] {
+        let outside = commits.iter().zip(&reported).map(|(it, reported)| {
+            let spans = if matches!(kind, SpanKind::Measured) {
+                &it.reports.measured
+            } else {
+                &it.reports.unmeasured
+            };
+            let spans = spans.iter().filter(|span| reported.as_ref().is_none_or(|it| is_outside(span, it)));
+            NewSpans { agent: it.fence.agent, gap_ms: 0, spans: spans.collect() }
+        });
+        extend_spans(db, kind, &outside.collect::<Vec<_>>())?;
     }
     Ok(reported)
 }
@@ -159,19 +166,42 @@ fn is_outside(span: &Span, reported: &Span) -> bool {
     span.start < reported.start || span.end > reported.end
 }
 
-/// Stores a span, as part of one that ends up to `gap_ms` before it if there is one. Gives the whole.
-fn extend_span(db: &Connection, agent: i64, span_kind: SpanKind, span: &Span, gap_ms: i64) -> Result<Span> {
-    let (kind, start, end) = (span_kind as i64, span.start, span.end);
-    let sql = "SELECT start_ms, end_ms FROM reporting_spans WHERE agent = ? AND kind = ? AND start_ms <= ?
-             ORDER BY start_ms DESC LIMIT 1";
-    let before: Option<(i64, i64)> = db.query_optional(sql, [agent, kind, start], |row| row.try_into())?;
-    if let Some((start, end_before)) = before.filter(|(_, end_before)| end_before + gap_ms >= start) {
-        let end = end.max(end_before);
-        let sql = "UPDATE reporting_spans SET end_ms = ? WHERE agent = ? AND kind = ? AND start_ms = ?";
-        db.execute(sql, [end, agent, kind, start])?;
-        return Ok(start..end);
+struct NewSpans<'a> {
+    agent: i64,
+    /// A span becomes part of a stored one that ends up to this long before it.
+    gap_ms: i64,
+    spans: Vec<&'a Span>,
+}
+
+/// Stores the first span of every agent together, then the second, and so on. Gives the whole of each agent's last.
+fn extend_spans(db: &Connection, kind: SpanKind, all: &[NewSpans]) -> Result<Vec<Option<Span>>> {
+    let (kind, mut wholes) = (kind as i64, vec![None; all.len()]);
+    for nth in 0..all.iter().map(|it| it.spans.len()).max().unwrap_or(0) {
+        let due: Vec<_> = (0..all.len()).filter_map(|at| Some((at, *all[at].spans.get(nth)?))).collect();
+        let mut earlier = vec![None::<(i64, i64)>; due.len()];
+        db.query_each(
+            "SELECT start_ms, end_ms FROM reporting_spans WHERE agent = ? AND kind = ? AND start_ms <= ?
+             ORDER BY start_ms DESC LIMIT 1",
+            due.iter().map(|(at, span)| [all[*at].agent, kind, span.start]),
+            |index, row| row.try_into().map(|span| earlier[index] = Some(span)),
+        )?;
+        let (mut longer, mut new) = (Vec::new(), Vec::new());
+        for ((at, span), earlier) in due.into_iter().zip(earlier) {
+            let (whole, rows) = match earlier.filter(|(_, end)| end + all[at].gap_ms >= span.start) {
+                Some((start, end)) => (start..end.max(span.end), &mut longer),
+                None => (span.clone(), &mut new),
+            };
+            rows.push([all[at].agent, kind, whole.start, whole.end]);
+            wholes[at] = Some(whole);
+        }
+        db.execute_set(
+            "UPDATE reporting_spans SET end_ms = ?4 WHERE agent = ?1 AND kind = ?2 AND start_ms = ?3",
+            longer,
+        )?;
+        db.execute_each(
+            "INSERT INTO reporting_spans SELECT id, ?2, ?3, ?4, agent_id, hostname FROM agents WHERE id = ?1",
+            new,
+        )?;
     }
-    let sql = "INSERT INTO reporting_spans SELECT id, ?, ?, ?, agent_id, hostname FROM agents WHERE id = ?";
-    db.execute(sql, [kind, start, end, agent])?;
-    Ok(start..end)
+    Ok(wholes)
 }

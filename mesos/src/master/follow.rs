@@ -6,13 +6,11 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
 use super::locate::{Masters, redirect_target};
-use super::reply::{ReadTask, bare_task};
 use super::session::{MAX_REPLY_BYTES, Pace, Session};
 use super::{Trouble, Update};
 use crate::address::{Address, Daemon};
 use crate::credentials::Credentials;
 use crate::http::{Client, Limits, Problem, SetupError, TlsProblem};
-use crate::task::Task;
 
 /// A master sends a client straight to the leader, so more hops than this are a loop.
 const MAX_REDIRECTS: usize = 3;
@@ -21,7 +19,7 @@ const MAX_REDIRECTS: usize = 3;
 pub struct Follower {
     masters: Masters,
     pace: Pace,
-    read_task: ReadTask,
+    has_bare_tasks: bool,
     /// ZooKeeper does not say whether a master speaks TLS, so this decides.
     has_tls_files: bool,
     anonymous: Client,
@@ -45,13 +43,14 @@ impl Follower {
             (Client::new(limits, credentials.anonymous())?, credentials.has_tls_files());
         let has_secrets = credentials != credentials.anonymous();
         let authenticated = has_secrets.then(|| Client::new(limits, credentials)).transpose()?;
-        Ok(Self { masters, pace, read_task: Task::from_json, has_tls_files, anonymous, authenticated })
+        Ok(Self { masters, pace, has_bare_tasks: false, has_tls_files, anonymous, authenticated })
     }
 
     /// Lets the event stream give running tasks with only their ids, name, role, state, resources and statuses.
+    /// A snapshot's tasks then come ahead of it, in events that only a [`super::View`] should read.
     #[doc(hidden)]
     pub fn with_bare_tasks(self) -> Self {
-        Self { read_task: bare_task, ..self }
+        Self { has_bare_tasks: true, ..self }
     }
 
     /// Sends updates until their receiver is dropped.
@@ -108,7 +107,7 @@ impl Follower {
                 client,
                 leader: &address,
                 pace: self.pace,
-                read_task: self.read_task,
+                has_bare_tasks: self.has_bare_tasks,
                 updates,
                 found_leader,
             }

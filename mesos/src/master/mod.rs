@@ -8,6 +8,7 @@ mod locate;
 mod recordio;
 mod reply;
 mod session;
+mod task_splitter;
 #[cfg(test)]
 mod tests;
 mod view;

@@ -23,6 +23,34 @@ impl Decoder {
 
     /// The next record, once all of it has been pushed.
     pub(super) fn next_record(&mut self) -> Result<Option<Bytes>, Problem> {
+        let Some((digits, length)) = self.header()? else { return Ok(None) };
+        if self.buffer.len() <= digits + length {
+            return Ok(None);
+        }
+        self.buffer.advance(digits + 1);
+        // The record takes the allocation with it, so that a large first one is not held for ever.
+        let record = self.buffer.split_to(length).freeze();
+        if length > self.buffer.len() {
+            self.buffer = BytesMut::from(&self.buffer[..]);
+        }
+        Ok(Some(record))
+    }
+
+    /// The length of the next record, which is then to be taken in parts.
+    pub(super) fn begin_record(&mut self) -> Result<Option<usize>, Problem> {
+        Ok(self.header()?.map(|(digits, length)| {
+            self.buffer.advance(digits + 1);
+            length
+        }))
+    }
+
+    /// Up to so many of the bytes that have been pushed.
+    pub(super) fn next_part(&mut self, most: usize) -> Bytes {
+        self.buffer.split_to(most.min(self.buffer.len())).freeze()
+    }
+
+    /// The number of digits in the next header, and the length that it gives.
+    fn header(&self) -> Result<Option<(usize, usize)>, Problem> {
         let header = &self.buffer[..self.buffer.len().min(MAX_HEADER_BYTES)];
         let digits = header.iter().take_while(|byte| byte.is_ascii_digit()).count();
         match header.get(digits) {
@@ -35,16 +63,7 @@ impl Decoder {
         if length > self.max_record_bytes {
             return Err(Problem::TooLarge(self.max_record_bytes));
         }
-        if self.buffer.len() <= digits + length {
-            return Ok(None);
-        }
-        self.buffer.advance(digits + 1);
-        // The record takes the allocation with it, so that a large first one is not held for ever.
-        let record = self.buffer.split_to(length).freeze();
-        if length > self.buffer.len() {
-            self.buffer = BytesMut::from(&self.buffer[..]);
-        }
-        Ok(Some(record))
+        Ok(Some((digits, length)))
     }
 }
 

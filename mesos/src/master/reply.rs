@@ -68,6 +68,13 @@ pub enum Event {
     /// The framework was added or updated.
     FrameworkChanged(Framework),
     FrameworkRemoved(String),
+    /// Tasks of the snapshot that follows, which then lacks them. Only a follower
+    /// [with bare tasks](super::Follower::with_bare_tasks) sends these.
+    #[doc(hidden)]
+    Listed {
+        tasks: Vec<Task>,
+        is_first: bool,
+    },
     /// A heartbeat, or a record that is unknown or malformed.
     Other,
 }
@@ -75,16 +82,17 @@ pub enum Event {
 impl Event {
     /// Reads one record.
     pub fn parse(record: &Document) -> Self {
-        Self::parse_with(record, Task::from_json)
+        Self::parse_with(record, Task::from_json, Holdings::default())
     }
 
-    pub(super) fn parse_with(record: &Document, read_task: ReadTask) -> Self {
+    /// `held` is of the tasks that have been cut out of a snapshot.
+    pub(super) fn parse_with(record: &Document, read_task: ReadTask, held: Holdings) -> Self {
         let record = record.root().object();
         let kind = record.text("type").to_ascii_lowercase();
         let body = record.object(&kind);
         let event = match kind.as_str() {
             "subscribed" => Some(Self::Subscribed {
-                snapshot: Snapshot::from_v1(&body.object("get_state"), read_task),
+                snapshot: Snapshot::from_v1(&body.object("get_state"), read_task, held),
                 heartbeat: body
                     .number("heartbeat_interval_seconds")
                     .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
@@ -109,7 +117,7 @@ impl Snapshot {
     pub fn parse(reply: &Document) -> Result<Self, Problem> {
         let root = reply.root().object();
         if root.get("get_state").is_object() {
-            return Ok(Self::from_v1(&root.object("get_state"), Task::from_json));
+            return Ok(Self::from_v1(&root.object("get_state"), Task::from_json, Holdings::default()));
         }
         let pid = root.text("pid");
         if pid.starts_with("slave") {
@@ -132,11 +140,11 @@ impl Snapshot {
     fn from_v0(root: &Object<'_>) -> Self {
         let frameworks: Vec<_> = root.objects("frameworks").collect();
         let completed: Vec<_> = root.objects("completed_frameworks").collect();
-        let mut executors = Vec::new();
+        let mut held = Holdings::default();
         for entry in &frameworks {
             for executor in entry.objects("executors") {
                 let resources = Resources::from_json(executor.get("resources"));
-                executors.push((executor.id(&["slave_id"]), entry.text("id"), resources));
+                held.add(&executor.id(&["slave_id"]), &entry.text("id"), resources);
             }
         }
         Self {
@@ -150,15 +158,15 @@ impl Snapshot {
                 .flat_map(|owner| tasks(owner, Task::from_json))
                 .collect(),
         }
-        .with_allocations(executors)
+        .with_allocations(held)
     }
 
-    fn from_v1(state: &Object<'_>, read_task: ReadTask) -> Self {
-        let executors = state.object("get_executors").objects("executors").map(|executor| {
+    fn from_v1(state: &Object<'_>, read_task: ReadTask, mut held: Holdings) -> Self {
+        for executor in state.object("get_executors").objects("executors") {
             let info = executor.object("executor_info");
             let resources = Resources::from_json(info.get("resources"));
-            (executor.id(&["agent_id"]), info.id(&["framework_id"]), resources)
-        });
+            held.add(&executor.id(&["agent_id"]), &info.id(&["framework_id"]), resources);
+        }
         let frameworks = state.object("get_frameworks").objects("frameworks");
         Self {
             cluster_name: None,
@@ -166,23 +174,13 @@ impl Snapshot {
             frameworks: frameworks.filter_map(|entry| framework(&entry)).collect(),
             tasks: tasks(&state.object("get_tasks"), read_task).collect(),
         }
-        .with_allocations(executors.collect())
+        .with_allocations(held)
     }
 
-    /// Where the master does not state an allocation, adds up the tasks and the `executors`, each of
-    /// which is an agent id, a framework id and resources.
-    fn with_allocations(mut self, executors: Vec<(String, String, Resources)>) -> Self {
-        let tasks = self.tasks.iter().filter(|task| holds_resources(task));
-        let holders = tasks
-            .map(|task| (&task.agent_id, &task.framework_id, task.resources))
-            .chain(executors.iter().map(|(agent, framework, resources)| (agent, framework, *resources)));
-        let (mut by_agent, mut by_framework) = (HashMap::new(), HashMap::new());
-        for (agent, framework, resources) in holders {
-            for (totals, id) in [(&mut by_agent, agent), (&mut by_framework, framework)] {
-                let total = totals.entry(id).or_insert(ZERO);
-                *total = *total + resources;
-            }
-        }
+    /// Where the master does not state an allocation, adds up the tasks and what else is `held`.
+    fn with_allocations(mut self, mut held: Holdings) -> Self {
+        held.add_tasks(&self.tasks);
+        let Holdings { by_agent, by_framework } = held;
         let allocation = |stated: Resources, added: Option<&Resources>| match added {
             Some(added) if stated == Resources::default() => *added,
             _ => ZERO + stated,
@@ -194,6 +192,28 @@ impl Snapshot {
             framework.allocated = allocation(framework.allocated, by_framework.get(&framework.id));
         }
         self
+    }
+}
+
+/// What tasks and executors hold, by agent id and by framework id.
+#[derive(Default)]
+pub(super) struct Holdings {
+    by_agent: HashMap<String, Resources>,
+    by_framework: HashMap<String, Resources>,
+}
+
+impl Holdings {
+    pub(super) fn add_tasks(&mut self, tasks: &[Task]) {
+        for task in tasks.iter().filter(|task| holds_resources(task)) {
+            self.add(&task.agent_id, &task.framework_id, task.resources);
+        }
+    }
+
+    fn add(&mut self, agent_id: &str, framework_id: &str, resources: Resources) {
+        for (totals, id) in [(&mut self.by_agent, agent_id), (&mut self.by_framework, framework_id)] {
+            let total = totals.entry(id.to_owned()).or_insert(ZERO);
+            *total = *total + resources;
+        }
     }
 }
 

@@ -9,11 +9,13 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::recordio::Decoder;
-use super::reply::{Event, ReadTask, Snapshot};
+use super::reply::{Event, Holdings, ReadTask, Snapshot, bare_task};
+use super::task_splitter::TaskSplitter;
 use super::{Trouble, Update};
 use crate::address::Address;
 use crate::http::{Client, Error, OPERATOR_API, Problem, run_blocking};
 use crate::json::Document;
+use crate::task::Task;
 
 const SUMMARY_ROUTE: &str = "/master/state-summary";
 /// The first is also an agent's, which lets us say so. The second is the only name in old versions.
@@ -25,6 +27,9 @@ const MISSED_HEARTBEATS: u32 = 3;
 const IDLE_FACTOR: u32 = 20;
 /// The whole state of a very large cluster comes as one reply or record.
 pub(super) const MAX_REPLY_BYTES: usize = 1 << 30;
+
+/// A record up to this size is read sooner than it is handed to another thread.
+const MAX_INLINE_BYTES: usize = 16 << 10;
 
 /// How often the master is asked for what. Requests that take it long are spaced out further.
 #[derive(Clone, Copy, Debug)]
@@ -58,7 +63,7 @@ pub(super) struct Session<'a> {
     pub(super) client: &'a Client,
     pub(super) leader: &'a Address,
     pub(super) pace: Pace,
-    pub(super) read_task: ReadTask,
+    pub(super) has_bare_tasks: bool,
     pub(super) updates: &'a mpsc::Sender<Update>,
     /// The first snapshot sets this.
     pub(super) found_leader: &'a AtomicBool,
@@ -91,16 +96,50 @@ impl Session<'_> {
         let mut stream = EventStream {
             response,
             decoder,
-            read_task: self.read_task,
+            read_task: if self.has_bare_tasks { bare_task } else { Task::from_json },
             idle_timeout: Some(self.pace.timeout),
         };
-        match stream.next_event().await.map_err(|problem| Error::new(self.leader, OPERATOR_API, problem))? {
+        let first =
+            if self.has_bare_tasks { self.relay_tasks(&mut stream).await } else { stream.next_event().await };
+        match first.map_err(|problem| Error::new(self.leader, OPERATOR_API, problem))? {
             Event::Subscribed { snapshot, heartbeat } => {
                 stream.idle_timeout = heartbeat.map(|interval| interval.saturating_mul(MISSED_HEARTBEATS));
                 Ok((stream, snapshot))
             }
             _ => Err(Error::new(self.leader, OPERATOR_API, Problem::NotMesos)),
         }
+    }
+
+    /// Reads the first record, and sends its tasks on while they arrive.
+    async fn relay_tasks(&self, stream: &mut EventStream) -> Result<Event, Problem> {
+        let mut left = loop {
+            match stream.decoder.begin_record()? {
+                Some(length) => break length,
+                None => stream.receive().await?,
+            }
+        };
+        let (mut splitter, mut held, mut is_first) = (TaskSplitter::default(), Holdings::default(), true);
+        while left > 0 {
+            let part = stream.decoder.next_part(left);
+            if part.is_empty() {
+                stream.receive().await?;
+                continue;
+            }
+            left -= part.len();
+            let tasks;
+            (splitter, held, tasks) = run_blocking(move || {
+                let mut texts = Vec::new();
+                splitter.push(&part, &mut texts);
+                let read = |text| bare_task(&Document::parse(text).ok()?.root().object());
+                let tasks: Vec<Task> = texts.into_iter().filter_map(read).collect();
+                held.add_tasks(&tasks);
+                Some((splitter, held, tasks))
+            })
+            .await
+            .ok_or(Problem::NotMesos)?;
+            self.send(Update::Event(Event::Listed { tasks, is_first: std::mem::take(&mut is_first) })).await;
+        }
+        Ok(parse_event(splitter.finish().into(), bare_task, held).await)
     }
 
     async fn relay_events(&self, mut stream: EventStream, deadline: Instant) -> Result<(), Error> {
@@ -192,24 +231,26 @@ struct EventStream {
 
 impl EventStream {
     async fn next_event(&mut self) -> Result<Event, Problem> {
-        let (record, read_task) = (self.next_record().await?, self.read_task);
-        let event = run_blocking(move || {
-            Document::parse(record).ok().map(|record| Event::parse_with(&record, read_task))
-        })
-        .await;
-        Ok(event.unwrap_or(Event::Other))
-    }
-
-    async fn next_record(&mut self) -> Result<Bytes, Problem> {
         loop {
-            if let Some(record) = self.decoder.next_record()? {
-                return Ok(record);
-            }
-            let limit = self.idle_timeout.unwrap_or(Duration::MAX);
-            match timeout(limit, self.response.chunk()).await.map_err(|_| Problem::TimedOut(limit))? {
-                Ok(Some(chunk)) => self.decoder.push(&chunk),
-                _ => return Err(Problem::Unreachable("its event stream ended".into())),
+            match self.decoder.next_record()? {
+                Some(record) => return Ok(parse_event(record, self.read_task, Holdings::default()).await),
+                None => self.receive().await?,
             }
         }
     }
+
+    async fn receive(&mut self) -> Result<(), Problem> {
+        let limit = self.idle_timeout.unwrap_or(Duration::MAX);
+        match timeout(limit, self.response.chunk()).await.map_err(|_| Problem::TimedOut(limit))? {
+            Ok(Some(chunk)) => self.decoder.push(&chunk),
+            _ => return Err(Problem::Unreachable("its event stream ended".into())),
+        }
+        Ok(())
+    }
+}
+
+async fn parse_event(record: Bytes, read_task: ReadTask, held: Holdings) -> Event {
+    let is_large = record.len() > MAX_INLINE_BYTES;
+    let parse = move || Some(Event::parse_with(&Document::parse(record).ok()?, read_task, held));
+    if is_large { run_blocking(parse).await } else { parse() }.unwrap_or(Event::Other)
 }

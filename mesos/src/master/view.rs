@@ -13,7 +13,16 @@ pub struct View {
     agents: BTreeMap<String, Agent>,
     frameworks: BTreeMap<String, Framework>,
     /// They are keyed by framework id, then task id.
-    tasks: HashMap<String, HashMap<String, Task>>,
+    tasks: HashMap<String, HashMap<String, Box<Held>>>,
+    /// The number of the snapshot that comes next. Tasks are updated in place, so no snapshot is held beside the view.
+    listing: u64,
+}
+
+#[derive(Debug)]
+struct Held {
+    task: Task,
+    /// The newest snapshot that has listed it.
+    listing: Option<u64>,
 }
 
 /// What an update says of tasks and agents that others keep records of.
@@ -48,13 +57,15 @@ impl View {
 
     /// A task that holds resources.
     pub fn task(&self, framework_id: &str, task_id: &str) -> Option<&Task> {
-        self.tasks.get(framework_id)?.get(task_id)
+        self.tasks.get(framework_id)?.get(task_id).map(|held| &held.task)
     }
 
     /// Replaces everything, except what was known of agents that a new leader still waits for: their
     /// tasks go on running, and the leader knows nothing of them yet.
     pub fn replace(&mut self, snapshot: Snapshot) -> Changes {
-        let old = std::mem::take(self);
+        let changes = self.take_listed(snapshot.tasks);
+        let (tasks, listing) = (std::mem::take(&mut self.tasks), self.listing);
+        let old = std::mem::replace(self, Self { listing: listing + 1, ..Self::default() });
         self.cluster_name = snapshot.cluster_name.unwrap_or_else(|| old.cluster_name.clone());
         self.frameworks = snapshot.frameworks.into_iter().map(|entry| (entry.id.clone(), entry)).collect();
         for mut agent in snapshot.agents {
@@ -63,23 +74,38 @@ impl View {
             }
             self.agents.insert(agent.id.clone(), agent);
         }
-        let mut changes = Changes::default();
-        for task in snapshot.tasks {
-            if old.task(&task.framework_id, &task.id).is_none_or(|known| known.state != task.state) {
-                changes.tasks.push(task.clone());
+        for (framework_id, mut of_framework) in tasks {
+            let mut is_partly_known = false;
+            of_framework.retain(|_, held| {
+                let is_awaited = held.listing != Some(listing) && self.is_awaited(&held.task.agent_id);
+                is_partly_known |= is_awaited;
+                is_awaited || held.listing == Some(listing)
+            });
+            if let Some(known) = old.frameworks.get(&framework_id).filter(|_| is_partly_known) {
+                let framework = self.frameworks.entry(known.id.clone());
+                framework.or_insert_with(|| Framework { active: false, ..known.clone() }).allocated =
+                    known.allocated;
             }
-            if holds_resources(&task) {
-                self.insert_task(task);
+            if !of_framework.is_empty() {
+                self.tasks.insert(framework_id, of_framework);
             }
         }
-        for task in old.tasks.into_values().flat_map(HashMap::into_values) {
-            if self.is_awaited(&task.agent_id) {
-                if let Some(known) = old.frameworks.get(&task.framework_id) {
-                    let framework = self.frameworks.entry(known.id.clone());
-                    framework.or_insert_with(|| Framework { active: false, ..known.clone() }).allocated =
-                        known.allocated;
-                }
-                self.insert_task(task);
+        changes
+    }
+
+    /// Takes some of a snapshot's tasks. The snapshot brings the allocations.
+    fn take_listed(&mut self, tasks: Vec<Task>) -> Changes {
+        let (mut changes, listing) = (Changes::default(), Some(self.listing));
+        for task in tasks {
+            let of_framework = self.tasks.get_mut(&task.framework_id);
+            let known = of_framework.and_then(|tasks| tasks.get_mut(&task.id));
+            if known.as_ref().is_none_or(|known| known.task.state != task.state) {
+                changes.tasks.push(task.clone());
+            }
+            match known {
+                _ if !holds_resources(&task) => {}
+                Some(known) if known.task == task => known.listing = listing,
+                _ => self.insert_task(task, listing),
             }
         }
         changes
@@ -94,10 +120,12 @@ impl View {
         let has_awaited_tasks = |id: &&String| {
             self.tasks
                 .get(*id)
-                .is_some_and(|tasks| tasks.values().any(|task| self.is_awaited(&task.agent_id)))
+                .is_some_and(|tasks| tasks.values().any(|held| self.is_awaited(&held.task.agent_id)))
         };
+        // Only a new leader awaits agents, and looking goes through every task.
+        let awaits_any = self.agents.values().any(|agent| agent.awaited);
         let partly_known: HashSet<String> =
-            self.frameworks.keys().filter(has_awaited_tasks).cloned().collect();
+            self.frameworks.keys().filter(|id| awaits_any && has_awaited_tasks(id)).cloned().collect();
         let mut old = std::mem::take(&mut self.frameworks);
         for mut framework in summary.frameworks {
             if let Some(known) = old.remove(&framework.id) {
@@ -116,6 +144,11 @@ impl View {
         let mut changes = Changes::default();
         match event {
             Event::Subscribed { snapshot, .. } => return self.replace(snapshot),
+            Event::Listed { tasks, is_first } => {
+                // An earlier snapshot may have been cut short.
+                self.listing += u64::from(is_first);
+                return self.take_listed(tasks);
+            }
             Event::TaskAdded(task) => {
                 self.release(&task.framework_id, &task.id);
                 changes.tasks.push(self.allocate(*task));
@@ -145,8 +178,8 @@ impl View {
                 self.frameworks.insert(framework.id.clone(), framework);
             }
             Event::FrameworkRemoved(id) => {
-                for task in self.tasks.remove(&id).into_iter().flat_map(HashMap::into_values) {
-                    self.update_allocations(&task, |total| total - task.resources);
+                for held in self.tasks.remove(&id).into_iter().flat_map(HashMap::into_values) {
+                    self.update_allocations(&held.task, |total| total - held.task.resources);
                 }
                 self.frameworks.remove(&id);
             }
@@ -159,20 +192,21 @@ impl View {
         self.agents.get(agent_id).is_some_and(|agent| agent.awaited)
     }
 
-    fn insert_task(&mut self, task: Task) {
-        self.tasks.entry(task.framework_id.clone()).or_default().insert(task.id.clone(), task);
+    fn insert_task(&mut self, task: Task, listing: Option<u64>) {
+        let of_framework = self.tasks.entry(task.framework_id.clone()).or_default();
+        of_framework.insert(task.id.clone(), Box::new(Held { task, listing }));
     }
 
     fn allocate(&mut self, task: Task) -> Task {
         if holds_resources(&task) {
             self.update_allocations(&task, |total| total + task.resources);
-            self.insert_task(task.clone());
+            self.insert_task(task.clone(), None);
         }
         task
     }
 
     fn release(&mut self, framework_id: &str, task_id: &str) -> Option<Task> {
-        let task = self.tasks.get_mut(framework_id)?.remove(task_id)?;
+        let task = self.tasks.get_mut(framework_id)?.remove(task_id)?.task;
         self.update_allocations(&task, |total| total - task.resources);
         Some(task)
     }

@@ -33,9 +33,14 @@ const COUNTERS: [Counter; 5] = [
     ("oom_kills_total", "Runs that ended after an out-of-memory kill.", |sum| sum.oom_kills as f64),
 ];
 
-/// For each scope, its series by a keyed hash of their ids.
 #[derive(Default)]
-pub(crate) struct Counters(Mutex<[HashMap<u64, Series>; Scope::ALWAYS.len()]>, RandomState);
+pub(crate) struct Counters(Mutex<Tables>, RandomState);
+
+/// For each scope, its series by a keyed hash of their ids.
+type Tables = [HashMap<u64, Series>; Scope::ALWAYS.len()];
+
+/// The series that the usual runs have gone to in one collection, by scope and the run's own hash for it.
+type Routes = HashMap<(usize, u64), u64>;
 
 struct Series {
     labels: Arc<Labels>,
@@ -91,12 +96,13 @@ impl Counters {
     async fn collect(self: &Arc<Self>, live: &Live, is_whole: bool) -> Result<()> {
         let (counters, agents, now) = (self.clone(), live.agents(), Instant::now());
         let work = move || {
+            let mut routes = Routes::default();
             for mut agent in agents.iter().map(|agent| agent.lock()) {
                 if is_whole
                     || agent.connection.is_none()
                     || !agent.runs.values().all(|live| can_wait(&live.run))
                 {
-                    counters.take_from(&mut agent, now);
+                    counters.take_from(&mut agent, &mut routes, now);
                 }
             }
             for table in counters.0.lock().iter_mut() {
@@ -117,14 +123,23 @@ impl Counters {
         })
     }
 
-    fn take_from(&self, agent: &mut Agent, now: Instant) {
+    fn take_from(&self, agent: &mut Agent, routes: &mut Routes, now: Instant) {
         let mut tables = self.0.lock();
         let (everything, groupings) = (Selection::default(), Scope::ALWAYS.map(Scope::grouping));
         agent.for_each_family(|family, runs| {
-            for ((scope, grouping), table) in Scope::ALWAYS.into_iter().zip(&groupings).zip(tables.iter_mut())
-            {
+            let head = family[0];
+            let usual = head.app_hash.filter(|_| family.len() == 1);
+            for (index, scope) in Scope::ALWAYS.into_iter().enumerate() {
+                let (grouping, table) = (&groupings[index], &mut tables[index]);
+                let route =
+                    usual.map(|app| (index, if scope == Scope::Agent { head.agent_key } else { app.get() }));
+                if let Some(series) = route.and_then(|route| table.get_mut(routes.get(&route)?)) {
+                    series.sum.add(head.counter_delta);
+                    continue;
+                }
                 for placed in grouping.place(&everything, runs, agent.progress.time_ms - COLLECT_MARGIN_MS) {
                     let group = self.1.hash_one(&placed.group);
+                    routes.extend(route.map(|route| (route, group)));
                     if table.len() >= MAX_SERIES && !table.contains_key(&group) {
                         continue;
                     }

@@ -93,6 +93,7 @@ async fn repeat<F: Future<Output = Result<bool>>>(every: Duration, work: impl Fn
 async fn settle_all(queries: &Arc<OutputQueries>, events: &EventFeed) -> Result<()> {
     // A run's later events wait for its earlier ones.
     let (store, mut waiting, mut after) = (&queries.store, HashSet::default(), 0);
+    events.logged(store.newest_event().await?);
     loop {
         let page = store.pending_events(after, PENDING_AT_ONCE).await?;
         let Some(last) = page.last() else { return Ok(()) };
@@ -108,18 +109,17 @@ async fn settle_all(queries: &Arc<OutputQueries>, events: &EventFeed) -> Result<
             }
         }
         // No other run's events wait for a task's stderr.
-        let reads: Vec<_> =
-            settled.iter().filter_map(|(_, event)| stderr_line(queries, event.as_ref()?)).collect();
-        let reading: HashSet<u64> = reads.iter().map(|(key, _)| *key).collect();
+        let has_line = |event: &&Event| stderr_line(queries, event).is_some();
+        let reading: HashSet<u64> = settled
+            .iter()
+            .filter_map(|(_, event)| Some(event.as_ref().filter(has_line)?.run.key()))
+            .collect();
         let is_reading = |event: &Event| reading.contains(&event.run.key());
         let (later, at_once): (Vec<_>, Vec<_>) =
-            settled.iter().cloned().partition(|(_, event)| event.as_ref().is_some_and(is_reading));
+            settled.into_iter().partition(|(_, event)| event.as_ref().is_some_and(is_reading));
         log(store, events, at_once).await?;
-        store
-            .amend_runs(
-                join_all(reads.into_iter().map(|(_, read)| read)).await.into_iter().flatten().collect(),
-            )
-            .await?;
+        let reads = later.iter().filter_map(|(_, event)| stderr_line(queries, event.as_ref()?));
+        store.amend_runs(join_all(reads.collect::<Vec<_>>()).await.into_iter().flatten().collect()).await?;
         log(store, events, later).await?;
         if is_last {
             return Ok(());
@@ -195,12 +195,11 @@ fn event_of(PendingEvent { kind, noted_ms, run, task, .. }: PendingEvent) -> Opt
     Some(Event { sequence: 0, kind, task: task.or_else(|| own_task.cloned()), run, detail })
 }
 
-/// The run's key and the work of reading the line that explains its failure, if its task has a stderr of its own
-/// in the archive.
+/// The work of reading the line that explains a failure, if its task has a stderr of its own in the archive.
 fn stderr_line<'a>(
     queries: &'a Arc<OutputQueries>,
     Event { run, task, detail, .. }: &'a Event,
-) -> Option<(u64, impl Future<Output = Option<RunRecord>> + 'a)> {
+) -> Option<impl Future<Output = Option<RunRecord>> + 'a> {
     let outcome = detail.outcome.as_ref().filter(|outcome| stderr::can_explain(outcome))?;
     let task = task.as_ref().filter(|task| stderr::is_about(task, run) && task.stderr_line.is_empty())?;
     let is_archived = queries.config.output.policy(&run.record) == OutputPolicy::Archive;
@@ -212,5 +211,5 @@ fn stderr_line<'a>(
         let tasks = vec![TaskRecord { task_id, ended_at_ms, stderr_line, ..TaskRecord::default() }];
         Some(RunRecord { container_id, agent_id, tasks, ..RunRecord::default() })
     };
-    (is_archived && run.record.kind() != RunKind::NoContainer).then_some((run.key(), read))
+    (is_archived && run.record.kind() != RunKind::NoContainer).then_some(read)
 }

@@ -11,7 +11,7 @@ mod tests;
 pub(crate) use self::advice::advise;
 pub(crate) use self::forecast_call::{forecast, request_from_json};
 use crate::model::{CallError, bounded};
-use crate::store::offload;
+use crate::store::background::low_priority;
 
 const DAY_SECONDS: f64 = 86_400.0;
 const DEFAULT_HORIZON_SECONDS: f64 = 3_600.0;
@@ -27,7 +27,7 @@ fn is_covered(measured: u32, expected: u32) -> bool {
     measured > 0 && 10 * u64::from(measured) >= 9 * u64::from(expected)
 }
 
-/// Runs the forecaster away from the async threads.
+/// Runs the forecaster on a thread that gives way to ingest and to other calls.
 async fn compute(values: Vec<f64>, step_seconds: f64, steps: usize) -> Result<forecast::Forecast, CallError> {
-    Ok(offload(move || forecast::forecast(&values, step_seconds, steps)).await?)
+    Ok(low_priority(move || Ok(forecast::forecast(&values, step_seconds, steps))).await?)
 }

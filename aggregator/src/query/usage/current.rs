@@ -7,15 +7,20 @@ use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{Coverage, UsageRow};
 
 use super::page::{Groups, Page, Usage};
-use super::unreported::{Unreported, holds_nothing};
+use super::unreported::Unreported;
 use crate::model::{
     CallError, Caller, Dimension, GroupId, Grouping, HashMap, HashSet, Placement, Run, Selection,
 };
 use crate::query::Queries;
+use crate::state::cluster::holds_nothing;
+use crate::state::live::Wanted;
 use crate::state::usage_cache::{Part, Round};
 use crate::state::usage_sums::{Figures, Total};
 use crate::state::{Agent, LiveRun, Sums};
 use crate::store::offload;
+
+/// Merging more parts than this would hold up the other calls on its thread.
+const MAX_INLINE_PARTS: usize = 500;
 
 /// What the selected runs use in the window that ends at each agent's newest sample, with every row.
 pub(crate) async fn current(
@@ -38,11 +43,15 @@ pub(super) async fn current_page(
 ) -> Result<Usage, CallError> {
     let round = service.usage_cache.answering(&selection, &grouping, window_ms);
     let agent_keys = selection.selector.agent.iter().map(|agent| run_key(agent)).collect();
-    let mut table =
-        Table { selection, grouping, window_ms, agent_keys, groups: Groups::new(page), ..Table::default() };
+    let (wanted, groups) = ([false, true].map(|it| Wanted::of(&selection, it)), Groups::new(page));
+    let mut table = Table { selection, grouping, window_ms, agent_keys, wanted, groups, ..Table::default() };
     if let Some(round) = round {
-        table.fill(service, |table| table.add_round(&round));
-        return Ok(table.into_usage(service));
+        let (is_quick, service) = (round.parts(&table.grouping).len() <= MAX_INLINE_PARTS, service.clone());
+        let merge = move || {
+            table.fill(&service, |table| table.add_round(&round));
+            table.into_usage(&service)
+        };
+        return Ok(if is_quick { merge() } else { offload(merge).await? });
     }
     let (permit, service) = (service.limits.scans.acquire(caller).await?, service.clone());
     let gather = move || {
@@ -69,6 +78,8 @@ struct Table {
     coverage: Coverage,
     /// The hashes of the selector's agents.
     agent_keys: HashSet<u64>,
+    /// What the runs of an agent must have, if it is not selected and if it is.
+    wanted: [Wanted; 2],
     /// Whether each owner that has been met is selected, by its hash.
     owners: HashMap<u64, bool>,
 }
@@ -110,7 +121,9 @@ impl Table {
             self.coverage.agents_expected += 1;
             self.coverage.agents_reporting += u32::from(agent.is_reporting(self.now_ms));
         }
-        if agent.runs.values().any(|live| self.may_select(live, is_selected)) {
+        if agent.may_have(&self.wanted[usize::from(is_selected)])
+            && agent.runs.values().any(|live| self.may_select(live, is_selected))
+        {
             let until_ms = agent.window_end_ms();
             agent.for_each_family(|family, runs| {
                 if family.iter().any(|live| self.may_select(live, is_selected)) {

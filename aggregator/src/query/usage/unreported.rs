@@ -24,8 +24,7 @@ impl Unreported {
         let may_be_by_agent =
             selection.token_scope.is_none() && selection.value_count() == selector.agent.len();
         let may_be_by_framework = selection.value_count() == selector.framework.len() + selector.role.len();
-        let mut agents = service.cluster.unreported_agents(&service.live, selection);
-        agents.retain(|run| !holds_nothing(run));
+        let agents = service.cluster.unreported_agents(&service.live, selection);
         if may_be_by_agent && (by.contains(&Agent) || !may_be_by_framework) {
             return Self { of_agents: agents, has_rows: by.iter().all(|by| *by == Agent), ..Self::default() };
         }
@@ -54,8 +53,4 @@ impl Unreported {
     pub(super) fn placeholders(&self) -> impl Iterator<Item = &Run> {
         self.of_agents.iter().chain(self.of_frameworks.values())
     }
-}
-
-pub(super) fn holds_nothing(placeholder: &Run) -> bool {
-    placeholder.record.allocation.is_some_and(|held| held.cpus == Some(0.0) && held.memory_bytes == Some(0.0))
 }

@@ -8,7 +8,7 @@ use crate::model::finding;
 use crate::state::live::Live;
 
 pub(crate) fn findings(cluster: &Cluster, live: &Live) -> Vec<Finding> {
-    let state = cluster.state.read();
+    let (discrepancies, state) = (cluster.discrepancies(live), cluster.state.read());
     let about_master = state.trouble.iter().map(|trouble| {
         let (cause, remedy) = (&trouble.cause, sentence(&trouble.remedy));
         if state.connected {
@@ -24,11 +24,11 @@ pub(crate) fn findings(cluster: &Cluster, live: &Live) -> Vec<Finding> {
         let problem = format!("No master can be followed: {cause}. {effect}; usage and output go on.");
         finding::error("master-away", problem, &remedy)
     });
-    let about_agents = state.without_sidecar(live).map(|agent| {
+    let about_agents = discrepancies.without_sidecar.iter().map(|(id, hostname)| {
         let problem =
             "The master lists this agent, but no sidecar reports for it, so its tasks are unmeasured.";
         let remedy = "Start `sidelight sidecar --aggregator URL` on it, with this aggregator's URL.";
-        finding::on_agent(finding::error("no-sidecar", problem, remedy), &agent.id, &agent.hostname)
+        finding::on_agent(finding::error("no-sidecar", problem, remedy), id, hostname)
     });
     let about_replaced = state.successors(live).into_iter().map(|(old, new)| {
         let problem =

@@ -1,6 +1,7 @@
 //! The agents and frameworks that the master lists, set against those that sidecars report.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use sidelight_mesos::master;
 use sidelight_mesos::resources::Resources;
@@ -14,21 +15,26 @@ use crate::state::live::{Agent, Live};
 /// The id that each replaced agent's host has now, by the old id.
 pub(super) type Successors<'a> = HashMap<&'a str, &'a str>;
 
-impl State {
-    fn agents_in_doubt(&self) -> Box<dyn Iterator<Item = &master::Agent> + '_> {
-        match &self.in_doubt {
-            Some(ids) => Box::new(ids.keys().filter_map(|id| self.view.agents().get(id))),
-            None => Box::new(self.view.agents().values()),
-        }
-    }
+/// The listed agents that sidecars do not account for.
+#[derive(Default)]
+pub(super) struct Discrepancies {
+    /// The ids and host names of those that need a sidecar and have none.
+    pub(super) without_sidecar: Vec<(String, String)>,
+    /// The old ids of hosts that have taken another, each with its host name if its sidecar once reported.
+    replaced: Vec<(String, Option<String>)>,
+    /// A stand-in run for what is allocated on each and no sidecar has reported: all of it if there is no sidecar,
+    /// and what has come since if the sidecar is silent.
+    unreported: Vec<Run>,
+}
 
+impl State {
     /// A host that registers anew stays listed under its old id too, as inactive, until that times out.
     /// A host can also run several agents, so one whose sidecar reports is never taken for replaced.
     pub(crate) fn successors(&self, live: &Live) -> Successors<'_> {
         let (agents, now) = (self.view.agents(), now_ms());
         let is_reporting = |id: &str| live.by_id(id).is_some_and(|agent| agent.lock().is_reporting(now));
         let away: Vec<_> =
-            self.agents_in_doubt().filter(|agent| !agent.active && !is_reporting(&agent.id)).collect();
+            agents.values().filter(|agent| !agent.active && !is_reporting(&agent.id)).collect();
         if away.is_empty() {
             return Successors::new();
         }
@@ -37,69 +43,65 @@ impl State {
         away.into_iter().filter_map(|old| Some((&*old.id, *by_host.get(&*old.hostname)?))).collect()
     }
 
-    /// The agents that need a sidecar and have none.
-    pub(super) fn without_sidecar<'a>(&'a self, live: &'a Live) -> impl Iterator<Item = &'a master::Agent> {
-        let successors = self.successors(live);
-        let lacks_one = move |id: &str| live.by_id(id).is_none() && !successors.contains_key(id);
-        self.agents_in_doubt().filter(move |agent| lacks_one(&agent.id))
+    fn find_discrepancies(&self, live: &Live) -> Discrepancies {
+        let (successors, now, mut found) = (self.successors(live), now_ms(), Discrepancies::default());
+        for agent in self.view.agents().values() {
+            let known = live.by_id(&agent.id);
+            let known = known.as_ref().map(|known| known.lock());
+            if successors.contains_key(&*agent.id) {
+                found.replaced.push((agent.id.clone(), known.as_ref().map(|known| known.hostname.clone())));
+            } else if known.is_none() {
+                found.without_sidecar.push((agent.id.clone(), agent.hostname.clone()));
+            }
+            if known.as_ref().is_none_or(|known| known.is_silent(now)) {
+                let mut record = RunRecord { agent_id: agent.id.clone(), ..holding(agent.allocated) };
+                known
+                    .iter()
+                    .for_each(|known| take_off(record.allocation.get_or_insert_default(), held_by(known)));
+                found.unreported.push(Run { record, hostname: agent.hostname.clone(), ..Run::default() });
+            }
+        }
+        found
     }
 }
 
 impl Cluster {
     /// To be called with each round of usage. It blocks.
-    pub(crate) fn note_agents_in_doubt(&self, live: &Live) {
-        let now = now_ms();
-        let in_doubt = |agent: &master::Agent| {
-            let known = live.by_id(&agent.id);
-            let known = known.as_ref().map(|known| known.lock());
-            let is_silent = known.as_ref().is_none_or(|known| known.is_silent(now));
-            let last_held = known.filter(|_| is_silent).map(|known| held_by(&known));
-            (is_silent || !agent.active).then(|| (agent.id.clone(), last_held))
-        };
-        let find = || self.state.read().view.agents().values().filter_map(in_doubt).collect();
-        let in_doubt = live.is_large().then(find);
-        self.state.write().in_doubt = in_doubt;
+    pub(crate) fn note_discrepancies(&self, live: &Live) {
+        let found = live.is_large().then(|| Arc::new(self.state.read().find_discrepancies(live)));
+        let _before = std::mem::replace(&mut *self.discrepancies.lock(), found);
+    }
+
+    pub(super) fn discrepancies(&self, live: &Live) -> Arc<Discrepancies> {
+        let noted = self.discrepancies.lock().clone();
+        noted.unwrap_or_else(|| Arc::new(self.state.read().find_discrepancies(live)))
     }
 
     /// The selected agents that the master lists and no sidecar has lately reported for.
     pub(crate) fn agents_without_sidecar(&self, live: &Live, selection: &Selection) -> u32 {
-        let state = self.state.read();
-        let selected = |agent: &&master::Agent| selection.matches_agent(&agent.id, &agent.hostname);
-        state.without_sidecar(live).filter(selected).count() as u32
+        let found = self.discrepancies(live);
+        found.without_sidecar.iter().filter(|(id, hostname)| selection.matches_agent(id, hostname)).count()
+            as u32
     }
 
     /// The ids that the master still lists for hosts that have taken another.
     pub(crate) fn replaced_agents(&self, live: &Live) -> Vec<String> {
-        self.state.read().successors(live).into_keys().map(str::to_owned).collect()
+        self.discrepancies(live).replaced.iter().map(|(id, _)| id.clone()).collect()
     }
 
     /// The selected agents that once reported, and will not again as their host has another id.
     pub(crate) fn replaced_agents_in_memory(&self, live: &Live, selection: &Selection) -> u32 {
-        let is_selected = |id: &String| {
-            live.by_id(id).is_some_and(|agent| selection.matches_agent(id, &agent.lock().hostname))
+        let is_selected = |(id, name): &&(String, Option<String>)| {
+            name.as_ref().is_some_and(|name| selection.matches_agent(id, name))
         };
-        self.replaced_agents(live).into_iter().filter(is_selected).count() as u32
+        self.discrepancies(live).replaced.iter().filter(is_selected).count() as u32
     }
 
-    /// A stand-in run for what is allocated on each selected agent and no sidecar has reported: all of it
-    /// if there is no sidecar, and what has come since if the sidecar is silent.
+    /// A stand-in run for each selected agent that holds something which no sidecar has reported.
     pub(crate) fn unreported_agents(&self, live: &Live, selection: &Selection) -> Vec<Run> {
-        let (now, state) = (now_ms(), self.state.read());
-        let placeholder = |agent: &master::Agent| {
-            let known = live.by_id(&agent.id);
-            let known = known.as_ref().map(|known| known.lock());
-            if known.as_ref().is_some_and(|known| !known.is_silent(now)) {
-                return None;
-            }
-            let mut record = RunRecord { agent_id: agent.id.clone(), ..holding(agent.allocated) };
-            if let Some(known) = known {
-                let noted = state.in_doubt.as_ref().and_then(|in_doubt| *in_doubt.get(&agent.id)?);
-                take_off(record.allocation.get_or_insert_default(), noted.unwrap_or_else(|| held_by(&known)));
-            }
-            Some(Run { record, hostname: agent.hostname.clone(), ..Run::default() })
-        };
-        let selected = |agent: &&master::Agent| selection.matches_agent(&agent.id, &agent.hostname);
-        state.agents_in_doubt().filter(selected).filter_map(placeholder).collect()
+        let is_wanted =
+            |run: &&Run| !holds_nothing(run) && selection.matches_agent(&run.record.agent_id, &run.hostname);
+        self.discrepancies(live).unreported.iter().filter(is_wanted).cloned().collect()
     }
 
     /// A stand-in run for all that is allocated to each framework that is selected as a whole.
@@ -144,4 +146,9 @@ fn held_by(agent: &Agent) -> Allocation {
 fn holding(Resources { cpus, memory_bytes, disk_bytes, .. }: Resources) -> RunRecord {
     let allocation = Allocation { cpus, memory_bytes, disk_bytes, ..Allocation::default() };
     RunRecord { allocation: Some(allocation), ..RunRecord::default() }
+}
+
+/// Whether a stand-in run is known to hold nothing.
+pub(crate) fn holds_nothing(placeholder: &Run) -> bool {
+    placeholder.record.allocation.is_some_and(|held| held.cpus == Some(0.0) && held.memory_bytes == Some(0.0))
 }

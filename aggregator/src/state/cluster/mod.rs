@@ -8,16 +8,17 @@ mod listed;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 use sidelight_mesos::master::{Changes, Trouble, Update, View};
-use sidelight_proto::ingest::v1::Allocation;
 use sidelight_proto::time::now_ms;
 use tokio::sync::Notify;
 
 use self::endings::Endings;
 pub(crate) use self::findings::findings;
+use self::listed::Discrepancies;
+pub(crate) use self::listed::holds_nothing;
 use crate::model::{Run, task_to_api};
 
 #[derive(Default)]
@@ -26,6 +27,9 @@ pub(crate) struct Cluster {
     pub(crate) endings: Mutex<Endings>,
     /// Tells the merge that `endings` has more.
     pub(crate) has_endings: Notify,
+    /// A large cluster's are found once for each round of usage. Otherwise an overload that silences many agents
+    /// would make every answer dearer, and so feed itself.
+    discrepancies: Mutex<Option<Arc<Discrepancies>>>,
 }
 
 #[derive(Default)]
@@ -37,14 +41,13 @@ pub(crate) struct State {
     pub(crate) heard_ms: Option<i64>,
     /// Why the master is away or, while connected, why it is polled.
     trouble: Option<Trouble>,
-    /// In a large cluster, the listed agents that were inactive or without fresh data at the last round of usage.
-    /// Answers look at no others. A silent one has what its runs held, so that an overload that silences many does not
-    /// make every answer visit their runs.
-    in_doubt: Option<BTreeMap<String, Option<Allocation>>>,
 }
 
 impl Cluster {
     pub(crate) fn apply(&self, update: Update) {
+        if matches!(update, Update::Snapshot { .. }) && !self.is_connected() {
+            self.discrepancies.lock().take();
+        }
         let changes = self.state.write().apply(update);
         let has_ending = changes.tasks.iter().any(|task| task.has_ended());
         self.endings.lock().note(changes, now_ms());
@@ -81,7 +84,6 @@ impl State {
                     tracing::info!(%leader, "following the master");
                 }
                 (self.leader, self.connected, self.trouble) = (leader.to_string(), true, None);
-                self.in_doubt = None;
                 self.view.replace(snapshot)
             }
             Update::Summary(summary) => {

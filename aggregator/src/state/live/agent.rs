@@ -1,5 +1,6 @@
 //! One agent in memory: applies its batches, and says what to commit.
 
+use std::cell::OnceCell;
 use std::collections::hash_map::Entry;
 
 use sidelight_proto::ingest::run_key;
@@ -7,6 +8,7 @@ use sidelight_proto::ingest::v1::{AgentStatus, RunRecord, Sample, SidecarHealth,
 use sidelight_proto::v1::Finding;
 
 use super::live_run::{LiveRun, SampleInterval};
+use super::run_filter::{RunFilter, Wanted};
 use super::{CounterDelta, Pending};
 use crate::codec::Progress;
 use crate::model::{HashMap, HashSet, LifetimeUsage, MAX_TIME_MS, MAX_WINDOW_MS, Run, limit_reached};
@@ -42,6 +44,8 @@ pub(crate) struct Agent {
     pub(crate) contested_ms: Option<i64>,
     /// The live runs, and those that ended within the longest window.
     pub(crate) runs: HashMap<u64, Box<LiveRun>>,
+    /// It is made when a question needs it. Whatever adds a run or changes its names must empty it.
+    pub(crate) filter: OnceCell<RunFilter>,
 }
 
 impl Agent {
@@ -149,6 +153,11 @@ impl Agent {
         }
     }
 
+    /// False if none of its runs can be selected.
+    pub(crate) fn may_have(&self, wanted: &Wanted) -> bool {
+        self.filter.get_or_init(|| RunFilter::of(self.runs.values().map(|live| &live.run))).may_have(wanted)
+    }
+
     /// Whether each of its live runs has one of these container ids.
     pub(crate) fn has_only_live_runs(&self, container_ids: &[String]) -> bool {
         let keys: HashSet<u64> = container_ids.iter().map(|id| run_key(id)).collect();
@@ -163,6 +172,7 @@ impl Agent {
     /// Takes runs from the store that updates are about to be applied to.
     pub(crate) fn load_stored_runs(&mut self, runs: Vec<Run>) {
         for run in runs.into_iter().filter(|run| run.hostname == self.hostname) {
+            self.filter.take();
             self.runs.entry(run.key()).or_insert_with(|| LiveRun::new(run));
         }
     }
@@ -272,6 +282,7 @@ impl Agent {
 
     /// Merges a record, and says whether memory holds its run.
     fn merge_record(&mut self, record: &RunRecord, pending: &mut Pending) -> bool {
+        self.filter.take();
         let has_room = self.runs.len() < MAX_RUNS;
         match self.runs.entry(run_key(&record.container_id)) {
             Entry::Occupied(mut known) => {

@@ -95,6 +95,7 @@ impl Agent {
             lifetime: whole.lifetime,
         };
         for run in change.runs.iter().map(run_of) {
+            self.filter.take();
             self.runs.entry(run.key()).or_insert_with(|| LiveRun::new(run));
         }
         for interval in intervals {

@@ -1,15 +1,19 @@
 //! One run in memory: turns its samples into intervals, and keeps its recent readings.
 
 use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroU64;
 use std::sync::LazyLock;
 
 use sidelight_proto::ingest::run_key;
-use sidelight_proto::ingest::v1::Sample;
+use sidelight_proto::ingest::v1::{RunKind, Sample};
 
 use super::CounterDelta;
 use super::readings::{Counter, Readings};
 use super::window::{CpuUse, CpuWindow};
 use crate::model::{Interval, MAX_WINDOW_MS, Run};
+
+/// With a secret key, so that no framework can choose a name that makes it another.
+static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 /// How often an agent's sidecar samples.
 #[derive(Clone, Copy)]
@@ -35,6 +39,9 @@ pub(crate) struct LiveRun {
     pub(crate) owner_hash: u64,
     /// The hash of its agent's id, which is an earlier one for a run that has outlived it.
     pub(crate) agent_key: u64,
+    /// A keyed hash of its owner and its app, if it is a top-level run with a task of its own, as most are. Sums go by
+    /// it, since reading the names costs more than adding up does.
+    pub(crate) app_hash: Option<NonZeroU64>,
     cpu: CpuWindow,
     /// When the newest RSS was read.
     rss_ms: i64,
@@ -50,8 +57,6 @@ impl LiveRun {
 
     /// To be called when a sidecar's record has been merged.
     pub(super) fn note_description(&mut self) {
-        // With a secret key, so that no framework can choose a name that makes it another.
-        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         let record = &mut self.run.record;
         self.owner_hash =
             HASHER.hash_one([&record.framework_id, &record.framework_name, &record.principal, &record.role]);
@@ -59,6 +64,16 @@ impl LiveRun {
         if record.tasks.len() == 1 {
             record.tasks.shrink_to_fit();
         }
+        self.app_hash = match &self.run.record.tasks[..] {
+            [task] if self.run.record.kind() == RunKind::Command && !self.run.is_nested() => {
+                Some(self.hash_with_app(&task.app))
+            }
+            _ => None,
+        };
+    }
+
+    pub(crate) fn hash_with_app(&self, app: &str) -> NonZeroU64 {
+        NonZeroU64::MIN | HASHER.hash_one((self.owner_hash, app))
     }
 
     /// Takes a sample, and gives the interval that it closes.

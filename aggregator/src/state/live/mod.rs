@@ -8,6 +8,7 @@ mod live_run;
 mod pending;
 mod pending_intervals;
 mod readings;
+mod run_filter;
 #[cfg(test)]
 mod tests;
 mod window;
@@ -28,6 +29,7 @@ pub(crate) use self::counter_delta::CounterDelta;
 pub(crate) use self::live_run::{LiveRun, SampleInterval};
 pub(crate) use self::pending::Pending;
 pub(crate) use self::readings::{Counter, Size};
+pub(crate) use self::run_filter::Wanted;
 pub(crate) use self::window::CpuUse;
 use crate::model::{HashMap, MAX_WINDOW_MS, StoreError};
 use crate::store::{Store, StoredAgent};
@@ -36,8 +38,9 @@ use crate::store::{Store, StoredAgent};
 const UPDATE_QUEUE: usize = 4096;
 /// From this many agents on, some work is put off or done in advance, and some answers are seconds older.
 pub(crate) const LARGE_CLUSTER: usize = 200;
-/// Agents that are being loaded at a time.
-const LOADS_AT_ONCE: usize = 4;
+/// Reads of agents that are under way at a time, and the agents in each.
+const LOADS_AT_ONCE: usize = 2;
+const AGENTS_PER_LOAD: usize = 32;
 const MAX_UNNOTICED_STEP_MS: i64 = 1000;
 
 pub(crate) type SharedAgent = Arc<Mutex<Agent>>;
@@ -77,14 +80,19 @@ impl Live {
         let change = store.newest_change().await?;
         let mut agents = store.agent_progress().await?;
         agents.retain(|(_, progress)| progress.heard_ms >= self.forget_before_ms());
-        let loads = stream::iter(agents).map(|(row, _)| store.load_agent(row, MAX_WINDOW_MS));
+        self.load_replicas(store, agents.into_iter().map(|(row, _)| row).collect()).await?;
+        Ok(change)
+    }
+
+    /// Adds agents as they are stored, except those whose newest stream is one of ours.
+    pub(crate) async fn load_replicas(&self, store: &Store, rows: Vec<i64>) -> Result<(), StoreError> {
+        let parts: Vec<_> = rows.chunks(AGENTS_PER_LOAD).map(<[_]>::to_vec).collect();
+        let loads = stream::iter(parts).map(|rows| store.load_agents(rows, MAX_WINDOW_MS));
         let mut loads = loads.buffer_unordered(LOADS_AT_ONCE);
         while let Some(stored) = loads.next().await {
-            if let Some(stored) = stored? {
-                self.insert_replica(stored);
-            }
+            stored?.into_iter().for_each(|stored| self.insert_replica(stored));
         }
-        Ok(change)
+        Ok(())
     }
 
     /// Adds an agent whose sidecar has connected here, in place of any with the same row. It fails
@@ -94,8 +102,7 @@ impl Live {
         self.insert_unless(agent, |known| known.epoch > epoch)
     }
 
-    /// Adds an agent as it is stored, unless its newest stream is one of ours.
-    pub(crate) fn insert_replica(&self, stored: StoredAgent) {
+    fn insert_replica(&self, stored: StoredAgent) {
         let (epoch, replica) = (stored.epoch, Some(Replica { loaded: stored.change, changed_ms: now_ms() }));
         let is_ours = |known: &Agent| known.replica.is_none() && known.epoch >= epoch;
         self.insert_unless(Agent { replica, ..Agent::restore(stored) }, is_ours);
@@ -197,12 +204,15 @@ impl Live {
 
     /// Applies the master's update of a run, once that is committed.
     pub(crate) fn amend(&self, record: RunRecord) {
-        if let Some(agent) = self.by_id(&record.agent_id)
-            && let Some(live) = agent.lock().runs.get_mut(&run_key(&record.container_id))
-        {
-            live.counter_delta +=
-                CounterDelta::of_late_oom_kill(&live.run.record, &record).unwrap_or_default();
-            live.run.merge(&record);
+        if let Some(agent) = self.by_id(&record.agent_id) {
+            let mut agent = agent.lock();
+            agent.filter.take();
+            if let Some(live) = agent.runs.get_mut(&run_key(&record.container_id)) {
+                live.counter_delta +=
+                    CounterDelta::of_late_oom_kill(&live.run.record, &record).unwrap_or_default();
+                live.run.merge(&record);
+                live.note_description();
+            }
         }
         self.announce(Arc::new(record));
     }

@@ -7,6 +7,7 @@
 use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::time::Duration;
 
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -28,6 +29,7 @@ pub(crate) struct Feed {
     pub(crate) committed: watch::Sender<i64>,
     registry: Arc<Mutex<Registry>>,
     cache: Mutex<Cache>,
+    new_watcher: Notify,
 }
 
 #[derive(Default)]
@@ -75,7 +77,7 @@ impl Feed {
     pub(crate) fn new(last_sequence: i64) -> Self {
         let registry = Arc::new(Mutex::new(Registry { head: last_sequence, ..Registry::default() }));
         let cache = Mutex::new(Cache { runs: LruCache::sparse(MAX_CACHED_RUNS), generation: 0 });
-        Self { committed: watch::Sender::new(last_sequence), registry, cache }
+        Self { committed: watch::Sender::new(last_sequence), registry, cache, new_watcher: Notify::new() }
     }
 
     /// Output up to this sequence number is on disk.
@@ -103,6 +105,13 @@ impl Feed {
         self.watch_topics(topics::of_selector(selector))
     }
 
+    /// Returns once there is a watcher, or after so long.
+    pub(crate) async fn until_watched(&self, longest: Duration) {
+        if self.registry.lock().slots.is_empty() {
+            let _ = tokio::time::timeout(longest, self.new_watcher.notified()).await;
+        }
+    }
+
     pub(crate) fn watch_run(&self, key: u64) -> Watcher {
         self.watch_topics(vec![key])
     }
@@ -110,6 +119,7 @@ impl Feed {
     fn watch_topics(&self, topics: Vec<u64>) -> Watcher {
         let mut registry = self.registry.lock();
         registry.next_id += 1;
+        self.new_watcher.notify_one();
         let id = registry.next_id;
         for topic in &topics {
             registry.by_topic.entry(*topic).or_default().insert(id);

@@ -1,7 +1,8 @@
 //! The log of runs' events.
 //!
 //! The commit that changes a run notes a pending event. One aggregator moves it to the log once the run is
-//! described well enough, in one transaction, so that each event is logged exactly once.
+//! described well enough, in one transaction, so that each event is logged exactly once. A start that is described
+//! well enough already goes straight to the log.
 
 mod loops;
 pub(crate) mod pending;
@@ -10,15 +11,18 @@ mod read;
 use prost::Message;
 use sidelight_proto::ingest::v1::TaskRecord;
 use sidelight_proto::time::now_ms;
+use sidelight_proto::v1::EventType;
 
 use super::Store;
 use super::columns::message;
 use super::runs::{SELECT_RUNS, from_row};
 use super::sql::{Connection, List};
-use crate::model::{Event, HashMap, Result, Run};
+use crate::model::{Event, EventDetail, HashMap, Result, Run};
 
 /// One write deletes at most this many events, so that ingest never waits long.
 const EXPIRED_AT_ONCE: i64 = 5000;
+
+const INSERT_EVENT: &str = "INSERT INTO run_events (stored_ms, run_key, kind, task_id, cause, failed, detail) VALUES (?, ?, ?, ?, ?, ?, ?)";
 
 fn append(db: &Connection, events: &[Event]) -> Result<()> {
     let stored_ms = now_ms();
@@ -35,9 +39,22 @@ fn append(db: &Connection, events: &[Event]) -> Result<()> {
             detail.encode_to_vec(),
         )
     });
-    let sql = "INSERT INTO run_events (stored_ms, run_key, kind, task_id, cause, failed, detail)
-             VALUES (?, ?, ?, ?, ?, ?, ?)";
-    db.execute_set(sql, values).map(drop)
+    db.execute_set(INSERT_EVENT, values).map(drop)
+}
+
+/// Logs the starts of runs, each given with its newest task.
+pub(super) fn log_starts<'a>(
+    db: &Connection,
+    runs: impl Iterator<Item = (&'a Run, Option<&'a TaskRecord>)>,
+) -> Result<()> {
+    let stored_ms = now_ms();
+    let values = runs.map(|(run, task)| {
+        let task_id = task.filter(|task| run.ends_with(task)).map_or("", |task| &task.task_id);
+        let time_ms = Some(run.record.started_at_ms).filter(|ms| *ms != 0).unwrap_or(stored_ms);
+        let detail = EventDetail { time_ms, ..EventDetail::default() }.encode_to_vec();
+        (stored_ms, run.key() as i64, EventType::RunStarted as i64, task_id, 0_i64, false, detail)
+    });
+    db.execute_set(INSERT_EVENT, values).map(drop)
 }
 
 /// By key: each run's row, and the run without its tasks.

@@ -192,7 +192,8 @@ async fn check(store: &Store, stored: &[Stored], search: RunSearch, random: &mut
 
 async fn fence(store: &Store, agent_id: &str, host: &str, previous_ids: Vec<String>) -> FencingToken {
     let identity = sidelight_proto::ingest::v1::Identity { agent_id: agent_id.into(), ..identity(host) };
-    store.start_usage(identity, previous_ids, None).await.unwrap().fence
+    let opening = crate::store::agents::UsageOpening { identity, previous_ids, assumed_hostname: None };
+    store.start_usage(vec![opening.into()]).await.unwrap()[0].fence
 }
 
 async fn commit(

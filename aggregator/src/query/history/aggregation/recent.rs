@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 
 use super::execution::Execution;
-use crate::model::{ByRun, Interval, SLOT_MS, Span, StoreError, overlap};
+use crate::model::{ByRun, Interval, Run, SLOT_MS, Span, StoreError, overlap};
 use crate::store::{RunSearch, Snapshot};
 
 /// The silent agents whose runs are looked up. Any others only lower the count of agents reporting.
@@ -89,8 +89,18 @@ pub(super) fn each_silent_agent(
     for (agent, Span { start, end }) in silences {
         let unmeasured =
             |run_key| Interval { run_key, end_ms: end, length_ms: end - start, ..Interval::default() };
-        let runs = db.live_runs(agent)?;
-        take(execution, agent, runs.iter().map(|run| (run.key(), vec![unmeasured(run.key())])).collect())?;
+        let is_wanted = |run: &Run| run.is_live() && execution.query.selection.matches_owner(&run.record);
+        let keys: Vec<u64> = match execution.reader.service.live.by_row(agent) {
+            Some(known) => known
+                .lock()
+                .runs
+                .iter()
+                .filter(|(_, live)| is_wanted(&live.run))
+                .map(|(key, _)| *key)
+                .collect(),
+            None => db.live_runs(agent)?.iter().map(Run::key).collect(),
+        };
+        take(execution, agent, keys.into_iter().map(|key| (key, vec![unmeasured(key)])).collect())?;
     }
     Ok(())
 }
