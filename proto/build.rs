@@ -10,6 +10,10 @@ const FILES: [&str; 5] = [
     "sidelight/ingest/v1/ingest.proto",
 ];
 
+/// Calls that a released service has gained. They get a default, so that a program which implements the service
+/// still compiles. Tonic's own defaults would change the traits' other methods.
+const ADDED_CALLS: [&str; 1] = ["get_costs"];
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=sidelight");
     let mut compiler = protox::Compiler::new(["."])?;
@@ -24,5 +28,17 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(".")
         .btree_map(".")
         .compile_fds_with_config(compiler.file_descriptor_set(), config)?;
-    Ok(())
+
+    let path = out.join("sidelight.v1.rs");
+    let code = ADDED_CALLS.into_iter().try_fold(fs::read_to_string(&path)?, with_default_body);
+    Ok(fs::write(path, code.ok_or("a call in ADDED_CALLS is in no server's trait")?)?)
+}
+
+/// The trait's method is the first of that name that is not `pub`, as the client's are.
+fn with_default_body(mut code: String, method: &str) -> Option<String> {
+    let start = code.find(&format!("  async fn {method}("))?;
+    let end = start + code[start..].find(';')?;
+    let body = format!("{{ drop(request); Err(tonic::Status::unimplemented(\"{method}\")) }}");
+    code.replace_range(end..=end, &body);
+    Some(code)
 }

@@ -29,11 +29,13 @@ use crate::api::services::Services;
 pub use crate::model::caller::Right;
 pub use crate::model::config::Config;
 pub use crate::model::config::access::AccessConfig;
+pub use crate::model::config::advice::AdviceConfig;
 pub use crate::model::config::graphite::GraphiteConfig;
 pub use crate::model::config::history::HistoryConfig;
 pub use crate::model::config::output::{OutputConfig, OutputPolicy};
 pub use crate::model::config::shared_store::SharedStore;
 pub use crate::model::error::Error;
+use crate::model::{AppRules, Prices};
 pub use crate::store::backup::{Backup, backup};
 pub use crate::store::shared::moving::{MoveProgress, Moved, move_store};
 use crate::wiring::Handles;
@@ -60,6 +62,8 @@ impl Aggregator {
         let access = Access::load(&config.access, config.listen)?;
         let routing = RoutingLabels::parse(&config.metrics_labels).map_err(Error)?;
         let webhooks = config.webhooks_file.as_deref().map(api::webhooks::load).transpose()?;
+        let apps = config.apps_file.as_deref().map(AppRules::load).transpose()?.unwrap_or_default();
+        let prices = config.prices_file.as_deref().map(Prices::load).transpose()?.unwrap_or_default();
         let follower = jobs::master::follower(&config).await?;
         let cannot_listen = |error| {
             Error(format!(
@@ -70,7 +74,7 @@ impl Aggregator {
         let listener = TcpListener::bind(config.listen).await.map_err(cannot_listen)?;
         // Until it can serve, a closed port sends clients on to the other aggregators at once.
         let listener = Some(listener).filter(|_| config.shared_store.is_none());
-        let handles = Handles::open(config.clone()).await?;
+        let handles = Handles::open(config.clone(), apps, prices).await?;
         let listener = match listener {
             Some(listener) => listener,
             None => TcpListener::bind(config.listen).await.map_err(cannot_listen)?,

@@ -20,7 +20,7 @@ use crate::jobs::heartbeat::Heartbeat;
 use crate::jobs::master::MasterFollower;
 use crate::jobs::relay::RelayWorker;
 use crate::jobs::{self, Compactor};
-use crate::model::{Config, GraphiteConfig, Result, StoreError};
+use crate::model::{AppRules, Config, GraphiteConfig, Prices, Result, StoreError};
 use crate::query::concurrency::ConcurrencyLimits;
 use crate::query::events::settle::{self, EventKeeper};
 use crate::query::{self, Diagnosis, OutputQueries, Queries};
@@ -42,6 +42,8 @@ macro_rules! service {
 /// The store and all that memory holds. It lives only while the aggregator starts.
 pub(crate) struct Handles {
     config: Arc<Config>,
+    apps: Arc<AppRules>,
+    prices: Arc<Prices>,
     store: Store,
     live: Arc<Live>,
     cluster: Arc<Cluster>,
@@ -61,10 +63,12 @@ pub(crate) struct Handles {
 }
 
 impl Handles {
-    pub(crate) async fn open(config: Config) -> Result<Self> {
+    pub(crate) async fn open(config: Config, apps: AppRules, prices: Prices) -> Result<Self> {
         let (store, live, output) = open_store(&config).await?;
         Ok(Self {
             config: Arc::new(config),
+            apps: Arc::new(apps),
+            prices: Arc::new(prices),
             peers: Arc::new(Peers::new(store.is_shared())),
             store,
             live: Arc::new(live),
@@ -88,13 +92,13 @@ impl Handles {
     pub(crate) fn services(&self, access: Access, routing: RoutingLabels) -> Arc<Services> {
         let (access, connection_limit) = (Arc::new(access), Arc::new(ConnectionLimit::of_this_process()));
         let queries = Arc::new(service!(self => Queries {
-            config, store, live, cluster, peers, usage_cache, history, events, shutdown;
+            config, prices, store, live, cluster, peers, usage_cache, history, events, shutdown;
             limits: ConcurrencyLimits::default(), cluster_cache: Default::default(),
         }));
         let output =
             service!(self => OutputQueries { config, store, live, cluster, peers, output, shutdown });
         let ingest = Arc::new(service!(self => Ingest {
-            config, store, live, usage_cache, output, disk, peers, trouble_reports, foreign_runs, shutdown, tasks;
+            config, apps, store, live, usage_cache, output, disk, peers, trouble_reports, foreign_runs, shutdown, tasks;
             writers: Writers::start(&self.config, &self.store, self.live.clone()),
         }));
         let exporter = Arc::new(service!(self => Exporter {
@@ -165,7 +169,7 @@ impl Handles {
         self.spawn(jobs::notify::run(output.clone(), store.clone(), live.subscribe()));
         self.spawn(access::reload_regularly(services.access.clone()));
         if let Some(master) = master {
-            let service = service!(self => MasterFollower { store, live, cluster, peers });
+            let service = service!(self => MasterFollower { apps, store, live, cluster, peers });
             self.spawn(jobs::master::follow(Arc::new(service), master));
         }
     }

@@ -7,7 +7,8 @@ use clap::{Arg, ArgAction, ColorChoice, CommandFactory, FromArgMatches, Parser, 
 use clap_complete::Shell;
 
 use crate::commands::{
-    advise, backup, cluster, doctor, explain, files, forecast, history, logs, move_store, runs, token, usage,
+    advise, backup, cluster, cost, doctor, explain, files, forecast, history, logs, move_store, runs, token,
+    usage,
 };
 use crate::daemon::{aggregator, demo, sidecar};
 use crate::error::{EXIT_CODES, Exit, Result};
@@ -18,7 +19,7 @@ Examples:
   sidelight demo                    try it all on this machine, with no Mesos
   sidelight usage                   what each framework uses now
   sidelight runs --failed           what failed, and by which cause
-  sidelight explain TASK            how a task ended, and why
+  sidelight explain TASK            how a task ended and why, or why it is slow
   sidelight logs -f TASK            a task's output, to its end";
 
 /// What Apache Mesos tasks really use and what they print
@@ -46,8 +47,9 @@ pub(crate) enum Command {
     Files(files::Args),
     Forecast(forecast::Args),
     Advise(advise::Args),
+    Cost(cost::Args),
     Doctor(doctor::Args),
-    Aggregator(aggregator::Args),
+    Aggregator(Box<aggregator::Args>),
     Sidecar(sidecar::Args),
     Token(token::Args),
     Backup(backup::Args),
@@ -76,8 +78,9 @@ impl Command {
             Self::Files(args) => run_client(files::run(args)),
             Self::Forecast(args) => run_client(forecast::run(args)),
             Self::Advise(args) => run_client(advise::run(args)),
+            Self::Cost(args) => run_client(cost::run(args)),
             Self::Doctor(args) => run_client(doctor::run(args)),
-            Self::Aggregator(args) => aggregator::run(args),
+            Self::Aggregator(args) => aggregator::run(*args),
             Self::Sidecar(args) => sidecar::run(args),
             Self::Token(args) => token::run(args),
             Self::Backup(args) => backup::run(&args),

@@ -17,6 +17,14 @@ pub(crate) fn parse_nonzero_duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// Parses a percent to spare. 0.2 is refused, as it is more likely a fifth than a five-hundredth.
+pub(crate) fn parse_headroom(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim().trim_end_matches('%').parse().ok();
+    percent
+        .filter(|it| *it == 0.0 || (1.0..=1000.0).contains(it))
+        .ok_or("write 0, or a percent from 1 to 1000, such as 20")
+}
+
 /// Parses a flag's size, such as `512MiB` or `1.5G`. Every unit is a power of 1,024, as in Mesos.
 pub(crate) fn parse_size(text: &str) -> Result<u64, &'static str> {
     let text = text.trim().to_lowercase();

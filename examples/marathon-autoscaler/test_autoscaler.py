@@ -4,7 +4,9 @@ import contextlib
 import io
 import json
 import os
+import tempfile
 import threading
+import time
 import unittest
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -22,16 +24,24 @@ class Scene:
     configured: int = 8
     recommended: int | None = 10
     deployments: list[dict[str, str]] = field(default_factory=list)
+    changed_seconds_ago: int = 3600
     put_status: int = 200
+    credentials: list[str | None] = field(default_factory=list)
     puts: list[object] = field(default_factory=list)
 
     def replies(self) -> dict[str, object]:
         advice = {"current": self.running, "recommended": self.recommended, "reason": "Busy."}
+        size = {
+            "cpu": {"current": 1, "recommended": 1, "reason": "Right."},
+            "memory": {"current": 128 << 20, "recommended": 228 << 20, "reason": "Killed."},
+        }
+        version = time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime(time.time() - self.changed_seconds_ago))
+        app = {"instances": self.configured, "cpus": 1, "mem": 128, "version": version}
         return {
-            ADVICE: {"instances": [advice], "declined": []}
+            ADVICE: {"instances": [advice], "sizes": [size], "declined": []}
             if self.recommended
             else {"instances": [], "declined": [{"reason": "Coverage is too poor."}]},
-            APP: {"app": {"instances": self.configured, "deployments": self.deployments}},
+            APP: {"app": {**app, "deployments": self.deployments}},
         }
 
     def run(self, *flags: str) -> tuple[int, str]:
@@ -45,6 +55,7 @@ class Scene:
 
             def do_PUT(self) -> None:
                 body = self.rfile.read(int(self.headers["Content-Length"]))
+                scene.credentials.append(self.headers["Authorization"])
                 scene.puts.append((self.path, json.loads(body)))
                 self.answer(scene.put_status, {"deploymentId": "1"})
 
@@ -62,7 +73,8 @@ class Scene:
         ):
             threading.Thread(target=server.serve_forever, args=[0.01]).start()
             address = f"127.0.0.1:{server.server_port}"
-            common = ["shop/web", "--sidelight", address, "--marathon", address, "--max", "20"]
+            common = ["shop/web", "--sidelight", address, "--marathon", address]
+            common += [] if "--sizes" in flags else ["--max", "20"]
             try:
                 return autoscaler.main([*common, *flags]), output.getvalue()
             finally:
@@ -86,10 +98,19 @@ class AutoscalerTest(unittest.TestCase):
             (Scene(recommended=8), "stays at 8"),
             (Scene(recommended=None), "Coverage is too poor"),
             (Scene(deployments=[{"id": "1"}]), "deployment"),
+            (Scene(changed_seconds_ago=60), "changed lately"),
             (Scene(configured=0), "Marathon wants 0 instances and 8 run"),
         ]:
             self.assertIn(words, scene.run("--apply")[1])
             self.assertEqual(scene.puts, [])
+
+    def test_it_applies_the_sizes_that_differ_with_its_credentials(self) -> None:
+        scene = Scene()
+        with tempfile.NamedTemporaryFile("w", buffering=1) as file:
+            file.write("ops:secret\n")
+            _, output = scene.run("--sizes", "--apply", "--marathon-credentials-file", file.name)
+        self.assertEqual(output, "/shop/web: goes from mem 128 to 228. Right. Killed.\n")
+        self.assertEqual((scene.puts, scene.credentials), ([(APP, {"mem": 228})], ["Basic b3BzOnNlY3JldA=="]))
 
     def test_a_locked_app_is_not_forced(self) -> None:
         scene = Scene(put_status=409)

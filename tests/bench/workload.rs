@@ -3,8 +3,8 @@
 use fastrand::Rng;
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{
-    AgentStatus, Allocation, Identity, Label, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch,
-    UsageHello,
+    AgentStatus, Allocation, DetailSample, Identity, Label, RunEnd, RunKind, RunRecord, Sample, TaskRecord,
+    UsageBatch, UsageHello,
 };
 use sidelight_proto::time::now_ms;
 
@@ -15,6 +15,7 @@ pub(crate) const FRAMEWORKS: usize = 50;
 const APPS: usize = 3000;
 /// The chance that a container is replaced in one second: 1% a minute.
 const CHURN: f64 = 0.01 / 60.0;
+const DETAILS_EVERY_MS: i64 = 10_000;
 const PAGE: u64 = 4096;
 
 /// What an agent has made, for checking what was stored.
@@ -37,6 +38,8 @@ pub(crate) struct Agent {
     /// Made ahead of its sidecar's start.
     pub(crate) first_batch: Option<UsageBatch>,
     time_ms: i64,
+    /// When it last sent details.
+    details_ms: i64,
     /// The first batch from this time on replaces a container.
     replacement_ms: i64,
     pub(crate) ledger: Ledger,
@@ -48,6 +51,8 @@ struct Container {
     /// Its usual use. Each second's lies between half of it and half as much again.
     cores: f64,
     counters: Sample,
+    /// The bytes that it had read and written at its last details.
+    io_before: [u64; 2],
 }
 
 pub(crate) fn framework_name(index: usize) -> String {
@@ -78,6 +83,7 @@ impl Agent {
             sequence: 0,
             first_batch: None,
             time_ms: 0,
+            details_ms: 0,
             replacement_ms: 0,
             ledger,
         }
@@ -142,6 +148,16 @@ impl Agent {
             });
         }
         self.ledger.samples += count as u64;
+        if count == 0 {
+            self.details_ms = time_ms;
+        } else if time_ms / DETAILS_EVERY_MS != self.details_ms / DETAILS_EVERY_MS {
+            let covered_ms = (time_ms - std::mem::replace(&mut self.details_ms, time_ms)) as u32;
+            batch.details =
+                self.containers.iter_mut().map(|it| it.details(covered_ms, &mut self.random)).collect();
+            let all_cpu_ms = AGENT_CPUS as u64 * u64::from(covered_ms);
+            let (busy_cpu_ms, all_cpu_ms) = (Some(self.random.u64(..=all_cpu_ms)), Some(all_cpu_ms));
+            batch.details.push(DetailSample { run_key: 0, busy_cpu_ms, all_cpu_ms, ..batch.details[0] });
+        }
         if time_ms >= self.replacement_ms {
             let wait_seconds = -(1.0 - self.random.f64()).ln() / (CHURN * CONTAINERS_PER_AGENT as f64);
             self.replacement_ms = time_ms + (wait_seconds * 1e3) as i64;
@@ -220,7 +236,7 @@ impl Agent {
             tasks: vec![task],
             ..Default::default()
         };
-        Container { record, framework, cores: cpus * self.random.f64().powi(3), counters }
+        Container { record, framework, cores: cpus * self.random.f64().powi(3), counters, io_before: [0; 2] }
     }
 }
 
@@ -242,6 +258,28 @@ impl Container {
         add(&mut counters.io_write_bytes, sometimes(0.1, 1..64) * PAGE as i64);
         counters.total_bytes = counters.rss_bytes.zip(counters.cache_bytes).map(|(rss, cache)| rss + cache);
         spent
+    }
+
+    /// It waits for a CPU for up to a twentieth of the time that it runs, and now and then for I/O.
+    fn details(&mut self, covered_ms: u32, random: &mut Rng) -> DetailSample {
+        let (counters, io) =
+            (&self.counters, [self.counters.io_read_bytes(), self.counters.io_write_bytes()]);
+        let before = std::mem::replace(&mut self.io_before, io);
+        DetailSample {
+            run_key: counters.run_key,
+            covered_ms,
+            unreclaimable_bytes: counters.rss_bytes,
+            working_set_bytes: Some(counters.rss_bytes() + counters.cache_bytes() / 4),
+            swap_bytes: Some(0),
+            cpu_wait_ms: Some((self.cores * f64::from(covered_ms) * random.f64() / 20.0) as u64),
+            memory_wait_ms: Some(0),
+            io_wait_ms: Some(if io[0] > before[0] { random.u64(1..20) } else { 0 }),
+            refaults: Some(0),
+            memory_limit_hits: Some(0),
+            io_read_bytes: Some(io[0] - before[0]),
+            io_write_bytes: Some(io[1] - before[1]),
+            ..DetailSample::default()
+        }
     }
 
     fn end(mut self, at_ms: i64) -> RunRecord {

@@ -256,6 +256,7 @@ fn take_front(unsent: &mut VecDeque<UsageBatch>, most: usize) -> Vec<UsageBatch>
     let mut bytes = 0;
     let fits = |batch: &&UsageBatch| {
         bytes += PACKED_SAMPLE_BYTES * batch.samples.len()
+            + batch.details.iter().map(Message::encoded_len).sum::<usize>()
             + batch.runs.iter().map(Message::encoded_len).sum::<usize>();
         bytes <= FLUSH_BYTES
     };

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::UsageBatch;
 
-/// Keeps each run's first and last sample. Counters are totals, so this costs only resolution.
+/// Keeps each run's first and last sample. Counters are totals, so this costs only resolution, and the details.
 /// Returns the number of samples removed.
 pub(super) fn thin(batches: &mut Vec<UsageBatch>) -> u64 {
     let mut counts: HashMap<u64, (u64, u64)> = HashMap::new();
@@ -14,6 +14,7 @@ pub(super) fn thin(batches: &mut Vec<UsageBatch>) -> u64 {
         counts.entry(sample.run_key).or_default().1 += 1;
     }
     for batch in batches.iter_mut() {
+        batch.details.clear();
         batch.samples.retain(|sample| {
             let (seen, total) = counts.entry(sample.run_key).or_default();
             *seen += 1;

@@ -105,7 +105,7 @@ impl Cgroups {
 }
 
 impl Cgroup {
-    fn main_directory(&self) -> Option<&Path> {
+    pub(super) fn main_directory(&self) -> Option<&Path> {
         match self {
             Self::V1 { cpuacct, memory, .. } => cpuacct.as_deref().or(memory.as_deref()),
             Self::V2 { directory, .. } => Some(directory),
@@ -253,12 +253,12 @@ impl Cgroup {
     }
 }
 
-fn number(text: Option<&str>) -> Option<u64> {
+pub(super) fn number(text: Option<&str>) -> Option<u64> {
     text?.trim().parse().ok()
 }
 
 /// The numbers after `keys` in a file of `key value` lines.
-fn fields<const N: usize>(text: Option<&str>, keys: [&str; N]) -> [Option<u64>; N] {
+pub(super) fn fields<const N: usize>(text: Option<&str>, keys: [&str; N]) -> [Option<u64>; N] {
     keys.map(|key| number(text?.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '))))
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use super::reader::{BUFFER_BYTES, Reader};
 
 /// The files that a round reads of one cgroup, at most.
-pub(crate) const FILES_PER_CGROUP: usize = 5;
+pub(crate) const FILES_PER_CGROUP: usize = 6;
 
 /// `CGROUP_SUPER_MAGIC` and `CGROUP2_SUPER_MAGIC`.
 const CGROUP_FILE_SYSTEMS: [u32; 2] = [0x0027_e0eb, 0x6367_7270];

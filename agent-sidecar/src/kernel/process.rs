@@ -159,9 +159,18 @@ impl Proc {
         stat.wait_status.filter(|status| *status != 0)
     }
 
+    pub(super) fn tree(&self, first: &Process, reader: &mut Reader) -> Option<Tree> {
+        self.walk_tree(first, reader, |_| {})
+    }
+
     /// A parent is always read before its children. A child that is waited for in between is then
     /// missed for this once, where the other order would count it twice.
-    pub(super) fn tree(&self, first: &Process, reader: &mut Reader) -> Option<Tree> {
+    pub(super) fn walk_tree(
+        &self,
+        first: &Process,
+        reader: &mut Reader,
+        mut visit: impl FnMut(i32),
+    ) -> Option<Tree> {
         if !self.lists_children && reader.children.is_none() {
             reader.children = Some(self.scan_children(reader));
         }
@@ -171,6 +180,7 @@ impl Proc {
         let mut seen = HashSet::from([first.pid]);
         let mut pending = vec![(first.pid, root)];
         while let Some((pid, stat)) = pending.pop() {
+            visit(pid);
             ticks = ticks.saturating_add(stat.cpu_ticks);
             pages = pages.saturating_add(stat.rss_pages);
             let children = match &reader.children {

@@ -74,7 +74,8 @@ impl Tracker {
             }
         }
         self.described_until_ms = self.described_until(time_ms);
-        batches.push(UsageBatch { described_until_ms: self.described_until_ms, ..batch });
+        let details = std::mem::take(&mut self.round.samples);
+        batches.push(UsageBatch { described_until_ms: self.described_until_ms, details, ..batch });
         batches
     }
 

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use sidelight_mesos::checkpoint;
 use sidelight_mesos::layout::{self, nest};
-use sidelight_proto::ingest::v1::Sample;
+use sidelight_proto::ingest::v1::{DetailSample, Sample};
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::SampleSource;
 
 use super::counter::{Reading, Scale};
+use super::details::Source;
 use super::{Run, Tracker};
 use crate::kernel::{Cgroup, ExitTarget, LastSample, MemoryRecord, Network, Probe};
 
@@ -112,6 +113,7 @@ impl Tracker {
         self.rounds += 1;
         self.share_descriptors();
         self.reader.forget_processes();
+        self.round.begin(&self.proc, &mut self.reader, now_ms());
         let is_measurable =
             |run: &Run| run.is_live() && (run.probe.cgroup.is_some() || run.probe.process.is_some());
         let mut nested_rss = HashMap::new();
@@ -121,7 +123,11 @@ impl Tracker {
                 *nested_rss.entry(run.parent_key()).or_default() += run.last_rss_bytes.unwrap_or(0);
             }
         }
-        for key in self.keys_where(|run| is_measurable(run) && !run.is_nested()) {
+        let mut top_level = self.keys_where(|run| is_measurable(run) && !run.is_nested());
+        // A round looks at only so many threads, so each begins with another run.
+        let first = fastrand::usize(..=top_level.len());
+        top_level.rotate_left(first);
+        for key in top_level {
             self.sample_run(key, nested_rss.get(&Some(key)).copied().unwrap_or(0));
         }
     }
@@ -145,6 +151,19 @@ impl Tracker {
             sample.network_tx_bytes = run.agent_figures.network_tx_bytes;
         }
         let round = self.rounds.wrapping_add(key);
+        if run.baseline_ms.is_some() {
+            run.details.begin(&run.probe, &self.round);
+        }
+        let source = Source {
+            probe: &run.probe,
+            proc: &self.proc,
+            reader: &mut self.reader,
+            fd_cache: &mut run.fd_cache,
+        };
+        let details = run.details.read(&sample, source, &mut self.round);
+        self.round.samples.extend(details.map(|details| DetailSample { run_key: key, ..details }));
+        run.details.peak.bytes.take_if(|bytes| *bytes > self.host.max_memory_bytes());
+        run.publish_peak(round.is_multiple_of(PEAK_ROUNDS));
         if round.is_multiple_of(LIMIT_ROUNDS) {
             run.read_limits(&mut self.reader);
         }
@@ -162,6 +181,7 @@ impl Tracker {
         run.watched = false;
         run.has_oom_count = last.memory.oom_killed.is_some();
         note_memory(run, last.memory, self.host.max_memory_bytes());
+        run.details.peak.finish(run.record.peak_total_bytes);
         // The cgroup went too soon, and the watch's newest reading is older than our own.
         if !last.exact && last.counters.cpu_nanos.is_some_and(|nanos| run.counter.has_passed(nanos)) {
             last.counters = Sample::default();

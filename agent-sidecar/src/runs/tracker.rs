@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::details::Round;
 use super::docker::Docker;
 use super::history::History;
 use super::host::{Host, HostPaths};
@@ -40,6 +41,7 @@ pub(super) struct Tracker {
     /// A network namespace that several runs were found in.
     pub(super) shared_network: Option<Network>,
     pub(super) reader: Reader,
+    pub(super) round: Round,
     /// This is `None` when only diagnosing.
     pub(super) exits: Option<Arc<ExitWatch>>,
 
@@ -97,6 +99,7 @@ impl Tracker {
             docker: Docker::default(),
             shared_network: None,
             reader,
+            round: Round::default(),
             exits: exits.map(Arc::new),
             is_past_first_scan: false,
             wants_state: false,

@@ -23,7 +23,7 @@ use super::services::Services;
 use crate::ingest::Messages;
 use crate::model::{CallError, Caller};
 use crate::query::output::read::Read;
-use crate::query::{cluster, diagnosis, events, history, output, planning, runs, usage};
+use crate::query::{bottlenecks, cluster, diagnosis, events, history, output, planning, runs, usage};
 
 /// The services that reflection lists and health reports on. Ingest is not for users.
 const PUBLIC_SERVICES: [&str; 4] = [
@@ -91,6 +91,10 @@ impl UsageService for Api {
         reply::grpc(history::get(&self.0.queries, &Caller::of(&request)?, request.into_inner()).await)
     }
 
+    async fn get_costs(&self, request: Request<GetCostsRequest>) -> Reply<GetCostsResponse> {
+        reply::grpc(usage::costs::get(&self.0.queries, &Caller::of(&request)?, request.into_inner()).await)
+    }
+
     async fn diagnose(&self, request: Request<DiagnoseRequest>) -> Reply<DiagnoseResponse> {
         reply::grpc(diagnosis::diagnose(&self.0.diagnosis, request.into_inner()).await)
     }
@@ -137,6 +141,13 @@ impl TaskService for Api {
 
     async fn get_result(&self, request: Request<GetResultRequest>) -> Reply<GetResultResponse> {
         reply::grpc(output::result::get(&self.0.output, &Caller::of(&request)?, request.into_inner()).await)
+    }
+
+    async fn get_bottlenecks(
+        &self,
+        request: Request<GetBottlenecksRequest>,
+    ) -> Reply<GetBottlenecksResponse> {
+        reply::grpc(bottlenecks::get(&self.0.queries, &Caller::of(&request)?, request.into_inner()).await)
     }
 
     async fn watch_runs(&self, request: Request<WatchRunsRequest>) -> Reply<Self::WatchRunsStream> {

@@ -19,7 +19,7 @@ use super::query::Params;
 use super::reply::{self, HttpResult};
 use super::services::{App, Services};
 use crate::model::{CallError, Caller};
-use crate::query::{cluster, diagnosis, events, history, output, planning, runs, usage};
+use crate::query::{bottlenecks, cluster, diagnosis, events, history, output, planning, runs, usage};
 use crate::store::offload;
 
 /// A route that answers a query string with JSON.
@@ -39,6 +39,8 @@ fn table() -> Vec<(&'static str, MethodRouter<Arc<Services>>)> {
         ("/v1/runs", get_json!(runs::list, queries)),
         ("/v1/runs/events", get(watch_runs)),
         ("/v1/result", get_json!(output::result::get, output)),
+        ("/v1/bottlenecks", get_json!(bottlenecks::get, queries)),
+        ("/v1/costs", get_json!(usage::costs::get, queries)),
         ("/v1/history", get_json!(history::get, queries)),
         ("/v1/diagnosis", get(diagnose)),
         ("/v1/forecast", get_json!(planning::forecast, queries).post(forecast_posted)),

@@ -2,7 +2,7 @@
 //!
 //! A block is a file of chunks, each a packed table of rows in order of agent, run and time. The
 //! database holds its directory, so one run or agent is read without the rest, and damage costs
-//! only the chunks that it touches.
+//! only the chunks that it touches. Details follow in chunks of their own, which the first release passes over.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -10,12 +10,13 @@ use std::ops::RangeInclusive;
 use sidelight_proto::ingest::run_key;
 
 use super::packing::{Damaged, Table, join, pack, time_ms, unpack};
-use crate::model::{Amounts, Interval, Run, RunUse, Span, Steps, StoreError, Tier, hull};
+use crate::model::{Amounts, DetailRow, Details, Interval, Run, RunUse, Span, Steps, StoreError, Tier, hull};
 
 const CHUNK_ROWS: usize = 4096;
 /// One request to the blocks' store reads at most this many chunks.
 const CHUNKS_PER_READ: usize = 128;
 const SAMPLE_COLUMNS: usize = 2 + Interval::COLUMNS;
+const DETAIL_COLUMNS: usize = 3 + Details::COLUMNS;
 const STEP_COLUMNS: usize = 5 + Amounts::COLUMNS;
 
 /// A run's position in the order of a block: the hash of its agent's id, then its key.
@@ -45,6 +46,8 @@ pub(crate) struct BlockMeta {
 struct Directory {
     #[prost(message, repeated, tag = "1")]
     chunks: Vec<Chunk>,
+    #[prost(message, repeated, tag = "2")]
+    detail_chunks: Vec<Chunk>,
 }
 
 #[derive(Clone, Copy, PartialEq, prost::Message)]
@@ -73,6 +76,21 @@ impl Chunk {
 
 pub(crate) fn chunks(directory: &[u8]) -> Result<Vec<Chunk>, Damaged> {
     unpack::<Directory>(directory).map(|directory| directory.chunks)
+}
+
+pub(crate) fn detail_chunks(directory: &[u8]) -> Result<Vec<Chunk>, Damaged> {
+    unpack::<Directory>(directory).map(|directory| directory.detail_chunks)
+}
+
+/// The rows of a chunk of details, each with the hash of its agent's id.
+pub(crate) fn unpack_details(chunk: &[u8]) -> Result<Vec<(u32, DetailRow)>, Damaged> {
+    let row = |[agent, key, time, columns @ ..]: [u64; DETAIL_COLUMNS]| {
+        Ok((
+            agent as u32,
+            DetailRow { key, time_ms: time_ms(time, 1)?, details: Details::from_columns(columns) },
+        ))
+    };
+    unpack::<Table>(chunk)?.rows()?.into_iter().map(row).collect()
 }
 
 /// Groups chunks that can be read in one request.
@@ -135,6 +153,15 @@ pub(crate) struct BlockBuilder<const N: usize> {
 pub(crate) type SampleBlockBuilder = BlockBuilder<SAMPLE_COLUMNS>;
 pub(crate) type StepBlockBuilder = BlockBuilder<STEP_COLUMNS>;
 
+pub(crate) type DetailBlockBuilder = BlockBuilder<DETAIL_COLUMNS>;
+
+impl DetailBlockBuilder {
+    pub(crate) fn add(&mut self, agent: u32, row: &DetailRow) -> Result<(), StoreError> {
+        let columns = join(&[agent.into(), row.key, row.time_ms as u64], &row.details.to_columns());
+        self.push(columns, row.time_ms..row.time_ms + self.tier.grain_ms())
+    }
+}
+
 impl SampleBlockBuilder {
     pub(crate) fn add(&mut self, (agent, run): RunId, interval: &Interval) -> Result<(), StoreError> {
         let row = join(&[agent.into(), run], &interval.to_columns(self.end_ms));
@@ -184,14 +211,25 @@ impl<const N: usize> BlockBuilder<N> {
     }
 
     /// Nothing if it has no rows.
-    pub(crate) fn finish(mut self) -> Result<Option<UnwrittenBlock>, StoreError> {
+    pub(crate) fn finish(
+        mut self,
+        mut details: DetailBlockBuilder,
+    ) -> Result<Option<UnwrittenBlock>, StoreError> {
         self.close_chunk()?;
-        let Self { tier, span: Some(span), content, chunks, .. } = self else { return Ok(None) };
-        let first = chunks.iter().map(|chunk| chunk.first_agent).fold(u32::MAX, u32::min);
-        let agents = first..=chunks.iter().map(|chunk| chunk.last_agent).fold(0, u32::max);
+        details.close_chunk()?;
+        let Self { tier, span, mut content, chunks, .. } = self;
+        let Some(span) = span.into_iter().chain(details.span).reduce(|a, b| hull(&a, &b)) else {
+            return Ok(None);
+        };
+        let mut detail_chunks = details.chunks;
+        detail_chunks.iter_mut().for_each(|chunk| chunk.offset += content.len() as u64);
+        content.extend(details.content);
+        let all = || chunks.iter().chain(&detail_chunks);
+        let first = all().map(|chunk| chunk.first_agent).fold(u32::MAX, u32::min);
+        let agents = first..=all().map(|chunk| chunk.last_agent).fold(0, u32::max);
         let bytes = content.len() as i64;
         let meta = BlockMeta { name: String::new(), tier, rolled: false, span, written_ms: 0, agents, bytes };
-        Ok(Some(UnwrittenBlock { meta, content, directory: pack(&Directory { chunks })? }))
+        Ok(Some(UnwrittenBlock { meta, content, directory: pack(&Directory { chunks, detail_chunks })? }))
     }
 }
 

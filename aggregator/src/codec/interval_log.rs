@@ -83,6 +83,12 @@ impl IntervalLog {
         self.bytes.len()
     }
 
+    /// Makes the log span a moment too, even if it has no interval.
+    pub(crate) fn cover(&mut self, time_ms: i64) {
+        let span = self.span.get_or_insert(time_ms..time_ms);
+        *span = span.start.min(time_ms)..span.end.max(time_ms);
+    }
+
     /// The time that the intervals span, and their stored form. Nothing if there are none.
     pub(crate) fn finish(mut self) -> Option<(Range<i64>, Vec<u8>)> {
         self.bytes.extend(crc32fast::hash(&self.bytes).to_le_bytes());

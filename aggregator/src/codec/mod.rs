@@ -1,5 +1,6 @@
 //! The stored formats.
 
+pub(crate) mod detail_rows;
 pub(crate) mod framework_sums;
 pub(crate) mod history_block;
 pub(crate) mod interval_log;

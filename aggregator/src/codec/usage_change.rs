@@ -50,6 +50,9 @@ pub(crate) struct Change {
     /// For each run in the log, the newest of the readings that intervals lack.
     #[prost(message, repeated, tag = "13")]
     pub(crate) readings: Vec<Sample>,
+    /// As `codec/detail_rows.rs` writes them.
+    #[prost(bytes, tag = "14")]
+    pub(crate) details: Vec<u8>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

@@ -24,7 +24,7 @@ use tokio_util::task::TaskTracker;
 use self::admission::Admission;
 use self::committer::Committer;
 use self::output_pace::OutputPace;
-use crate::model::{CallError, Caller, Config, Span, checks};
+use crate::model::{AppRules, CallError, Caller, Config, Span, checks};
 use crate::state::{Disk, ForeignRuns, Live, Output, Peers, TroubleReports, UsageCache, flush};
 use crate::store::agents::{UsageOpening, UsageStart};
 use crate::store::output_streams::{Committed, Misplaced, OutputCommit};
@@ -41,6 +41,7 @@ pub(crate) type Messages<T> = BoxStream<'static, Result<T, CallError>>;
 /// What the streams of sidecars write to.
 pub(crate) struct Ingest {
     pub(crate) config: Arc<Config>,
+    pub(crate) apps: Arc<AppRules>,
     pub(crate) store: Store,
     pub(crate) live: Arc<Live>,
     pub(crate) usage_cache: Arc<UsageCache>,

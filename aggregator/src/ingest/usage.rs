@@ -190,6 +190,7 @@ impl<'a> Session<'a> {
     /// Stores those of the hello's runs that the store lacks, or whose end it lacks.
     async fn take_missing(&mut self, mut runs: Vec<RunRecord>) -> Result<(), StoreError> {
         runs.retain_mut(check_record);
+        runs.iter_mut().for_each(|record| self.service.apps.apply(record));
         self.load_stored_runs(&runs).await?;
         {
             let mut agent = self.agent.lock();
@@ -305,6 +306,7 @@ impl<'a> Session<'a> {
 
     async fn take_batch(&mut self, mut batch: UsageBatch) -> Result<(), StoreError> {
         checks::check_batch(&mut batch);
+        batch.runs.iter_mut().for_each(|record| self.service.apps.apply(record));
         if !batch.runs.is_empty() {
             self.updated_at = Instant::now();
             Box::pin(self.load_stored_runs(&batch.runs)).await?;
@@ -352,7 +354,8 @@ impl<'a> Session<'a> {
             if agent.epoch != self.fence.epoch {
                 return Err(StoreError::Fenced);
             }
-            let (mut commit, receipt) = agent.prepare(pending, self.fence, self.service.store.is_shared());
+            self.has_failed = true;
+            let (mut commit, receipt) = agent.prepare(pending, self.fence, self.service.store.is_shared())?;
             // With the last totals saved, an agent's batches can be sealed even if it never returns.
             if agent.connection.is_none()
                 || !(0..SAVE_LIFETIMES_EVERY_MS).contains(&(now - self.lifetimes_saved_ms))
@@ -364,7 +367,6 @@ impl<'a> Session<'a> {
             (commit, receipt)
         };
         let updates: Vec<_> = commit.runs.iter().map(|(record, _)| Arc::new(record.clone())).collect();
-        self.has_failed = true;
         self.reported = self.service.writers.usage.commit(commit, cost).await?;
         (self.committed, self.has_failed) = (sequence, false);
         let mut agent = self.agent.lock();

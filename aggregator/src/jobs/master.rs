@@ -10,7 +10,7 @@ use sidelight_proto::time::now_ms;
 use tokio::sync::mpsc;
 
 use crate::model::checks::check_record;
-use crate::model::{Config, Error, Run, StoreError};
+use crate::model::{AppRules, Config, Error, Run, StoreError};
 use crate::state::cluster::endings::TaskUpdate;
 use crate::state::{Agent, Cluster, Live, Peers};
 use crate::store::{Attempt, Duty, Store, offload};
@@ -47,6 +47,7 @@ pub(crate) async fn follower(config: &Config) -> Result<Option<Follower>, Error>
 
 /// Keeps the master's view current, and merges its updates into runs.
 pub(crate) struct MasterFollower {
+    pub(crate) apps: Arc<AppRules>,
     pub(crate) store: Store,
     pub(crate) live: Arc<Live>,
     pub(crate) cluster: Arc<Cluster>,
@@ -150,6 +151,7 @@ fn run_without_container(service: &MasterFollower, update: &Arc<TaskUpdate>) -> 
     if let Some(framework) = service.cluster.state.read().view.frameworks().get(&record.framework_id) {
         record.framework_name.clone_from(&framework.name);
     }
+    service.apps.apply(&mut record);
     (check_record(&mut record) && !record.tasks.is_empty()).then_some(record)
 }
 

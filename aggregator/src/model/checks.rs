@@ -8,7 +8,7 @@ use super::error::CallError;
 use super::time::MAX_TIME_MS;
 
 /// Mesos's own ids stop at 255 bytes.
-const MAX_ID_BYTES: usize = 1024;
+pub(super) const MAX_ID_BYTES: usize = 1024;
 /// With [`MAX_ID_BYTES`] each for an app and a framework's id, it fits an entry of an index.
 const MAX_ROLE_BYTES: usize = 512;
 const MAX_FINDINGS: usize = 100;

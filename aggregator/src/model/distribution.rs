@@ -52,6 +52,14 @@ impl Distribution {
         Some(middle.max(self.lowest?).min(self.highest?))
     }
 
+    /// The share of the time that was spent above a level.
+    pub(crate) fn share_above(&self, level: f64) -> Option<f64> {
+        let bin = (level as f32).to_bits() >> DROPPED_BITS;
+        let above =
+            self.weights_ms.iter().zip(&self.bins).filter(|(_, other)| **other > bin).map(|(ms, _)| ms);
+        self.highest.map(|_| above.sum::<u64>() as f64 / self.weights_ms.iter().sum::<u64>() as f64)
+    }
+
     fn add_to_bin(&mut self, bin: u32, weight_ms: u64) {
         match self.bins.binary_search(&bin) {
             Ok(position) => self.weights_ms[position] += weight_ms,

@@ -1,6 +1,9 @@
 //! A run's figures over its life so far.
 
+use super::details::{Detail, Details};
 use super::interval::Interval;
+
+pub(crate) const START_UP_MS: f64 = 60_000.0;
 
 /// The sum of a run's intervals.
 #[derive(Clone, Copy, PartialEq, prost::Message)]
@@ -26,6 +29,12 @@ pub(crate) struct LifetimeUsage {
     /// One more than the first counter that was read. It is 0 if that is unknown, as in the first release's records.
     #[prost(uint64, tag = "9")]
     pub(crate) cpu_baseline: u64,
+    /// Absent while nothing is known that could show it.
+    #[prost(uint64, optional, tag = "10")]
+    pub(crate) short_of_memory_ms: Option<u64>,
+    /// The CPU time of its first [`START_UP_MS`], if it was seen to begin.
+    #[prost(uint32, tag = "11")]
+    pub(crate) start_up_cpu_ms: u32,
 }
 
 impl LifetimeUsage {
@@ -39,9 +48,22 @@ impl LifetimeUsage {
         self.cpu_nanos.map_or(Some(0), |nanos| Some(nanos.saturating_sub(self.cpu_baseline.checked_sub(1)?)))
     }
 
+    pub(crate) fn add_details(&mut self, details: &Details) {
+        if let known_ms @ 1.. = details.known_ms(Detail::Refaults) {
+            let short_ms = if details.is_short_of_memory() { known_ms } else { 0 };
+            self.short_of_memory_ms = Some(self.short_of_memory_ms.unwrap_or(0).saturating_add(short_ms));
+        }
+    }
+
     pub(crate) fn add(&mut self, interval: &Interval) {
         if let Some(nanos) = interval.cpu_baseline_nanos {
             self.cpu_baseline = nanos.saturating_add(1);
+        }
+        let left_ms = START_UP_MS - self.allocated_cpus.weight_ms;
+        if left_ms > 0.0 && self.cpu_baseline == 1 && interval.allocated_cpus.is_some() {
+            let share = (left_ms / interval.length_ms as f64).min(1.0);
+            let spent_ms = share * interval.cpu_nanos.unwrap_or(0) as f64 / 1e6;
+            self.start_up_cpu_ms = self.start_up_cpu_ms.saturating_add(spent_ms as u32);
         }
         self.until_ms = interval.end_ms;
         if let Some(nanos) = interval.cpu_nanos.or(interval.cpu_baseline_nanos) {

@@ -120,6 +120,11 @@ impl Run {
         }
         known.started_at_ms = earliest(known.started_at_ms, update.started_at_ms);
         known.peak_total_bytes = known.peak_total_bytes.max(update.peak_total_bytes);
+        if update.peak_working_set_bytes.is_some() {
+            known.peak_is_sampled =
+                update.peak_is_sampled && (known.peak_is_sampled || known.peak_working_set_bytes.is_none());
+        }
+        known.peak_working_set_bytes = known.peak_working_set_bytes.max(update.peak_working_set_bytes);
         known.rejected_readings = known.rejected_readings.max(update.rejected_readings);
         known.oom_killed |= update.oom_killed;
         known.oom_unknown |= update.oom_unknown && known.end.is_none();
@@ -163,8 +168,11 @@ pub(crate) fn merge_task(known: &mut TaskRecord, update: &TaskRecord) {
         *known = update.clone();
         return;
     }
+    // Once a task has been named, its app stays, whatever the rules have become since.
+    if known.name.is_empty() || known.app.is_empty() {
+        replace_unless_empty(&mut known.app, &update.app);
+    }
     replace_unless_empty(&mut known.name, &update.name);
-    replace_unless_empty(&mut known.app, &update.app);
     replace_unless_empty(&mut known.labels, &update.labels);
     known.started_at_ms = earliest(known.started_at_ms, update.started_at_ms);
     if had_ended && update.ended_at_ms == 0 {

@@ -45,6 +45,11 @@ impl Run {
             mean_rss_bytes,
             peak_rss_bytes,
             peak_total_bytes: record.peak_total_bytes.map(|bytes| bytes as f64),
+            peak_working_set_bytes: record.peak_working_set_bytes.map(|bytes| bytes as f64),
+            peak_is_lower_bound: record
+                .peak_working_set_bytes
+                .map_or(peak_rss_bytes.is_some(), |_| record.peak_is_sampled),
+            short_of_memory_seconds: self.lifetime.short_of_memory_ms.map(|ms| ms as f64 / 1e3),
             allocated_cpus,
             allocated_memory_bytes,
             cpu_percent_of_allocated: percent(

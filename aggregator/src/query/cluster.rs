@@ -191,6 +191,7 @@ fn reported(agent: &live::Agent, row: Option<&UsageRow>, is_listed: bool, now_ms
         reporting,
         containers: row.map_or(0, |row| row.containers),
         mesos_version: agent.status.mesos_version.clone(),
+        host: agent.details.to_host_load(row.map_or(Some(0.0), |row| row.cpu?.used)).filter(|_| reporting),
         ..Agent::default()
     };
     let runs = agent.runs.values().map(|live| &live.run).filter(|run| run.is_live() && !run.is_nested());

@@ -1,5 +1,6 @@
 //! Answers users' calls, from memory and from the store.
 
+pub(crate) mod bottlenecks;
 pub(crate) mod cluster;
 pub(crate) mod cluster_cache;
 pub(crate) mod concurrency;
@@ -20,13 +21,14 @@ use self::cluster_cache::ClusterCache;
 use self::concurrency::ConcurrencyLimits;
 pub(crate) use self::diagnosis::Diagnosis;
 pub(crate) use self::output::OutputQueries;
-use crate::model::{Caller, Config, OutputPolicy, Right, Run};
+use crate::model::{Caller, Config, OutputPolicy, Prices, Right, Run};
 use crate::state::{Cluster, EventFeed, History, Live, Peers, UsageCache};
 use crate::store::Store;
 
 /// What answers about usage, runs, history and plans are made from.
 pub(crate) struct Queries {
     pub(crate) config: Arc<Config>,
+    pub(crate) prices: Arc<Prices>,
     pub(crate) store: Store,
     pub(crate) live: Arc<Live>,
     pub(crate) cluster: Arc<Cluster>,

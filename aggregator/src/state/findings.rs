@@ -141,7 +141,10 @@ pub(crate) fn settings_hash(config: &Config) -> i64 {
         &config.output;
     let HistoryConfig { keep_samples, keep_minutes, keep_hours, disk_budget_bytes, .. } = &config.history;
     let of_output = (retention, max_bytes, run_cap_bytes, default_policy, framework_policies);
-    run_key(&format!("{:?}", (of_output, keep_samples, keep_minutes, keep_hours, disk_budget_bytes))) as i64
+    let of_history = format!("{:?}", (of_output, keep_samples, keep_minutes, keep_hours, disk_budget_bytes));
+    // Settings that are not given add nothing, so the hash is that of a release which lacks them.
+    let has_rules = if config.apps_file.is_some() { "apps" } else { "" };
+    run_key(&format!("{of_history}{has_rules}{}", config.cost_labels.join(","))) as i64
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! What memory holds: live runs, the feed of output, the other aggregators and the master's view.
 
+pub(crate) mod block_costs;
 pub(crate) mod cluster;
 pub(crate) mod disk;
 pub(crate) mod events;

@@ -4,6 +4,7 @@ use sidelight_proto::ingest::v1::Allocation;
 use sidelight_proto::v1::{ResourceUsage, UsageRow};
 
 use super::live::{Agent, Counter, CpuUse, LiveRun, Size};
+use crate::model::details::DetailSums;
 use crate::model::{MAX_WINDOW_MS, percent, thousandths};
 
 /// One run's part in an answer.
@@ -78,6 +79,7 @@ pub(crate) struct Sums {
     io_write: Option<f64>,
     network_rx: Option<f64>,
     network_tx: Option<f64>,
+    details: DetailSums,
 }
 
 #[derive(Default)]
@@ -135,6 +137,7 @@ impl Sums {
         if let Some(bytes) = size(Size::Disk) {
             self.disk.add_use(bytes, allocation.disk_bytes, allocation.disk_limit_bytes);
         }
+        self.details.add(&live.details);
         let rate = |counter| live.readings.rate(counter);
         add(&mut self.cache_bytes, size(Size::Cache));
         add(&mut self.total_bytes, size(Size::Total));
@@ -201,6 +204,7 @@ impl Sums {
         add(&mut self.io_write, other.io_write);
         add(&mut self.network_rx, other.network_rx);
         add(&mut self.network_tx, other.network_tx);
+        self.details.merge(&other.details);
     }
 
     /// Fills in a row's figures.
@@ -220,6 +224,7 @@ impl Sums {
             io_write_bytes_per_second: self.io_write,
             network_rx_bytes_per_second: self.network_rx,
             network_tx_bytes_per_second: self.network_tx,
+            details: self.details.to_api(),
             ..row
         }
     }

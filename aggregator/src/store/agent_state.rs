@@ -5,8 +5,8 @@ use sidelight_proto::ingest::v1::AgentStatus;
 use super::columns::{self, message};
 use super::runs::{self, SELECT_RUNS};
 use super::sql::{Connection, List, Row};
-use crate::codec::Progress;
-use crate::model::{HashMap, HashSet, Interval, LifetimeUsage, Result, Run};
+use crate::codec::{Progress, detail_rows};
+use crate::model::{DetailRow, HashMap, HashSet, Interval, LifetimeUsage, Result, Run};
 
 /// All that memory holds of an agent, as it was committed.
 pub(crate) struct StoredAgent {
@@ -23,6 +23,8 @@ pub(crate) struct StoredAgent {
     pub(crate) runs: Vec<Run>,
     /// Recent ones, in order.
     pub(crate) intervals: Vec<Interval>,
+    /// Those of the newest batch that has any.
+    pub(crate) details: Vec<DetailRow>,
 }
 
 pub(super) fn load_agent(db: &Connection, row: i64, recent_ms: i64) -> Result<Option<StoredAgent>> {
@@ -34,8 +36,19 @@ pub(super) fn load_agents(db: &Connection, rows: &[i64], recent_ms: i64) -> Resu
     let read = |found: &Row| {
         let (agent_id, hostname, epoch, change, summed_batch) = found.try_into()?;
         let (progress, status, row) = (message(found, 5)?, message(found, 6)?, found.get(7)?);
-        let (runs, intervals) = Default::default();
-        let agent = StoredAgent { row, agent_id, hostname, progress, status, epoch, change, runs, intervals };
+        let (runs, intervals, details) = Default::default();
+        let agent = StoredAgent {
+            row,
+            agent_id,
+            hostname,
+            progress,
+            status,
+            epoch,
+            change,
+            runs,
+            intervals,
+            details,
+        };
         let saved: SavedLifetimes = message(found, 8)?;
         let saved = saved.run_keys.into_iter().zip(saved.lifetimes).collect();
         Ok(Loading { agent, summed_batch, saved, batches: Vec::new(), runs: HashMap::default() })
@@ -46,7 +59,7 @@ pub(super) fn load_agents(db: &Connection, rows: &[i64], recent_ms: i64) -> Resu
     let mut all = db.query_all(sql, [List(rows.to_vec())], read)?;
 
     // They begin after the newest batch that is both summed and older than `recent_ms`.
-    let sql = "SELECT id, intervals FROM usage_batches WHERE agent = ?1 AND id > coalesce((
+    let sql = "SELECT id, intervals, details FROM usage_batches WHERE agent = ?1 AND id > coalesce((
                  SELECT id FROM usage_batches WHERE agent = ?1 AND id <= ?2
                      AND end_ms + ?3 < (SELECT end_ms FROM usage_batches WHERE agent = ?1 ORDER BY id DESC LIMIT 1)
                  ORDER BY id DESC LIMIT 1), 0)
@@ -54,7 +67,8 @@ pub(super) fn load_agents(db: &Connection, rows: &[i64], recent_ms: i64) -> Resu
     let wanted: Vec<_> = all.iter().map(|it| [it.agent.row, it.summed_batch, recent_ms]).collect();
     db.query_each(sql, wanted, |index, row| {
         // History names a damaged batch.
-        all[index].batches.push((row.get(0)?, columns::intervals(row, 1)?.unwrap_or_default()));
+        let details = detail_rows::read(&columns::packed(row, 2)?).unwrap_or_default();
+        all[index].batches.push((row.get(0)?, columns::intervals(row, 1)?.unwrap_or_default(), details));
         Ok(())
     })?;
 
@@ -82,14 +96,14 @@ struct Loading {
     /// By run key. A run that is not among them has its totals in its own row.
     saved: HashMap<u64, LifetimeUsage>,
     /// Each with its id, in order.
-    batches: Vec<(i64, Vec<Interval>)>,
+    batches: Vec<(i64, Vec<Interval>, Vec<DetailRow>)>,
     runs: HashMap<u64, Run>,
 }
 
 impl Loading {
     /// These have ended, or are live and stored under an earlier id of the same host.
     fn lacking_runs(&self) -> HashSet<u64> {
-        let sampled = self.batches.iter().flat_map(|(_, intervals)| intervals).map(|it| it.run_key);
+        let sampled = self.batches.iter().flat_map(|(_, intervals, _)| intervals).map(|it| it.run_key);
         sampled.chain(self.saved.keys().copied()).filter(|key| !self.runs.contains_key(key)).collect()
     }
 
@@ -98,7 +112,15 @@ impl Loading {
         for (key, run) in runs.iter_mut().filter(|(_, run)| run.is_live()) {
             run.lifetime = saved.get(key).copied().unwrap_or(run.lifetime);
         }
-        for (id, intervals) in batches {
+        for (id, intervals, details) in batches {
+            for row in details.iter().filter(|_| id > summed_batch) {
+                if let Some(run) = runs.get_mut(&row.key).filter(|run| run.is_live()) {
+                    run.lifetime.add_details(&row.details);
+                }
+            }
+            if !details.is_empty() {
+                agent.details = details;
+            }
             for interval in intervals.iter().filter(|_| id > summed_batch) {
                 if let Some(run) = runs.get_mut(&interval.run_key).filter(|run| run.is_live()) {
                     run.lifetime.add(interval);

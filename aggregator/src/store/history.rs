@@ -6,9 +6,9 @@ use super::run_search::search::RunSearch;
 use super::runs::{self, SELECT_RUNS};
 use super::sql::{Connection, List, Params, Row};
 use super::writer::erase;
-use super::{Snapshot, Store, history_series, run_search};
+use super::{Snapshot, Store, costs, history_series, run_search};
 use crate::codec::{BlockMeta, NewAdditions, Progress};
-use crate::model::{Interval, Result, Run, Span, StoreError, Tier};
+use crate::model::{CostSums, Interval, Result, Run, Span, StoreError, Tier};
 
 /// Sealed batches that one write deletes.
 const DELETED_AT_ONCE: i64 = 1000;
@@ -42,6 +42,8 @@ pub(crate) struct Batch {
     pub(crate) bytes: usize,
     /// Absent if the batch is damaged.
     pub(crate) intervals: Option<Vec<Interval>>,
+    /// Packed.
+    pub(crate) details: Vec<u8>,
 }
 
 impl Batch {
@@ -88,12 +90,13 @@ impl Store {
             .map(restore)
     }
 
-    /// Marks batches as sealed, and lists the block and the additions that were made of them.
+    /// Marks batches as sealed, and lists the block, the additions and the costs that were made of them.
     pub(crate) async fn seal(
         &self,
         batches: Vec<SealedBatches>,
         block: Option<(BlockMeta, Vec<u8>)>,
         additions: Vec<NewAdditions>,
+        costs: CostSums,
     ) -> Result<()> {
         self.write(move |db| {
             let marked = db.execute_each(
@@ -108,7 +111,10 @@ impl Store {
                 ));
             }
             history_series::add(db, &additions)?;
-            block.map_or(Ok(()), |block| list_block(db, block))
+            let Some(block) = block else { return Ok(()) };
+            let name = block.0.name.clone();
+            list_block(db, block)?;
+            costs::add(db, &name, &costs)
         })
         .await
     }
@@ -201,27 +207,35 @@ impl Snapshot<'_> {
         during: &Span,
         mut take: impl FnMut(Batch) -> bool,
     ) -> Result<()> {
-        let sql = "SELECT id, start_ms, end_ms, intervals FROM usage_batches
+        let sql = "SELECT id, start_ms, end_ms, intervals, details FROM usage_batches
             WHERE agent = ?1 AND id > max(?2, coalesce((SELECT sealed_batch FROM agents a WHERE a.id = ?1), 0))
                 AND end_ms >= ?3 AND +start_ms < ?4 ORDER BY id";
         self.0.stream(sql, [agent, after_id, during.start, during.end], |row| {
             let (id, start_ms, end_ms) = row.try_into()?;
-            let (bytes, intervals) = (row.blob(3)?.len(), columns::intervals(row, 3)?);
-            Ok(take(Batch { id, span: start_ms..end_ms, bytes, intervals }))
+            let (intervals, details) = (columns::intervals(row, 3)?, columns::packed(row, 4)?);
+            let bytes = row.blob(3)?.len() + details.len();
+            Ok(take(Batch { id, span: start_ms..end_ms, bytes, intervals, details }))
         })
     }
 
     /// The blocks of one tier that touch a span.
     pub(crate) fn blocks(self, tier: Tier, during: &Span) -> Result<Vec<BlockMeta>> {
+        self.blocks_where("tier = ? AND end_ms > ? AND start_ms < ?", [tier as i64, during.start, during.end])
+    }
+
+    pub(super) fn blocks_where(self, condition: &str, values: impl Params) -> Result<Vec<BlockMeta>> {
         let meta = |row: &Row| {
-            let (name, rolled, start_ms, end_ms, written_ms, first_agent, last_agent, bytes) =
+            let (name, rolled, start_ms, end_ms, written_ms, first_agent, last_agent, bytes, tier) =
                 row.try_into()?;
+            let tier = Tier::ALL[i64::clamp(tier, 0, Tier::Hours as i64) as usize];
             let (span, agents) = (start_ms..end_ms, first_agent..=last_agent);
             Ok(BlockMeta { name, tier, rolled, span, written_ms, agents, bytes })
         };
-        let sql = "SELECT name, rolled, start_ms, end_ms, written_ms, first_agent, last_agent, bytes
-                 FROM history_blocks WHERE tier = ? AND end_ms > ? AND start_ms < ? ORDER BY end_ms, id";
-        self.0.query_all(sql, [tier as i64, during.start, during.end], meta)
+        let sql = format!(
+            "SELECT name, rolled, start_ms, end_ms, written_ms, first_agent, last_agent, bytes, tier
+             FROM history_blocks WHERE {condition} ORDER BY tier, end_ms, id"
+        );
+        self.0.query_all(&sql, values, meta)
     }
 
     pub(crate) fn is_listed(self, block: &str) -> Result<bool> {

@@ -5,7 +5,7 @@ use super::run_sums::{SumContributions, class};
 use super::sql::{Connection, List};
 use super::{Snapshot, Store, output_runs};
 use crate::codec::Progress;
-use crate::model::{Result, Tier};
+use crate::model::{DAY_MS, HOUR_MS, Result, Tier};
 
 /// One write deletes at most this many rows of a table, so that ingest never waits long.
 const ROWS_AT_ONCE: usize = 2000;
@@ -90,6 +90,13 @@ fn delete_hours(db: &Connection, floor_ms: i64) -> Result<bool> {
         if delete_some(db, table, key, "hour_ms < ?1", floor_ms)? {
             return Ok(true);
         }
+    }
+    let are_old =
+        format!("width_ms IN ({HOUR_MS}, {DAY_MS}) AND start_ms < ?1 AND start_ms + width_ms <= ?1");
+    if delete_some(db, "cost_sums", "width_ms, start_ms, account_id", &are_old, floor_ms)?
+        || delete_some(db, "cost_accounts", "account_id", "end_ms <= ?1", floor_ms)?
+    {
+        return Ok(true);
     }
     db.execute("DELETE FROM reporting_spans WHERE end_ms < ?", [floor_ms])?;
     delete_some(db, "series", "id", "end_ms <= ?1", floor_ms)

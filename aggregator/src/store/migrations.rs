@@ -23,8 +23,15 @@ pub(super) const FIRST_SCHEMA: &str = concat!(
 );
 
 /// The steps to format 2 and onwards. A released step never changes.
-pub(super) const MIGRATIONS: &[Migration] =
-    &[Migration::Additive(add_outcomes), Migration::Additive(stop_logging_changes)];
+pub(super) const MIGRATIONS: &[Migration] = &[
+    Migration::Additive(add_outcomes),
+    Migration::Additive(stop_logging_changes),
+    // Each locks one table that older aggregators use, so that it cannot deadlock with them.
+    Migration::Additive(|db| {
+        db.run_script("ALTER TABLE usage_batches ADD COLUMN details BLOB NOT NULL DEFAULT x''")
+    }),
+    Migration::Additive(|db| db.run_script(include_str!("schema/costs.sql"))),
+];
 
 fn add_outcomes(db: &Connection) -> Result<()> {
     db.run_script(include_str!("schema/outcomes.sql"))?;

@@ -11,6 +11,7 @@ pub(crate) mod backup;
 pub(crate) mod blocks;
 mod changes;
 mod columns;
+pub(crate) mod costs;
 pub(crate) mod duties;
 pub(crate) mod events;
 #[cfg(any(test, feature = "fuzzing"))]

@@ -22,3 +22,12 @@ impl Store {
         self.write(|db| history_expiry::delete_runs(db, "id > ?1", 0)).await.unwrap();
     }
 }
+
+impl Store {
+    /// Makes its history that of a store which has only just been migrated to have costs.
+    pub(crate) async fn forget_costs(&self) {
+        let script = "DELETE FROM cost_sums; DELETE FROM cost_accounts;
+            UPDATE history_blocks SET costed = CASE WHEN rolled = 1 THEN 1 ELSE -1 END";
+        self.write(move |db| db.run_script(script)).await.unwrap();
+    }
+}

@@ -26,6 +26,8 @@ pub(crate) struct UsageCommit {
     pub(crate) runs: Vec<(RunRecord, Option<LifetimeUsage>)>,
     /// The packed intervals, with the time that they span.
     pub(crate) interval_log: Option<(Span, Vec<u8>)>,
+    /// Packed. The log spans their times.
+    pub(crate) details: Vec<u8>,
     pub(crate) reports: CoverageSpans,
     pub(crate) sums: CommitSums,
     /// Now and then, the lifetime totals of every live run, up to and including `interval_log`.
@@ -97,11 +99,11 @@ fn store(db: &Connection, origin: i64, commits: Vec<&UsageCommit>) -> Result<Vec
         commit.runs.iter().map(move |(record, lifetime)| RunUpdate { agent, record, lifetime: *lifetime })
     });
     run_merge::merge(db, &updates.collect::<Vec<_>>())?;
-    let batches =
-        || commits.iter().filter_map(|commit| Some((commit.fence.agent, commit.interval_log.as_ref()?)));
+    let batches = || commits.iter().filter_map(|commit| Some((commit, commit.interval_log.as_ref()?)));
     db.execute_set(
-        "INSERT INTO usage_batches (agent, start_ms, end_ms, intervals) VALUES (?, ?, ?, ?)",
-        batches().map(|(agent, (span, log))| (agent, span.start, span.end, log)),
+        "INSERT INTO usage_batches (agent, start_ms, end_ms, intervals, details) VALUES (?, ?, ?, ?, ?)",
+        batches()
+            .map(|(commit, (span, log))| (commit.fence.agent, span.start, span.end, log, &commit.details)),
     )?;
     let span = batches().map(|(_, (span, _))| span.clone()).reduce(|a, b| hull(&a, &b));
     let of_agents =

@@ -6,7 +6,7 @@ use sidelight_proto::v1::{AdviseRequest, AdviseResponse, Resize};
 
 use super::describe;
 use crate::error::Result;
-use crate::parsers::{parse_nonzero_duration, seconds};
+use crate::parsers::{parse_headroom, parse_nonzero_duration, parse_size, seconds};
 use crate::terminal::text::{self, escape, name_or};
 use crate::terminal::{self, BOLD, DIM, SUCCESS, WARNING, paint, paint_lines, units};
 
@@ -27,6 +27,18 @@ pub(crate) struct Args {
     /// How far ahead to plan [default: 1h]
     #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration)]
     horizon: Option<Duration>,
+    /// The percent to add to the measured need [default: the aggregator's, usually 15]
+    #[arg(long, value_name = "PERCENT", value_parser = parse_headroom)]
+    headroom: Option<f64>,
+    /// Recommend no fewer cpus than this [default: the aggregator's]
+    #[arg(long, value_name = "CPUS")]
+    min_cpus: Option<f64>,
+    /// Recommend no less memory than this, such as 128MiB [default: the aggregator's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    min_memory: Option<u64>,
+    /// Agents to add to the count, to stand in for failed ones [default: the aggregator's]
+    #[arg(long, value_name = "COUNT")]
+    spare_agents: Option<u32>,
     #[command(flatten)]
     query: super::query::QueryArgs,
 }
@@ -46,6 +58,10 @@ pub(crate) async fn run(args: Args) -> Result {
         target_utilization_percent: args.target,
         lookback_seconds: seconds(args.lookback),
         horizon_seconds: seconds(args.horizon),
+        headroom_percent: args.headroom,
+        min_cpus: args.min_cpus,
+        min_memory_bytes: args.min_memory.map(|bytes| bytes as f64),
+        spare_agents: args.spare_agents,
     };
     let answer = client.call(client.planning().advise(request)).await?;
     args.query.print(&answer, || render(&answer, terminal::width()))
@@ -88,7 +104,8 @@ fn render(answer: &AdviseResponse, width: Option<usize>) -> String {
     let filled = sections.iter().filter(|(_, body)| !body.is_empty());
     let report: String =
         filled.map(|(title, body)| format!("{}\n{}\n", paint(BOLD, title), text::indent(body))).collect();
-    name_or(&report, "No running app matches.\n").to_owned() + &describe::coverage_line(answer.coverage)
+    name_or(&report, "No app that matches has run in the lookback.\n").to_owned()
+        + &describe::coverage_line(answer.coverage)
 }
 
 fn cores(value: Option<f64>) -> String {

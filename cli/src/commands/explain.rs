@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use sidelight_proto::time::{Timestamp, parse_duration};
-use sidelight_proto::v1::{GetResultRequest, GetResultResponse, OutputTail, Run};
+use sidelight_proto::v1::{
+    GetBottlenecksRequest, GetBottlenecksResponse, GetResultRequest, GetResultResponse, OutputTail, Run,
+    Selector,
+};
 
 use super::describe;
 use crate::client::retry::Retry;
@@ -15,7 +18,7 @@ use crate::terminal::{self, BOLD, DIM, ERROR, SUCCESS, WARNING, paint, units};
 
 const RETRY_FOR: Duration = Duration::from_secs(60);
 
-/// Say how a task ended and why, what it used, and what it printed last
+/// Say how a task ended and why, why it is or was slow, and what it printed last
 #[derive(clap::Args)]
 #[command(after_help = "\
 The exit code is 0 whenever there is an answer, whatever became of the task.
@@ -23,6 +26,7 @@ The exit code is 0 whenever there is an answer, whatever became of the task.
 Examples:
   sidelight explain etl-7                     its newest attempt
   sidelight explain etl-7 --wait 1h --json    wait for it to end, for a script
+  sidelight explain web-3 --since 2h          whether it was slow in the last two hours
   sidelight explain --run 3f2b9c1e            an earlier attempt, from `sidelight runs`")]
 pub(crate) struct Args {
     /// A task id, or the start of one
@@ -34,6 +38,12 @@ pub(crate) struct Args {
     /// Explain the attempt that was the newest at this time: 10m, RFC 3339 or epoch seconds
     #[arg(long, value_name = "TIME", value_parser = parse_timestamp)]
     at: Option<Timestamp>,
+    /// Look for slowness from this time on [default: 15 minutes before the end]
+    #[arg(long, value_name = "TIME", value_parser = parse_timestamp)]
+    since: Option<Timestamp>,
+    /// Look for it up to this time [default: now, or the task's end]
+    #[arg(long, value_name = "TIME", value_parser = parse_timestamp)]
+    until: Option<Timestamp>,
     /// How many of each file's last lines to show
     #[arg(long, short = 'n', value_name = "LINES", default_value = "10")]
     tail: usize,
@@ -56,7 +66,7 @@ pub(crate) async fn run(mut args: Args) -> Result {
         let wait_seconds = Some(args.wait.saturating_sub(began.elapsed()).as_secs_f64());
         let request = GetResultRequest {
             selector: Some(selector.clone()),
-            at: args.at,
+            at: args.at.or(args.until),
             wait_seconds,
             ..Default::default()
         };
@@ -64,10 +74,50 @@ pub(crate) async fn run(mut args: Args) -> Result {
             break answer.into_inner();
         }
     };
-    args.query.print(&answer, || render(&answer, args.tail, terminal::width()))
+    let mut slowness = None;
+    if let Some(run) = answer.run.as_ref().filter(|run| {
+        run.cpu_seconds.is_some() || run.ended_at.is_none() || !run.parent_container_id.is_empty()
+    }) {
+        let selector = Some(Selector { run: vec![run.container_id.clone()], ..Selector::default() });
+        let request = GetBottlenecksRequest { selector, since: args.since, until: args.until };
+        // The outcome is worth showing without it.
+        slowness = client
+            .call(client.tasks().get_bottlenecks(request))
+            .await
+            .inspect_err(|error| {
+                terminal::warn(format!("cannot tell whether it was slow: {}", error.message))
+            })
+            .ok();
+    }
+    if args.query.json {
+        let mut value = terminal::to_json(&answer)?;
+        if let Some(slowness) = &slowness {
+            value["slowness"] = terminal::to_json(slowness)?;
+        }
+        return terminal::print_json_value(&value);
+    }
+    terminal::print(&render(&answer, slowness.as_ref(), args.tail, terminal::width()))
 }
 
-fn render(answer: &GetResultResponse, lines: usize, width: Option<usize>) -> String {
+fn bottlenecks(slowness: &GetBottlenecksResponse, width: Option<usize>) -> String {
+    let style = if slowness.bottlenecks.is_empty() { anstyle::Style::new() } else { WARNING.bold() };
+    let inner = width.map(|width| width.saturating_sub(2));
+    let reasons = slowness
+        .bottlenecks
+        .iter()
+        .map(|it| text::paragraph(&format!("{} {}", it.summary, it.remedy), inner));
+    let unknown =
+        slowness.missing.iter().map(|it| terminal::paint_lines(DIM, text::paragraph(it, inner).lines()));
+    terminal::paint_lines(style, text::paragraph(&slowness.summary, width).lines())
+        + &text::indent(&reasons.chain(unknown).collect::<String>())
+}
+
+fn render(
+    answer: &GetResultResponse,
+    slowness: Option<&GetBottlenecksResponse>,
+    lines: usize,
+    width: Option<usize>,
+) -> String {
     let who = match (&answer.task, &answer.run) {
         (Some(task), _) => format!("Task {}", task.task_id),
         (None, run) => format!("Executor {}", run.as_ref().map_or("", |run| &run.executor_id)),
@@ -82,6 +132,7 @@ fn render(answer: &GetResultResponse, lines: usize, width: Option<usize>) -> Str
     let mut parts = vec![format!("{} {}\n", paint(BOLD, escape(&who)), paint(style, verdict))];
     parts[0].extend(answer.outcome.iter().map(|outcome| text::paragraph(&outcome.summary, width)));
     parts.extend(answer.run.iter().map(facts));
+    parts.extend(slowness.map(|it| bottlenecks(it, width)));
     for (name, tail) in [("stdout", &answer.stdout), ("stderr", &answer.stderr)] {
         parts.extend(tail.iter().filter(|_| lines > 0).map(|tail| last_lines(name, tail, lines)));
     }
@@ -109,14 +160,19 @@ fn facts(run: &Run) -> String {
         let share = share(run.cpu_percent_of_allocated, allocated).unwrap_or_default();
         format!("{} CPU seconds{share}", describe::cpu_seconds(run.cpu_seconds, run.cpu_accuracy()))
     });
-    let peaks = [(run.peak_rss_bytes, "resident"), (run.peak_total_bytes, "with page cache")];
+    let own = run
+        .peak_working_set_bytes
+        .map_or((run.peak_rss_bytes, "resident"), |bytes| (Some(bytes), "in its working set"));
+    let bound = if run.peak_is_lower_bound { "at least " } else { "" };
+    let peaks = [own, (run.peak_total_bytes, "with page cache")];
     let peaks: Vec<_> = peaks
         .iter()
         .filter_map(|(bytes, kind)| Some(format!("{} {kind}", units::bytes(Some((*bytes)?)))))
         .collect();
     let allocated =
         run.allocated_memory_bytes.map(|bytes| format!(", of {} allocated", units::bytes(Some(bytes))));
-    let memory = (!peaks.is_empty()).then(|| peaks.join(" and ") + &allocated.unwrap_or_default());
+    let memory = (!peaks.is_empty())
+        .then(|| format!("{bound}{}{}", peaks.join(" and "), allocated.unwrap_or_default()));
     let unmeasured = || "not measured".to_owned();
     let rows = [
         ("Run", format!("{}, of {place}", describe::short_id(&run.container_id))),

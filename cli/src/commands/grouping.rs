@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use sidelight_proto::v1::Key;
 
 use super::describe;
-use crate::terminal::{text::name_or, units};
+use crate::terminal::{csv, text::name_or, units};
 
 #[derive(Clone, PartialEq, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -103,6 +103,18 @@ pub(crate) fn columns(groupings: &[Grouping]) -> Vec<Grouping> {
     let implied =
         has([Grouping::Task, Grouping::Executor]) && !has([Grouping::Framework, Grouping::FrameworkName]);
     implied.then_some(Grouping::Framework).into_iter().chain(groupings.iter().cloned()).collect()
+}
+
+/// The first columns of a CSV file: the key's ids, and the name for people.
+pub(crate) fn csv_header(groupings: &[Grouping]) -> Vec<String> {
+    [api_names(&columns(groupings)), vec!["name".to_owned()]].concat()
+}
+
+pub(crate) fn csv_fields(groupings: &[Grouping], key: Option<&Key>, name: &str) -> Vec<String> {
+    let (key, columns) = (key.cloned().unwrap_or_default(), columns(groupings));
+    let ids =
+        columns.iter().filter(|grouping| **grouping != Grouping::None).map(|grouping| grouping.id(&key));
+    ids.chain([name]).map(csv::text).collect()
 }
 
 /// The names that occur more than once.

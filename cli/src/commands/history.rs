@@ -6,8 +6,9 @@ use clap::ValueEnum;
 use sidelight_proto::time::{self, Timestamp};
 use sidelight_proto::v1::{Coverage, GetHistoryRequest, GetHistoryResponse, Point, PointValue, Series};
 
+use super::details;
 use super::grouping::{self, Grouping, parse_grouping};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::parsers::{parse_nonzero_duration, parse_timestamp, seconds};
 use crate::terminal::chart::{self, Sample, Unit};
 use crate::terminal::table::{Cell, Table};
@@ -43,6 +44,9 @@ pub(crate) struct Args {
     /// Chart only this resource
     #[arg(long)]
     resource: Option<Resource>,
+    /// Add throttling, waiting, working set, I/O, network and an agent's host to --csv or --json
+    #[arg(long)]
+    details: bool,
     #[command(flatten)]
     query: super::query::QueryArgs,
     /// Print a line of CSV for each point, with empty fields in a hole
@@ -112,6 +116,11 @@ impl Resource {
 }
 
 pub(crate) async fn run(args: Args) -> Result {
+    if args.details && !args.csv && !args.query.json {
+        return Err(Error::bad_request(
+            "details have no chart; add --csv or --json, or ask `sidelight explain TASK`",
+        ));
+    }
     let (client, selector) = args.query.connect().await?;
     let request = GetHistoryRequest {
         selector: Some(selector),
@@ -119,11 +128,12 @@ pub(crate) async fn run(args: Args) -> Result {
         since: args.since,
         until: args.until,
         step_seconds: seconds(args.step),
+        details: args.details,
     };
     let answer = client.call(client.usage().get_history(request)).await?;
     answer.warnings.iter().for_each(terminal::warn);
     if args.csv {
-        return csv::print(csv_rows(&answer, &args.group_by));
+        return csv::print(csv_rows(&answer, &args.group_by, args.details));
     }
     let resources = args.resource.map_or(vec![Resource::Cpu, Resource::Memory], |only| vec![only]);
     args.query.print(&answer, || render(&answer, &resources, chart_width()))
@@ -217,13 +227,14 @@ fn sparklines(all: &[Series], resource: Resource, width: usize) -> String {
     table.render(terminal::width())
 }
 
-fn csv_rows(answer: &GetHistoryResponse, groupings: &[Grouping]) -> Vec<Vec<String>> {
+fn csv_rows(answer: &GetHistoryResponse, groupings: &[Grouping], with_details: bool) -> Vec<Vec<String>> {
     const FIGURES: [&str; 6] = ["used", "allocated", "peak", "p50", "p95", "p99"];
-    let keys: Vec<_> =
-        grouping::columns(groupings).into_iter().filter(|key| *key != Grouping::None).collect();
+    let more = |point: &Point| {
+        let all = details::rate_fields!(point).into_iter().chain(details::fields(point.details));
+        all.chain(details::host_fields(point.host)).filter(move |_| with_details)
+    };
     let mut header = vec!["time".to_owned()];
-    header.extend(grouping::api_names(&keys));
-    header.push("name".to_owned());
+    header.extend(grouping::csv_header(groupings));
     header.extend(
         ["cpu", "memory"].iter().flat_map(|resource| FIGURES.map(|figure| format!("{resource}_{figure}"))),
     );
@@ -232,17 +243,15 @@ fn csv_rows(answer: &GetHistoryResponse, groupings: &[Grouping]) -> Vec<Vec<Stri
             .map(String::from),
     );
 
+    header.extend(more(&Point::default()).map(|(name, _)| name.to_owned()));
     let mut rows = vec![header];
     for series in &answer.series {
-        let key = series.key.clone().unwrap_or_default();
-        let names: Vec<_> = keys
-            .iter()
-            .map(|grouping| grouping.id(&key))
-            .chain([series.name.as_str()])
-            .map(csv::text)
-            .collect();
+        let names = grouping::csv_fields(groupings, series.key.as_ref(), &series.name);
         for point in &series.points {
-            let (time, figures) = (csv::optional(point.time), csv_figures(point).map(csv::optional));
+            let (time, figures) = (
+                csv::optional(point.time),
+                csv_figures(point).chain(more(point).map(|(_, value)| value)).map(csv::optional),
+            );
             rows.push([time].into_iter().chain(names.iter().cloned()).chain(figures).collect());
         }
     }

@@ -3,6 +3,7 @@
 pub(crate) mod advise;
 pub(crate) mod backup;
 pub(crate) mod cluster;
+pub(crate) mod cost;
 pub(crate) mod doctor;
 pub(crate) mod explain;
 pub(crate) mod files;
@@ -15,5 +16,6 @@ pub(crate) mod token;
 pub(crate) mod usage;
 
 pub(crate) mod describe;
+mod details;
 pub(crate) mod grouping;
 mod query;

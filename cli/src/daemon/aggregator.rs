@@ -9,7 +9,7 @@ use sidelight_proto::time::parse_duration;
 
 use super::{LogArgs, parse_listen_address};
 use crate::error::{Error, Result};
-use crate::parsers::{parse_nonzero_duration, parse_size};
+use crate::parsers::{parse_headroom, parse_nonzero_duration, parse_size};
 
 /// Store what the sidecars push, and answer queries
 #[derive(clap::Args)]
@@ -54,6 +54,27 @@ pub(crate) struct Args {
     #[arg(long, value_name = "WORDS", value_delimiter = ',')]
     metrics_label: Vec<String>,
 
+    /// A TOML file of rules that say which app a task belongs to
+    #[arg(long, value_name = "FILE")]
+    apps: Option<PathBuf>,
+    /// A TOML file of the prices of an hour of CPU, memory, disk and GPUs
+    #[arg(long, value_name = "FILE")]
+    prices: Option<PathBuf>,
+    /// Keep costs by these labels alone, whatever their values [default: by all labels]
+    #[arg(long, value_name = "KEYS", value_delimiter = ',')]
+    cost_label: Vec<String>,
+    /// The percent that advice adds to the measured need
+    #[arg(long, value_name = "PERCENT", value_parser = parse_headroom, default_value = "15")]
+    advice_headroom: f64,
+    /// The fewest cpus that advice recommends
+    #[arg(long, value_name = "CPUS", default_value = "0.01")]
+    advice_min_cpus: f64,
+    /// The least memory that advice recommends
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "32MiB")]
+    advice_min_memory: u64,
+    /// The agents that advice adds to the count, to stand in for failed ones
+    #[arg(long, value_name = "COUNT", default_value = "0")]
+    advice_spare_agents: u32,
     #[command(flatten)]
     _config: crate::config_file::ConfigArgs,
     #[command(flatten)]
@@ -79,6 +100,13 @@ impl Args {
         config.access = self.access.config();
         config.graphite = self.graphite.config();
         config.webhooks_file.clone_from(&self.webhooks);
+        config.apps_file.clone_from(&self.apps);
+        config.prices_file.clone_from(&self.prices);
+        config.cost_labels.clone_from(&self.cost_label);
+        config.advice.headroom_percent = self.advice_headroom;
+        config.advice.min_cpus = self.advice_min_cpus;
+        config.advice.min_memory_bytes = self.advice_min_memory as f64;
+        config.advice.spare_agents = self.advice_spare_agents;
         config.metrics_labels.clone_from(&self.metrics_label);
         config.masters.clone_from(&self.master);
         config.master_credentials = self.master_credentials.credentials();

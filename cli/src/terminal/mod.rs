@@ -65,7 +65,11 @@ pub(crate) fn write_raw(bytes: &[u8]) -> Result {
 
 /// Writes an answer as one JSON document.
 pub(crate) fn print_json<M: Message + Name>(message: &M) -> Result {
-    write_raw(format!("{:#}\n", to_json(message)?).as_bytes())
+    print_json_value(&to_json(message)?)
+}
+
+pub(crate) fn print_json_value(value: &serde_json::Value) -> Result {
+    write_raw(format!("{value:#}\n").as_bytes())
 }
 
 /// Writes one of a stream's messages as a line of JSON.
@@ -73,7 +77,7 @@ pub(crate) fn print_json_line<M: Message + Name>(message: &M) -> Result {
     write_raw(format!("{}\n", to_json(message)?).as_bytes())
 }
 
-fn to_json<M: Message + Name>(message: &M) -> Result<serde_json::Value> {
+pub(crate) fn to_json<M: Message + Name>(message: &M) -> Result<serde_json::Value> {
     sidelight_proto::json::to_value(message).map_err(Error::failure)
 }
 

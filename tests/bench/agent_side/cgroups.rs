@@ -15,11 +15,12 @@ use super::site::Running;
 /// `blkio` is left out, as the sidecar reads it only on kernels that count in it.
 const CONTROLLERS: [&str; 3] = ["cpuacct", "cpu", "memory"];
 /// What the sidecar reads of a container in every round, and what a plain file holds in its place.
-pub(super) const FILES: [(&str, &str); 4] = [
+pub(super) const FILES: [(&str, &str); 5] = [
     ("cpuacct.usage", "1500000000\n"),
     ("cpu.stat", "nr_periods 0\nnr_throttled 0\nthrottled_time 0\n"),
     ("memory.stat", "cache 0\nrss 409600\ntotal_cache 0\ntotal_rss 409600\n"),
     ("memory.usage_in_bytes", "524288\n"),
+    ("memory.max_usage_in_bytes", "524288\n"),
 ];
 /// How long the processes in a cgroup get to die before it is left behind.
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(10);

@@ -1,6 +1,8 @@
 //! Checks against a real Mesos, whose installation prefix is in `SIDELIGHT_MESOS`. See docs/conformance.md.
 
+mod advice;
 mod authentication;
+mod bottlenecks;
 mod cluster;
 mod crash_loop;
 mod docker;

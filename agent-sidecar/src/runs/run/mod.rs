@@ -18,6 +18,7 @@ pub(super) use tasks::MAX_TASKS;
 
 use super::allocation::with_enforced;
 use super::counter::CpuCounter;
+use super::details::RunDetails;
 use crate::kernel::{CgroupLimits, FdCache, Probe, Reader};
 use crate::limits::LimitLog;
 
@@ -64,6 +65,7 @@ pub(super) struct Run {
 
     pub(super) probe: Probe,
     pub(super) fd_cache: FdCache,
+    pub(super) details: RunDetails,
     /// What the kernel enforced at the last reading. It overrides what follows from the task.
     enforced: CgroupLimits,
     /// The kernel's count of out-of-memory kills was read after its exit.
@@ -273,7 +275,8 @@ impl Run {
             exit_code: ending.exit_code,
             time_is_unknown: known_ms.is_none(),
         });
-        (self.probe, self.fd_cache, self.watched) = Default::default();
+        self.publish_peak(true);
+        (self.probe, self.fd_cache, self.watched, self.details) = Default::default();
         self.touch();
     }
 

@@ -69,6 +69,17 @@ impl Run {
         self.samples.push((time_ms, Sample { cpu_nanos, ..Sample::default() }));
     }
 
+    /// Puts a higher peak of memory into the record: any with `is_due`, and otherwise one that is a tenth higher.
+    pub(crate) fn publish_peak(&mut self, is_due: bool) {
+        let (peak, record) = (&self.details.peak, &mut self.record);
+        let known = record.peak_working_set_bytes;
+        if peak.bytes > known.map(|bytes| if is_due { bytes } else { bytes.saturating_add(bytes / 10) }) {
+            // An earlier sidecar may have seen the start that this one missed.
+            record.peak_is_sampled = peak.is_sampled && (known.is_none() || record.peak_is_sampled);
+            (record.peak_working_set_bytes, self.changed) = (peak.bytes, true);
+        }
+    }
+
     pub(crate) fn reject(&mut self, readings: u32) {
         if readings > 0 {
             self.record.rejected_readings = self.record.rejected_readings.saturating_add(readings);

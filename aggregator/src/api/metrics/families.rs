@@ -19,7 +19,7 @@ pub(super) enum Scope {
 
 type Gauge = (&'static str, &'static str, fn(&UsageRow) -> Option<f64>);
 
-const GAUGES: [Gauge; 12] = [
+const GAUGES: [Gauge; 25] = [
     ("cpu_used_cores", "CPU used over the last 10 seconds.", |row| row.cpu?.used),
     ("cpu_allocated_cores", "CPU that the master charges.", |row| row.cpu?.allocated),
     ("cpu_waste_cores", "CPU that measured containers hold and do not use.", |row| row.cpu?.waste),
@@ -31,6 +31,39 @@ const GAUGES: [Gauge; 12] = [
         row.memory?.unmeasured_allocated
     }),
     ("memory_cache_bytes", "Page cache.", |row| row.memory_cache_bytes),
+    ("memory_unreclaimable_bytes", "Memory that cannot be given back.", |row| {
+        row.details?.memory_unreclaimable_bytes
+    }),
+    ("memory_working_set_bytes", "That memory, and page cache in active use.", |row| {
+        row.details?.memory_working_set_bytes
+    }),
+    ("memory_swap_bytes", "Swap in use.", |row| row.details?.memory_swap_bytes),
+    ("memory_refaults_per_second", "Evicted pages that were needed again.", |row| {
+        row.details?.refaults_per_second
+    }),
+    ("memory_limit_hits_per_second", "Times that a memory limit was met.", |row| {
+        row.details?.memory_limit_hits_per_second
+    }),
+    ("cpu_throttled_ratio", "The share of CPU quota periods with throttling.", |row| {
+        ratio(row.cpu_throttled_percent)
+    }),
+    ("cpu_wait_ratio", "A container's share of time waiting for a CPU.", |row| {
+        ratio(row.details?.cpu_wait_percent)
+    }),
+    ("memory_wait_ratio", "A container's share of time waiting for memory.", |row| {
+        ratio(row.details?.memory_wait_percent)
+    }),
+    ("io_wait_ratio", "A container's share of time waiting for I/O.", |row| {
+        ratio(row.details?.io_wait_percent)
+    }),
+    ("io_read_bytes_per_second", "Reads from block devices.", |row| row.io_read_bytes_per_second),
+    ("io_write_bytes_per_second", "Writes to block devices.", |row| row.io_write_bytes_per_second),
+    ("network_rx_bytes_per_second", "Received by containers with their own network.", |row| {
+        row.network_rx_bytes_per_second
+    }),
+    ("network_tx_bytes_per_second", "Sent by containers with their own network.", |row| {
+        row.network_tx_bytes_per_second
+    }),
     ("disk_used_bytes", "Disk used in sandboxes.", |row| row.disk?.used),
     ("containers", "Running containers.", |row| {
         // An allocation with no container is one that only the master knows of.
@@ -40,6 +73,10 @@ const GAUGES: [Gauge; 12] = [
         Some(row.containers_measured.into())
     }),
 ];
+
+pub(super) fn ratio(percent: Option<f64>) -> Option<f64> {
+    percent.map(|percent| percent / 100.0)
+}
 
 impl Scope {
     pub(super) const ALWAYS: [Self; 3] = [Self::Framework, Self::App, Self::Agent];

@@ -1,17 +1,17 @@
 //! The file of webhooks: TOML with a table for each. No error quotes a URL or a secret.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use reqwest::{Client, Proxy, Url};
 use serde::Deserialize;
-use sidelight_common::secret_file::{self, FileError};
+use sidelight_common::secret_file;
 use sidelight_proto::json::parse_enum_field;
 use sidelight_proto::v1::{Cause, EventType, Selector, WatchRunsRequest};
 use toml::Spanned;
 
+use crate::model::settings_file::{self, Mistake};
 use crate::model::{Error, EventFilter, Selection};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
@@ -81,15 +81,8 @@ impl From<Words> for Vec<String> {
     }
 }
 
-/// A mistake, and where in the text it is.
-type Mistake = (Range<usize>, String);
-
 pub(crate) fn load(path: &Path) -> Result<Vec<Webhook>, Error> {
-    let text = secret_file::text(path)?;
-    parse(&text).map_err(|(span, problem)| {
-        let line = text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
-        FileError::new(path, Some(line), problem).into()
-    })
+    settings_file::load(path, parse)
 }
 
 fn parse(text: &str) -> Result<Vec<Webhook>, Mistake> {

@@ -3,6 +3,7 @@
 //! Nothing else writes history's blocks or series, so each step can read, work and then write.
 //! Each write is one transaction, which leaves every figure counted once wherever a crash falls.
 
+mod costs;
 mod expire;
 mod fold;
 mod roll;
@@ -75,6 +76,7 @@ impl CompactionRound {
             let sealing = self.seal().await;
             self.service.store.delete_sealed_batches().await?;
             sealed_bytes = sealing?;
+            self.add_missing_costs().await?;
             self.fold().await?;
             self.roll(Tier::Samples, 0).await?;
             self.roll(Tier::Minutes, 0).await

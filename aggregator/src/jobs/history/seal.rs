@@ -1,10 +1,12 @@
-//! Turns batches into blocks of samples and additions to series.
+//! Turns batches into blocks of samples, additions to series, and costs.
 
 use super::{ALL_TIME, CompactionRound};
-use crate::codec::Additions;
-use crate::codec::history_block::{SampleBlockBuilder, agent_hash, run_id};
+use crate::codec::history_block::{DetailBlockBuilder, SampleBlockBuilder, agent_hash, run_id};
 use crate::codec::series::Kind;
-use crate::model::{ByRun, Family, Interval, MAX_WINDOW_MS, MINUTE_MS, Result, SLOT_MS, Span, Tier, hull};
+use crate::codec::{Additions, detail_rows};
+use crate::model::{
+    ByRun, CostSums, Family, HashMap, Interval, MAX_WINDOW_MS, MINUTE_MS, Result, SLOT_MS, Span, Tier, hull,
+};
 use crate::state::families;
 use crate::store::history::{AgentWithBatches, SealedBatches};
 use crate::store::{Snapshot, background};
@@ -27,7 +29,9 @@ const SAMPLES_PER_SLOT: i64 = 10;
 struct Sealing {
     batches: Vec<SealedBatches>,
     samples: SampleBlockBuilder,
+    details: DetailBlockBuilder,
     additions: Additions,
+    costs: CostSums,
     weight: i64,
     bytes: i64,
 }
@@ -42,7 +46,9 @@ impl CompactionRound {
         let mut sealed_bytes = 0;
         while !agents_with_batches.is_empty() {
             let (samples, additions) = (SampleBlockBuilder::new(Tier::Samples), Additions::default());
-            let mut sealing = Sealing { batches: Vec::new(), samples, additions, weight: 0, bytes: 0 };
+            let (details, costs) = (DetailBlockBuilder::new(Tier::Samples), CostSums::default());
+            let mut sealing =
+                Sealing { batches: Vec::new(), samples, details, additions, costs, weight: 0, bytes: 0 };
             while !agents_with_batches.is_empty() && sealing.weight < SAMPLES_AT_ONCE {
                 let (round, most) = (self.clone(), sealing.weight + SAMPLES_PER_SNAPSHOT);
                 let take = self.service.store.background_snapshot(move |db| {
@@ -55,12 +61,12 @@ impl CompactionRound {
                 });
                 (agents_with_batches, sealing) = take.await?;
             }
-            let Sealing { batches, samples, additions, bytes, .. } = sealing;
+            let Sealing { batches, samples, details, additions, costs, bytes, .. } = sealing;
             sealed_bytes += bytes;
             if !batches.is_empty() {
                 let (draft, additions) =
-                    background::low_priority(|| Ok((samples.finish()?, additions.pack()?))).await?;
-                self.service.store.seal(batches, self.write(draft).await?, additions).await?;
+                    background::low_priority(|| Ok((samples.finish(details)?, additions.pack()?))).await?;
+                self.service.store.seal(batches, self.write(draft).await?, additions, costs).await?;
             }
         }
         Ok(sealed_bytes)
@@ -71,13 +77,15 @@ impl CompactionRound {
         let recent = self.now_ms - UNSEALED_MS..self.now_ms + MAX_AHEAD_MS;
         let after_id = sealing.batches.last().filter(|it| it.agent == sender.row).map_or(0, |it| it.last_id);
         let mut taken = SealedBatches { agent: sender.row, last_id: after_id, count: 0 };
-        let (mut by_run, mut weight) = (ByRun::default(), 0);
+        let (mut by_run, mut details, mut weight) = (ByRun::default(), Vec::new(), 0);
         let mut during: Option<Span> = None;
         db.batches(sender.row, after_id, &ALL_TIME, |batch| {
             if batch.id > sender.summed_batch || recent.contains(&batch.span.end) {
                 return false;
             }
-            if batch.intervals.is_none() {
+            if detail_rows::read(&batch.details).map(|rows| details.extend(rows)).is_err()
+                || batch.intervals.is_none()
+            {
                 self.service.history.note_damage(&batch.title(), &batch.span);
             }
             (taken.last_id, taken.count) = (batch.id, taken.count + 1);
@@ -95,8 +103,16 @@ impl CompactionRound {
         for id in runs.iter().map(run_id) {
             by_run[&id.1].iter().try_for_each(|interval| sealing.samples.add(id, interval))?;
         }
+        details.sort_by_key(|row| row.key);
+        let agents: HashMap<u64, u32> = runs.iter().map(run_id).map(|(agent, key)| (key, agent)).collect();
+        for row in &details {
+            sealing
+                .details
+                .add(agents.get(&row.key).copied().unwrap_or_else(|| agent_hash(&sender.agent_id)), row)?;
+        }
         for family in Family::gather(db, &self.service.live, runs, &during)? {
             sealing.additions.add(&family, &by_run, &Kind::SUMMED_AT_SEALING, &(0..i64::MAX));
+            sealing.costs.add_intervals(&family, &by_run, &(0..i64::MAX), &self.service.config.cost_labels);
         }
         sealing.batches.push(taken);
         sealing.weight += weight;

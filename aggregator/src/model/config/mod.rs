@@ -1,6 +1,7 @@
 //! The aggregator's settings.
 
 pub(crate) mod access;
+pub(crate) mod advice;
 pub(crate) mod graphite;
 pub(crate) mod history;
 pub(crate) mod output;
@@ -48,6 +49,13 @@ pub struct Config {
     pub metrics_labels: Vec<String>,
     /// A TOML file of the webhooks that events are posted to.
     pub webhooks_file: Option<PathBuf>,
+    /// A TOML file of rules that say which app a task belongs to.
+    pub apps_file: Option<PathBuf>,
+    /// A TOML file of the prices of CPU, memory, disk and GPUs. With none, costs are in hours alone.
+    pub prices_file: Option<PathBuf>,
+    /// The labels that costs can be selected and grouped by. Default all.
+    pub cost_labels: Vec<String>,
+    pub advice: advice::AdviceConfig,
     /// For the demo: the page labels history before this time, in epoch milliseconds, as made up.
     #[doc(hidden)]
     pub made_up_until_ms: Option<i64>,
@@ -69,6 +77,10 @@ impl Config {
             graphite: None,
             metrics_labels: Vec::new(),
             webhooks_file: None,
+            apps_file: None,
+            prices_file: None,
+            cost_labels: Vec::new(),
+            advice: Default::default(),
             made_up_until_ms: None,
         }
     }
@@ -80,6 +92,9 @@ impl Config {
                 "--flush-interval would make agents look silent between flushes; give at most 5s".into()
             );
         }
+        self.advice
+            .check()
+            .map_err(|error| format!("an --advice setting is out of range: {}", error.message()))?;
         let OutputConfig { max_bytes, max_readers, run_cap_bytes, .. } = self.output;
         let limits = [
             ("--disk-budget", self.history.disk_budget_bytes, ""),

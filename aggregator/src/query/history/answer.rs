@@ -6,9 +6,10 @@ use sidelight_proto::time::{from_ms, now_ms, to_ms};
 use sidelight_proto::v1::{GetHistoryRequest, GetHistoryResponse, Series};
 
 use super::aggregation::execution::Reader;
-use super::aggregation::request::{MAX_SERIES, Query, QueryError};
-use super::aggregation::{Group, MAX_ROWS, MAX_RUNS, kind_of};
+use super::aggregation::request::{MAX_SERIES, Query, QueryError, Source};
+use super::aggregation::{Group, MAX_ACCOUNTS, MAX_ROWS, MAX_RUNS, kind_of};
 use super::point::Points;
+use crate::codec::series::Kind;
 use crate::model::{
     CallError, Caller, DAY_MS, Grouping, HOUR_MS, SECOND_MS, SLOT_MS, Selection, Span, Steps, Tier, error,
     round_down, round_up, show, show_length,
@@ -17,6 +18,8 @@ use crate::query::Queries;
 
 /// The points of all series together. With more, a reply could pass gRPC's usual limit of 4 MiB.
 pub(super) const MAX_POINTS: usize = 25_000;
+/// The same, for points with details.
+const MAX_DETAILED_POINTS: usize = 10_000;
 /// The default step gives at most this many points a series.
 const DEFAULT_POINTS: usize = 400;
 /// The longest range and step, unless hours are kept for longer.
@@ -36,7 +39,9 @@ pub(crate) async fn get(
     let until_ms = request.until.map_or_else(now_ms, to_ms);
     let range = check_range(service, request.since.map_or((until_ms - HOUR_MS).max(0), to_ms)..until_ms)?;
     let step_ms = request.step_seconds.map(check_step).transpose()?;
-    HistoryRequest { selection, grouping, range, with_levels: true }.answer(service, step_ms).await
+    HistoryRequest { selection, grouping, range, with_levels: true, with_details: request.details }
+        .answer(service, step_ms)
+        .await
 }
 
 pub(crate) fn check_range(service: &Queries, range: Span) -> Result<Span, CallError> {
@@ -70,6 +75,7 @@ pub(super) struct HistoryRequest {
     pub(crate) grouping: Grouping,
     pub(crate) range: Span,
     pub(crate) with_levels: bool,
+    pub(crate) with_details: bool,
 }
 
 /// Why a step will not do, and a step that is better, if a step can help.
@@ -86,7 +92,9 @@ impl HistoryRequest {
         step_ms: Option<i64>,
     ) -> Result<GetHistoryResponse, CallError> {
         let reader = Reader::begin(service, &self.selection).await?;
-        let mut tried_ms = step_ms.unwrap_or_else(|| self.round_step(&reader, 0, DEFAULT_POINTS));
+        let mut tried_ms = step_ms.unwrap_or_else(|| {
+            self.round_step(&reader, if self.with_details { SLOT_MS } else { 0 }, DEFAULT_POINTS)
+        });
         loop {
             let StepRejection { problem, better_ms } = match self.attempt(&reader, tried_ms).await? {
                 Ok(response) => return Ok(response),
@@ -108,18 +116,18 @@ impl HistoryRequest {
         reader: &Arc<Reader>,
         step_ms: i64,
     ) -> Result<Result<GetHistoryResponse, StepRejection>, CallError> {
-        let (span, step_count) = (self.widened(step_ms), self.step_count(step_ms));
-        if !self.is_kept(reader, step_ms) || step_count > MAX_POINTS {
-            let fitting_ms = self.round_step(reader, step_ms, MAX_POINTS);
+        let (span, step_count, most) = (self.widened(step_ms), self.step_count(step_ms), self.max_points());
+        if !self.is_kept(reader, step_ms) || step_count > self.max_points() {
+            let fitting_ms = self.round_step(reader, step_ms, self.max_points());
             let series = self.count_series(reader, fitting_ms).await?;
-            let problem = if step_count > MAX_POINTS {
-                format!("that is {step_count} points a series, and the limit is {MAX_POINTS} in all")
+            let problem = if step_count > self.max_points() {
+                format!("that is {step_count} points a series, and the limit is {most} in all")
             } else {
                 self.not_kept(reader, step_ms)
             };
             return Ok(Err(self.for_series(reader, fitting_ms, series, problem)));
         }
-        let query = self.query(step_ms, MAX_SERIES.min(MAX_POINTS / step_count));
+        let query = self.query(step_ms, MAX_SERIES.min(self.max_points() / step_count));
         let mut answer = match reader.run(query.clone()).await {
             Ok(answer) => answer,
             Err(refusal) => return self.reject(reader, &query, refusal).map(Err),
@@ -145,6 +153,15 @@ impl HistoryRequest {
         Ok(Ok(crate::store::background::blocking(build).await?))
     }
 
+    fn max_points(&self) -> usize {
+        if self.with_details { MAX_DETAILED_POINTS } else { MAX_POINTS }
+    }
+
+    /// Series have no details.
+    fn series(&self) -> Option<Kind> {
+        kind_of(&self.selection, &self.grouping).filter(|_| !self.with_details)
+    }
+
     fn query(&self, step_ms: i64, max_groups: usize) -> Query {
         let span = self.widened(step_ms);
         Query {
@@ -153,7 +170,11 @@ impl HistoryRequest {
             steps: Steps { start_ms: span.start, step_ms },
             step_count: self.step_count(step_ms),
             parts: vec![(tier_of(step_ms), span)],
-            series: kind_of(&self.selection, &self.grouping).filter(|_| step_ms % SLOT_MS == 0),
+            source: match self.series().filter(|_| step_ms % SLOT_MS == 0) {
+                Some(kind) => Source::Series(kind),
+                None if self.with_details => Source::RunsInDetail,
+                None => Source::Runs,
+            },
             with_levels: self.with_levels,
             max_groups,
         }
@@ -177,21 +198,21 @@ impl HistoryRequest {
         query: &Query,
         refusal: QueryError,
     ) -> Result<StepRejection, CallError> {
-        let (step_ms, points) = (query.steps.step_ms, query.step_count);
-        let has_series = kind_of(&self.selection, &self.grouping).is_some();
-        let coarser_ms = match query.series {
+        let (step_ms, points, most) = (query.steps.step_ms, query.step_count, self.max_points());
+        let has_series = self.series().is_some();
+        let coarser_ms = match query.series() {
             None if has_series => Some(SLOT_MS),
             None => {
                 tier_of(step_ms).coarser().filter(|_| matches!(refusal, QueryError::Rows)).map(Tier::grain_ms)
             }
             Some(_) => (tier_of(step_ms) < Tier::Hours).then_some(HOUR_MS),
         };
-        let better_ms = coarser_ms.map(|ms| self.round_step(reader, round_up(step_ms, ms), MAX_POINTS));
+        let better_ms =
+            coarser_ms.map(|ms| self.round_step(reader, round_up(step_ms, ms), self.max_points()));
         let problem = match refusal {
             QueryError::Groups(series) => {
-                let problem = format!(
-                    "that is {series} series of {points} points, and the limit is {MAX_POINTS} in all"
-                );
+                let problem =
+                    format!("that is {series} series of {points} points, and the limit is {most} in all");
                 return Ok(self.for_series(reader, step_ms + 1, series, problem));
             }
             refusal => describe_limit(refusal, better_ms.is_none())?,
@@ -209,7 +230,7 @@ impl HistoryRequest {
             return StepRejection { problem, better_ms: None };
         }
         // Coarser steps widen the range, which can bring in a few more series.
-        let points = MAX_POINTS / (series + series / 10).max(1);
+        let points = self.max_points() / (series + series / 10).max(1);
         StepRejection { problem, better_ms: Some(self.round_step(reader, least_ms, points)) }
     }
 
@@ -243,7 +264,7 @@ impl HistoryRequest {
 }
 
 /// The coarsest tier that can tell the steps apart.
-fn tier_of(step_ms: i64) -> Tier {
+pub(crate) fn tier_of(step_ms: i64) -> Tier {
     Tier::ALL.into_iter().rfind(|tier| step_ms % tier.grain_ms() == 0).unwrap_or(Tier::Samples)
 }
 
@@ -261,6 +282,11 @@ pub(crate) fn describe_limit(refusal: QueryError, with_remedy: bool) -> Result<S
             return Err(CallError::unavailable("history expired while it was read; try again"));
         }
         QueryError::Groups(count) => format!("{count} groups are too many"),
+        QueryError::Accounts => {
+            return Ok(format!(
+                "that period has over {MAX_ACCOUNTS} different sets of framework, role, app and labels; ask for a shorter time, and name the labels that matter in the aggregator's --cost-label"
+            ));
+        }
         QueryError::Runs => format!("that covers more runs than the limit of {MAX_RUNS}"),
         QueryError::Rows => format!("that would read more stored figures than the limit of about {MAX_ROWS}"),
     };

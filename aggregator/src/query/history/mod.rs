@@ -14,10 +14,11 @@
 
 pub(crate) mod aggregation;
 pub(crate) mod answer;
+pub(crate) mod period;
 mod planning;
 pub(crate) mod point;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use self::answer::get;
-pub(crate) use self::planning::{App, AppUsage, app_traces, apps, apps_summed_until_ms, of_apps, trace};
+pub(crate) use self::planning::{App, AppUsage, app_traces, apps, apps_summed_until_ms, trace};

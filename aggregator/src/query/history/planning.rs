@@ -8,12 +8,12 @@ use sidelight_proto::v1::{Key, Point, Selector};
 
 use super::aggregation::Group;
 use super::aggregation::execution::Reader;
-use super::aggregation::request::Query;
+use super::aggregation::request::{Query, Source};
 use super::answer::{HistoryRequest, MAX_POINTS, describe_limit};
 use crate::codec::series::Kind;
 use crate::model::{
-    CallError, Dimension, Distribution, ErrorKind, Grouping, HOUR_MS, MINUTE_MS, SLOT_MS, Selection, Span,
-    Steps, Tier, round_down, round_up,
+    Amounts, CallError, Dimension, ErrorKind, Grouping, HOUR_MS, HashMap, Levels, MINUTE_MS, SLOT_MS,
+    Selection, Span, Steps, Tier, round_down, round_up,
 };
 use crate::query::Queries;
 
@@ -30,7 +30,13 @@ pub(crate) async fn trace(
     step_ms: i64,
 ) -> Result<Vec<Point>, CallError> {
     let range = since_ms.clamp(0, until_ms)..until_ms;
-    let ask = HistoryRequest { selection, grouping: Grouping::default(), range, with_levels: false };
+    let ask = HistoryRequest {
+        selection,
+        grouping: Grouping::default(),
+        range,
+        with_levels: false,
+        with_details: false,
+    };
     if ask.range.is_empty() {
         return Ok(Vec::new());
     }
@@ -42,7 +48,7 @@ pub(crate) async fn trace(
 pub(crate) type App = (String, String);
 
 /// Narrows a selection to these apps, and to any of the same name in another of their frameworks.
-pub(crate) fn of_apps(selection: &Selection, apps: &[App]) -> Selection {
+fn of_apps(selection: &Selection, apps: &[App]) -> Selection {
     let (framework, app): (BTreeSet<_>, BTreeSet<_>) = apps.iter().cloned().unzip();
     let (framework, app) = (Vec::from_iter(framework), Vec::from_iter(app));
     let selector = Selector { framework, app, ..selection.selector.clone() };
@@ -63,9 +69,15 @@ pub(crate) async fn app_traces<T>(
     let mut traces = Vec::new();
     while let Some(some) = pending.pop() {
         let (selection, range) = (of_apps(selection, some), range.clone());
-        match (HistoryRequest { selection, grouping: by_app(), range, with_levels: false })
-            .answer(service, Some(step_ms))
-            .await
+        match (HistoryRequest {
+            selection,
+            grouping: by_app(),
+            range,
+            with_levels: false,
+            with_details: false,
+        })
+        .answer(service, Some(step_ms))
+        .await
         {
             Ok(response) => traces.extend(some.iter().map(|(framework_id, app)| {
                 let is_its = |key: &Key| key.framework_id == *framework_id && key.app == *app;
@@ -83,7 +95,7 @@ pub(crate) async fn app_traces<T>(
     Ok(traces)
 }
 
-/// Where advice stops reading apps' history. Apps are added up when samples are sealed, and a large cluster has too
+/// Where advice and costs stop reading history. Apps and accounts are added up when samples are sealed, and a large cluster has too
 /// many samples after that for one call.
 pub(crate) async fn apps_summed_until_ms(service: &Queries) -> Result<i64, CallError> {
     let now = now_ms();
@@ -99,38 +111,41 @@ fn by_app() -> Grouping {
 }
 
 /// How the instances of an app have behaved.
+#[derive(Default)]
 pub(crate) struct AppUsage {
-    pub(crate) framework_id: String,
-    pub(crate) app: String,
-    /// One instance's mean cores over ten seconds.
-    pub(crate) cpu: Distribution,
-    /// One instance's highest RSS in ten seconds.
-    pub(crate) memory: Distribution,
-    /// The time that its instances ran for, added up.
-    pub(crate) instance_seconds: f64,
-    /// The part of that for which CPU use is known.
-    pub(crate) measured_seconds: f64,
+    /// One instance's mean cores over ten seconds, and its highest RSS in them.
+    pub(crate) levels: Levels,
+    /// Over all instances.
+    pub(crate) amounts: Amounts,
     /// The time in which any instance ran.
-    pub(crate) span_seconds: f64,
-    /// For one instance.
-    pub(crate) mean_allocated_cpus: Option<f64>,
-    pub(crate) throttled_percent: Option<f64>,
+    pub(crate) busy_ms: u64,
 }
 
-/// Every app that has run since the start of the hour of `since_ms`. Only the selection's frameworks
-/// and apps are applied.
+impl AppUsage {
+    pub(crate) fn merge(&mut self, other: &Self) {
+        self.levels.merge(&other.levels);
+        self.amounts += other.amounts;
+        self.busy_ms += other.busy_ms;
+    }
+}
+
+/// The apps of these names, in every framework that the caller may see, since the start of the hour of `since_ms`.
 pub(crate) async fn apps(
     service: &Arc<Queries>,
-    selection: Selection,
+    selection: &Selection,
+    names: BTreeSet<String>,
     since_ms: i64,
-) -> Result<Vec<AppUsage>, CallError> {
+) -> Result<HashMap<App, AppUsage>, CallError> {
     if selection.is_limited_by_role() {
         return Err(CallError::permission_denied(
             "advice rests on whole apps, which a token limited by role may not see; use one limited by framework id or principal",
         ));
     }
-    let Selector { framework, app, .. } = selection.selector;
-    let selection = Selection { selector: Selector { framework, app, ..Selector::default() }, ..selection };
+    if names.is_empty() {
+        return Ok(HashMap::default());
+    }
+    let selector = Selector { app: Vec::from_iter(names), ..Selector::default() };
+    let selection = Selection { selector, framework_names: Vec::new(), ..selection.clone() };
     let reader = Reader::begin_until(service, &selection, apps_summed_until_ms(service).await?).await?;
     let now = now_ms();
     let span = round_down(since_ms.clamp(0, now), HOUR_MS)..round_up(now + 1, HOUR_MS);
@@ -140,7 +155,7 @@ pub(crate) async fn apps(
         steps: Steps { start_ms: span.start, step_ms: span.end - span.start },
         step_count: 1,
         parts: vec![(Tier::Hours, span)],
-        series: Some(Kind::App),
+        source: Source::Series(Kind::App),
         with_levels: false,
         max_groups: MAX_APPS,
     };
@@ -155,19 +170,8 @@ pub(crate) async fn apps(
     }
 }
 
-fn app_usage(mut group: Group) -> Option<AppUsage> {
+fn app_usage(mut group: Group) -> Option<(App, AppUsage)> {
     let sums = group.cells.pop().filter(|_| !group.key.app.is_empty())?.sums;
-    let instance_seconds = sums.amounts.present_ms as f64 / 1e3;
-    let per_instance = |total: f64| (total > 0.0).then(|| total / instance_seconds);
-    Some(AppUsage {
-        framework_id: group.key.framework_id,
-        app: group.key.app,
-        cpu: sums.instances.cpu,
-        memory: sums.instances.memory,
-        instance_seconds,
-        measured_seconds: sums.amounts.cpu_ms as f64 / 1e3,
-        span_seconds: instance_seconds.min(sums.busy_ms as f64 / 1e3),
-        mean_allocated_cpus: per_instance(sums.amounts.allocated_core_seconds),
-        throttled_percent: sums.amounts.throttled_percent(),
-    })
+    let used = AppUsage { levels: sums.instances, amounts: sums.amounts, busy_ms: sums.busy_ms };
+    Some(((group.key.framework_id, group.key.app), used))
 }

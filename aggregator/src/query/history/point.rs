@@ -3,10 +3,10 @@
 use sidelight_proto::time::from_ms;
 use sidelight_proto::v1::{Coverage, Point, PointValue};
 
-use super::aggregation::request::Query;
+use super::aggregation::request::{Query, Source};
 use super::aggregation::{AgentCoverage, Cell, Group, StepCoverage, is_one_series};
 use crate::codec::Summary;
-use crate::model::{Amounts, Dimension, Distribution, SLOT_MS};
+use crate::model::{Amounts, Detail, Dimension, Distribution, LatestDetails, SLOT_MS};
 
 /// Makes the points of an answer's groups.
 pub(super) struct Points<'a> {
@@ -25,7 +25,8 @@ impl<'a> Points<'a> {
     }
 
     pub(crate) fn of(&self, group: &Group) -> Vec<Point> {
-        let Query { steps, step_count, grouping, selection, with_levels, series, .. } = self.query;
+        let Query { steps, step_count, grouping, selection, with_levels, source, .. } = self.query;
+        let series = self.query.series();
         let is_by_agent = grouping.dimensions.contains(&Dimension::Agent);
         let of_own_agent = is_by_agent.then(|| self.agent_coverage.by_step(*steps, *step_count, Some(group)));
         let is_series = *with_levels && is_one_series(selection, grouping);
@@ -46,15 +47,38 @@ impl<'a> Points<'a> {
                     set_run_levels(value, levels, run_peak);
                 }
             }
+            let in_detail = if *source == Source::RunsInDetail {
+                details(cell, known, cpu.used)
+            } else {
+                Point::default()
+            };
             Point {
                 time: Some(from_ms(steps.span(index).start)),
                 cpu: Some(cpu),
                 memory: Some(memory),
                 coverage: Some(coverage(&sums.amounts, known, steps.step_ms as u64)),
                 cpu_seconds: cpu.used.map(|_| sums.amounts.cpu_nanos as f64 / 1e9),
+                ..in_detail
             }
         };
         group.cells.iter().zip(known).enumerate().map(point).collect()
+    }
+}
+
+/// A point with only its details. Its runs used so many cores.
+pub(crate) fn details(cell: &Cell, known: &StepCoverage, used_cores: Option<f64>) -> Point {
+    let ([of_runs, of_host], amounts) = (cell.details(), &cell.sums.amounts);
+    let over_ms = if known.measured_ms > 0 { known.measured_ms } else { amounts.present_ms };
+    let rate = |detail| of_runs.sum(detail, amounts.present_ms, over_ms);
+    Point {
+        cpu_throttled_percent: amounts.throttled_percent(),
+        io_read_bytes_per_second: rate(Detail::IoRead),
+        io_write_bytes_per_second: rate(Detail::IoWrite),
+        network_rx_bytes_per_second: rate(Detail::NetworkRx),
+        network_tx_bytes_per_second: rate(Detail::NetworkTx),
+        details: of_runs.to_api(amounts.present_ms, over_ms),
+        host: LatestDetails::from(&of_host).to_host_load(used_cores),
+        ..Point::default()
     }
 }
 

@@ -1,43 +1,37 @@
 //! `Advise`: gathers the evidence on each app and on the cluster, or says why there is too little.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use sidelight_proto::time::now_ms;
 use sidelight_proto::v1::{
-    AdviseRequest, AdviseResponse, AgentAdvice, Capacity, Declined, InstanceAdvice, SizeAdvice, UsageRow,
+    AdviseRequest, AdviseResponse, AgentAdvice, Capacity, Declined, InstanceAdvice, ResourceUsage, SizeAdvice,
 };
 
+use super::apps::{self, App, MAX_APPS};
+use super::evidence::{MAX_RUNS, Runs};
 use super::forecast::quantile;
 use super::past_usage::{PastUsage, Resource};
-use super::rules::{self, CpuEvidence, Demand, MemoryEvidence, Need};
+use super::rules::{self, Demand, Need};
 use super::{DAY_SECONDS, compute, horizon_seconds, is_covered};
-use crate::model::display;
 use crate::model::{
-    CallError, Caller, DEFAULT_WINDOW_MS, Dimension, Grouping, LifetimeUsage, Run, Selection, bounded,
-    percent,
+    AdviceConfig, CallError, Caller, DEFAULT_WINDOW_MS, Dimension, Grouping, Run, Selection, bounded,
+    display, thousandths,
 };
-use crate::query::history::{self, App, AppUsage};
+use crate::query::history::{self, AppUsage};
 use crate::query::{Queries, cluster, usage};
-use crate::store::RunSearch;
 
-/// Apps that one answer covers: those that are allocated most CPU.
-const MAX_APPS: usize = 200;
-/// The newest runs of an app that are looked at, of the live and of the ended ones each.
-const MAX_RUNS: usize = 1_000;
-/// Advice needs this much history, or half of a shorter lookback.
+/// Advice needs this much history, or half of a shorter lookback, or else so many runs that did their work.
 const MIN_HISTORY_SECONDS: f64 = 3_600.0;
-
+const MIN_FINISHED_RUNS: usize = 3;
 /// With less of an app's time measured, its percentiles and peak say too little.
 const MIN_MEASURED_SHARE: f64 = 0.5;
-/// An app has kept its size if its mean size over the lookback is this near to the present one.
-const SAME_SIZE_SHARE: f64 = 0.02;
 
 /// Advice, or the reason for giving none.
 type Verdict<T> = Result<T, String>;
 
 struct Adviser<'a> {
     service: &'a Arc<Queries>,
+    settings: AdviceConfig,
     target_percent: f64,
     lookback_seconds: f64,
     horizon_seconds: f64,
@@ -48,68 +42,60 @@ pub(crate) async fn advise(
     caller: &Caller,
     request: AdviseRequest,
 ) -> Result<AdviseResponse, CallError> {
-    let (target, lookback) = (request.target_utilization_percent, request.lookback_seconds);
-    let adviser = Adviser {
-        service,
-        target_percent: bounded("target_utilization_percent", target.unwrap_or(70.0), 1.0, 100.0)?,
-        lookback_seconds: bounded(
-            "lookback_seconds",
-            lookback.unwrap_or(7.0 * DAY_SECONDS),
-            10.0,
-            90.0 * DAY_SECONDS,
-        )?,
-        horizon_seconds: horizon_seconds(request.horizon_seconds)?,
-    };
+    let adviser = Adviser::new(service, &request)?;
     let selection = Selection::new(request.selector, caller, &service.store).await?;
     let _permit = service.limits.planning.acquire(caller).await?;
     let by_app = Grouping { dimensions: vec![Dimension::Framework, Dimension::App] };
     let now = usage::current(service, selection.clone(), by_app, DEFAULT_WINDOW_MS).await?;
     let mut answer = AdviseResponse { coverage: Some(now.coverage), ..AdviseResponse::default() };
-    let in_general = |reason| Declined { reason, ..Declined::default() };
-    let (reporting, expected) = (now.coverage.agents_reporting, now.coverage.agents_expected);
-    if !is_covered(reporting, expected) {
-        answer.declined.push(in_general(format!(
-            "Coverage is too poor: {reporting} of {expected} agents are reporting, and advice needs 9 in 10. \
-             `sidelight doctor` says what is wrong."
-        )));
-        return Ok(answer);
-    }
+    let rows = now.rows.into_iter().map(|(_, row)| row).collect();
+    let (apps, left_out) = apps::find(service, &selection, rows, adviser.since_ms()).await?;
 
-    let is_running_app =
-        |row: &UsageRow| row.containers > 0 && row.key.as_ref().is_some_and(|key| !key.app.is_empty());
-    let mut apps: Vec<UsageRow> = now.rows.into_iter().map(|(_, row)| row).filter(is_running_app).collect();
-    let allocated = |row: &UsageRow| row.cpu.and_then(|cpu| cpu.allocated).unwrap_or(0.0);
-    apps.sort_by(|a, b| allocated(b).total_cmp(&allocated(a)).then_with(|| a.name.cmp(&b.name)));
-    let key = |row: &UsageRow| row.key.clone().map(|key| (key.framework_id, key.app));
-    let chosen: Vec<App> = apps.iter().take(MAX_APPS).filter_map(key).collect();
-    let of_chosen = if chosen.is_empty() { selection.clone() } else { history::of_apps(&selection, &chosen) };
-    let until_ms = history::apps_summed_until_ms(service).await?;
-    let all_used = history::apps(service, of_chosen, adviser.since_ms()).await?;
-    let pasts = PastUsage::of_apps(
+    let all_used = history::apps(
         service,
         &selection,
-        &chosen,
-        until_ms,
-        adviser.lookback_seconds,
-        adviser.horizon_seconds,
+        apps.iter().map(|app| app.name.clone()).collect(),
+        adviser.since_ms(),
     )
     .await?;
-    for ((row, name), past) in apps.iter().zip(chosen).zip(pasts) {
-        let of_app = history::of_apps(&selection, std::slice::from_ref(&name));
-        let (framework_id, app) = name;
-        let used = all_used.iter().find(|used| used.framework_id == framework_id && used.app == app);
-        match adviser.app(row, used, &past, of_app).await? {
-            Ok((size, instances)) => {
+    let running: Vec<_> = apps
+        .iter()
+        .filter(|app| app.now.is_some())
+        .map(|app| (app.framework_id.clone(), app.name.clone()))
+        .collect();
+    let until_ms = history::apps_summed_until_ms(service).await?;
+    let (lookback, horizon) = (adviser.lookback_seconds, adviser.horizon_seconds);
+    // The running apps come first.
+    let mut pasts =
+        PastUsage::of_apps(service, &selection, &running, until_ms, lookback, horizon).await?.into_iter();
+    for app in apps {
+        let (past, runs) =
+            (pasts.next(), Runs::load(service, app.all_runs(&selection), adviser.since_ms()).await?);
+        if app.now.is_none() && !runs.all().any(|run| selection.matches(run)) {
+            continue;
+        }
+        let mut used = AppUsage::default();
+        app.framework_ids
+            .iter()
+            .filter_map(|id| all_used.get(&(id.clone(), app.name.clone())))
+            .for_each(|it| used.merge(it));
+        let doubt = adviser.doubt(&app, &runs, &used);
+        match adviser.size(&app, &runs, &used, doubt.as_deref()) {
+            Ok(size) => {
+                if let Some(past) = past.filter(|_| doubt.is_none()) {
+                    answer.instances.extend(adviser.instances(&size, &app, &past).await?);
+                }
                 answer.sizes.push(size);
-                answer.instances.push(instances);
             }
-            Err(reason) => answer.declined.push(Declined { framework_id, app, reason }),
+            Err(reason) => {
+                answer.declined.push(Declined { framework_id: app.framework_id, app: app.name, reason })
+            }
         }
     }
-    if apps.len() > MAX_APPS {
+    let in_general = |reason| Declined { reason, ..Declined::default() };
+    if left_out > 0 {
         answer.declined.push(in_general(format!(
-            "Only the {MAX_APPS} largest of {} apps were looked at. Select the others by framework or app.",
-            apps.len()
+            "{left_out} apps were left out, as an answer covers the {MAX_APPS} largest that run and the {MAX_APPS} that ran last. Select the others by framework or app."
         )));
     }
     if selection.value_count() == 0 && selection.token_scope.is_none() {
@@ -121,62 +107,109 @@ pub(crate) async fn advise(
     Ok(answer)
 }
 
-impl Adviser<'_> {
-    async fn app(
-        &self,
-        row: &UsageRow,
-        used: Option<&AppUsage>,
-        past: &PastUsage,
-        selection: Selection,
-    ) -> Result<Verdict<(SizeAdvice, InstanceAdvice)>, CallError> {
-        let (instances, cpu) = (row.containers, row.cpu.unwrap_or_default());
-        if !is_covered(row.containers_measured, instances) {
-            return Ok(Err(format!(
-                "Only {} of its {instances} instances are measured.",
-                row.containers_measured
-            )));
-        }
-        let span_seconds = used.map_or(0.0, |used| used.span_seconds.min(used.measured_seconds));
-        let Some(used) = used.filter(|_| span_seconds >= self.history_needed()) else {
-            return Ok(Err(self.too_short(span_seconds)));
+impl<'a> Adviser<'a> {
+    fn new(service: &'a Arc<Queries>, request: &AdviseRequest) -> Result<Self, CallError> {
+        let usual = service.config.advice;
+        let settings = AdviceConfig {
+            headroom_percent: request.headroom_percent.unwrap_or(usual.headroom_percent),
+            min_cpus: request.min_cpus.unwrap_or(usual.min_cpus),
+            min_memory_bytes: request.min_memory_bytes.unwrap_or(usual.min_memory_bytes),
+            spare_agents: request.spare_agents.unwrap_or(usual.spare_agents),
         };
-        if used.measured_seconds < MIN_MEASURED_SHARE * used.instance_seconds {
-            return Ok(Err(format!(
-                "Only {:.0}% of its instances' time in the lookback is measured. Give a shorter lookback.",
-                100.0 * used.measured_seconds / used.instance_seconds
-            )));
-        }
-        let live = self.runs(&selection, true).await?;
-        if row.shared || share_containers(&live) {
-            return Ok(Err("Its tasks share containers, and Mesos measures containers, not tasks.".into()));
-        }
-        let each = |total: Option<f64>| {
-            Some((total? / f64::from(instances) * 1e3).round() / 1e3).filter(|size| *size > 0.0)
-        };
-        let Some(cores_each) = each(cpu.allocated) else {
-            return Ok(Err("It has no known CPU allocation.".into()));
-        };
+        settings.check()?;
+        let (target, lookback) = (request.target_utilization_percent, request.lookback_seconds);
+        Ok(Self {
+            service,
+            settings,
+            target_percent: bounded("target_utilization_percent", target.unwrap_or(70.0), 1.0, 100.0)?,
+            lookback_seconds: bounded(
+                "lookback_seconds",
+                lookback.unwrap_or(7.0 * DAY_SECONDS),
+                10.0,
+                90.0 * DAY_SECONDS,
+            )?,
+            horizon_seconds: horizon_seconds(request.horizon_seconds)?,
+        })
+    }
 
-        let span = display::duration(span_seconds.floor());
-        let demand = self.demand(past, Resource::Cpu, cpu.used).await?;
-        let (recommended, reason) = rules::instances(instances, cores_each, &demand, self.target_percent);
-        let key = row.key.clone().unwrap_or_default();
-        let runs = [self.runs(&selection, false).await?, live.clone()].concat();
-        let bytes_each = each(row.memory.and_then(|memory| memory.allocated));
-        let size = SizeAdvice {
-            framework_id: key.framework_id.clone(),
-            framework_name: row.framework_name.clone(),
-            app: key.app.clone(),
-            instances,
-            cpu: cpu_evidence(cores_each, used, &live).map(|found| rules::cpu(found, instances, &span)),
-            memory: (bytes_each.and_then(|bytes| memory_evidence(bytes, used, &runs)))
-                .map(|found| rules::memory(found, instances, &span)),
+    /// Why too little is known of an app to lower its sizes or count its instances.
+    fn doubt(&self, app: &App, runs: &Runs, used: &AppUsage) -> Option<String> {
+        if let Some(row) = app.now.as_ref().filter(|row| !is_covered(row.containers_measured, row.containers))
+        {
+            // A batch job's newest run may only just have begun.
+            let is_starting = |run: &Run| now_ms() - run.record.started_at_ms < DEFAULT_WINDOW_MS;
+            if runs.finished() < MIN_FINISHED_RUNS || !runs.live.iter().all(is_starting) {
+                return Some(format!(
+                    "Only {} of its {} instances are measured.",
+                    row.containers_measured, row.containers
+                ));
+            }
+        }
+        let (measured_ms, present_ms) = (used.amounts.cpu_ms as f64, used.amounts.present_ms as f64);
+        if span_seconds(used) < self.history_needed() && runs.finished() < MIN_FINISHED_RUNS {
+            return Some(
+                self.too_short(span_seconds(used), &format!(", or {MIN_FINISHED_RUNS} runs that succeeded")),
+            );
+        }
+        (measured_ms < MIN_MEASURED_SHARE * present_ms).then(|| {
+            let percent = 100.0 * measured_ms / present_ms;
+            format!("Only {percent:.0}% of its instances' time in the lookback is measured. Give a shorter lookback.")
+        })
+    }
+
+    /// Under a doubt, an app gets only the memory that its kills or its shortage call for.
+    fn size(&self, app: &App, runs: &Runs, used: &AppUsage, doubt: Option<&str>) -> Verdict<SizeAdvice> {
+        if app.now.as_ref().is_some_and(|row| row.shared) || runs.share_containers() {
+            return Err("Its tasks share containers, and Mesos measures containers, not tasks.".into());
+        }
+        let instances = app.now.as_ref().map_or(0, |row| row.containers);
+        let newest = runs.all().find_map(|run| run.record.allocation).unwrap_or_default();
+        let each = |total: Option<ResourceUsage>, of_newest: Option<f64>| {
+            let mean =
+                total.and_then(|it| it.allocated).map(|total| thousandths(total / f64::from(instances)));
+            mean.or(of_newest).filter(|size| *size > 0.0)
         };
-        let (framework_id, framework_name, app) = (key.framework_id, row.framework_name.clone(), key.app);
-        Ok(Ok((
-            size,
-            InstanceAdvice { framework_id, framework_name, app, current: instances, recommended, reason },
-        )))
+        let bytes = each(app.now.as_ref().and_then(|row| row.memory), newest.memory_bytes);
+        let memory = bytes.and_then(|bytes| runs.memory(bytes, used));
+        let cpu = each(app.now.as_ref().and_then(|row| row.cpu), newest.cpus)
+            .and_then(|cores| runs.cpu(cores, used));
+        match doubt {
+            Some(doubt) if memory.as_ref().is_none_or(|it| !it.has_lacked_memory()) => {
+                return Err(doubt.into());
+            }
+            None if cpu.is_none() && memory.is_none() => {
+                return Err("It has no known allocation, or no measured use.".into());
+            }
+            _ => {}
+        }
+        let span = display::duration(span_seconds(used).floor());
+        let basis = if runs.are_cut() { format!("{span} and the newest {MAX_RUNS} runs") } else { span };
+        Ok(SizeAdvice {
+            framework_id: app.framework_id.clone(),
+            framework_name: app.framework_name.clone(),
+            app: app.name.clone(),
+            instances,
+            cpu: cpu
+                .filter(|_| doubt.is_none())
+                .map(|it| rules::cpu(it, &used.levels.cpu, &self.settings, instances, &basis)),
+            memory: memory.map(|it| rules::memory(&it, &self.settings, instances, &basis)),
+        })
+    }
+
+    async fn instances(
+        &self,
+        size: &SizeAdvice,
+        app: &App,
+        past: &PastUsage,
+    ) -> Result<Option<InstanceAdvice>, CallError> {
+        let used_now = app.now.as_ref().and_then(|row| row.cpu?.used);
+        let Some(cores) = size.cpu.as_ref().and_then(|cpu| cpu.current).filter(|_| used_now.is_some()) else {
+            return Ok(None);
+        };
+        let demand = self.demand(past, Resource::Cpu, used_now).await?;
+        let (recommended, reason) = rules::instances(size.instances, cores, &demand, self.target_percent);
+        let SizeAdvice { framework_id, framework_name, app, instances: current, .. } = size.clone();
+        Ok(Some(InstanceAdvice { framework_id, framework_name, app, current, recommended, reason }))
     }
 
     async fn agents(&self) -> Result<Verdict<AgentAdvice>, CallError> {
@@ -187,6 +220,12 @@ impl Adviser<'_> {
             ));
         }
         let coverage = cluster.coverage.unwrap_or_default();
+        let (reporting, expected) = (coverage.agents_reporting, coverage.agents_expected);
+        if !is_covered(reporting, expected) {
+            return Ok(Err(format!(
+                "Only {reporting} of {expected} agents are reporting, and their count needs 9 in 10. `sidelight doctor` says what is wrong."
+            )));
+        }
         let (measured, running) =
             (coverage.containers_measured, coverage.containers_running - coverage.containers_starting);
         if running > 0 && !is_covered(measured, running) {
@@ -196,7 +235,7 @@ impl Adviser<'_> {
             PastUsage::read(self.service, &Selection::default(), self.lookback_seconds, self.horizon_seconds)
                 .await?;
         if past.measured_seconds() < self.history_needed() {
-            return Ok(Err(self.too_short(past.measured_seconds())));
+            return Ok(Err(self.too_short(past.measured_seconds(), "")));
         }
         let mut needs = Vec::new();
         let [cpu, memory, disk, gpus] =
@@ -223,11 +262,8 @@ impl Adviser<'_> {
             cluster.master.is_none() || agent.active.is_some() && agent.replaced_by.is_empty()
         };
         let current = cluster.agents.iter().filter(is_counted).count() as u32;
-        let advice = rules::agents(current, &needs).map(|(recommended, reason)| AgentAdvice {
-            current,
-            recommended,
-            reason,
-        });
+        let advice = rules::agents(current, &needs, self.settings.spare_agents)
+            .map(|(recommended, reason)| AgentAdvice { current, recommended, reason });
         Ok(advice.ok_or_else(|| "The agents' capacity is unknown. Give the aggregator --master.".into()))
     }
 
@@ -239,9 +275,9 @@ impl Adviser<'_> {
         MIN_HISTORY_SECONDS.min(self.lookback_seconds / 2.0)
     }
 
-    fn too_short(&self, measured_seconds: f64) -> String {
+    fn too_short(&self, measured_seconds: f64, or_else: &str) -> String {
         format!(
-            "The history is too short: {} is measured, and advice needs {}. Wait, or give a shorter lookback.",
+            "The history is too short: {} is measured, and advice needs {}{or_else}. Wait, or give a shorter lookback.",
             display::duration(measured_seconds.floor()),
             display::duration(self.history_needed())
         )
@@ -272,25 +308,11 @@ impl Adviser<'_> {
             _ => Demand { amount, basis },
         })
     }
+}
 
-    /// Runs in the lookback, newest first, with the freshest figures of live ones.
-    async fn runs(&self, selection: &Selection, live: bool) -> Result<Vec<Run>, CallError> {
-        let search = RunSearch {
-            selection: selection.clone(),
-            since_ms: Some(self.since_ms()),
-            live: Some(live),
-            ..RunSearch::default()
-        };
-        let freshen = |(_, mut run): (_, Run)| {
-            if live {
-                let agent = self.service.live.by_id(&run.record.agent_id)?;
-                run.lifetime = agent.lock().runs.get(&run.key())?.run.lifetime;
-            }
-            Some(run)
-        };
-        let stored = self.service.store.find_runs(search, None, MAX_RUNS).await?;
-        Ok(stored.into_iter().filter_map(freshen).collect())
-    }
+/// The time in which any instance ran and was measured.
+fn span_seconds(used: &AppUsage) -> f64 {
+    used.busy_ms.min(used.amounts.cpu_ms) as f64 / 1e3
 }
 
 /// Mesos places tasks by what they were allocated, however little of it they use.
@@ -298,43 +320,4 @@ fn allocation_need(total: Capacity, show: fn(f64) -> String) -> Need {
     let amount = total.allocated.unwrap_or(0.0);
     let what = format!("Tasks are allocated {}, which must fit whatever they use", show(amount));
     Need { amount, capacity: total.capacity.unwrap_or(0.0), what }
-}
-
-/// Whether a container is anything but one instance.
-fn share_containers(live: &[Run]) -> bool {
-    let mut groups = HashSet::new();
-    live.iter().any(|run| {
-        run.record.tasks.iter().filter(|task| task.ended_at_ms == 0).count() > 1
-            || run.parent_key().is_some_and(|parent| !groups.insert(parent))
-    })
-}
-
-/// The throttling of ended runs counts only if the app has kept its size.
-fn cpu_evidence(allocated: f64, used: &AppUsage, live: &[Run]) -> Option<CpuEvidence> {
-    let periods =
-        |count: fn(&LifetimeUsage) -> u64| Some(live.iter().map(|run| count(&run.lifetime) as f64).sum());
-    let throttled =
-        percent(periods(|lifetime| lifetime.cpu_throttled_periods), periods(|lifetime| lifetime.cpu_periods));
-    let kept_size =
-        used.mean_allocated_cpus.is_some_and(|mean| (mean / allocated - 1.0).abs() <= SAME_SIZE_SHARE);
-    let earlier = used.throttled_percent.filter(|_| kept_size);
-    Some(CpuEvidence {
-        allocated,
-        p95: used.cpu.quantile(0.95)?,
-        throttled_percent: throttled.unwrap_or(0.0).max(earlier.unwrap_or(0.0)),
-    })
-}
-
-fn memory_evidence(allocated: f64, used: &AppUsage, runs: &[Run]) -> Option<MemoryEvidence> {
-    let killed = || runs.iter().filter(|run| run.record.oom_killed);
-    let ceiling = |run: &Run| {
-        let allocation = run.record.allocation.unwrap_or_default();
-        allocation.memory_limit_bytes.or(allocation.memory_bytes).unwrap_or(allocated)
-    };
-    Some(MemoryEvidence {
-        allocated,
-        peak: used.memory.max()?,
-        oom_kills: killed().count(),
-        killed_at: killed().map(ceiling).fold(0.0, f64::max),
-    })
 }

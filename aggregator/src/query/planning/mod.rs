@@ -1,6 +1,8 @@
 //! `Forecast` and `Advise`: what tasks will use, and what to do about it.
 
 mod advice;
+mod apps;
+mod evidence;
 mod forecast;
 mod forecast_call;
 mod past_usage;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sidelight_proto::time::now_ms;
-use sidelight_proto::v1::{Point, PointValue};
+use sidelight_proto::v1::{Coverage, Point, PointValue};
 
 use super::{DAY_SECONDS, is_covered};
 use crate::model::{CallError, Selection, Span};
@@ -63,7 +63,7 @@ impl PastUsage {
     ) -> Result<Vec<Self>, CallError> {
         let read_at = async |apps: &[App], span_seconds, step_seconds| {
             let (range, step_ms) = whole_steps(service, until_ms, span_seconds, step_seconds);
-            let past = |points: &[Point]| Self::new(points, &range, step_ms);
+            let past = |points: &[Point]| Self::new(points, &range, step_ms, has_its_instances);
             history::app_traces(service, selection, apps, (range.clone(), step_ms), past).await
         };
         let step = round_step(span_seconds.min(MAX_SPAN_SECONDS), horizon_seconds);
@@ -94,10 +94,17 @@ impl PastUsage {
     ) -> Result<Self, CallError> {
         let (range, step_ms) = whole_steps(service, now_ms(), span_seconds, step_seconds);
         let points = history::trace(service, selection.clone(), range.start, range.end, step_ms).await?;
-        Ok(Self::new(&points, &range, step_ms))
+        Ok(Self::new(&points, &range, step_ms, has_its_agents))
     }
 
-    fn new(points: &[Point], range: &Span, step_ms: i64) -> Self {
+    fn new(points: &[Point], range: &Span, step_ms: i64, is_whole: fn(Coverage) -> bool) -> Self {
+        // A sum over a part would read as a drop in load, so it counts as a hole.
+        let used = |point: &Point, value: Option<PointValue>| {
+            value
+                .and_then(|value| value.used)
+                .filter(|_| point.coverage.is_none_or(is_whole))
+                .unwrap_or(f64::NAN)
+        };
         let steps = ((range.end - range.start) / step_ms) as usize;
         let values =
             points.iter().take(steps).map(|point| (used(point, point.cpu), used(point, point.memory)));
@@ -146,10 +153,11 @@ fn round_step(span_seconds: f64, horizon_seconds: f64) -> f64 {
     ROUND_STEPS.into_iter().find(|step| *step >= least).unwrap_or(3_600.0)
 }
 
-/// A sum over part of the agents would read as a drop in load, so it counts as a hole.
-fn used(point: &Point, value: Option<PointValue>) -> f64 {
-    let is_partial = point.coverage.is_some_and(|coverage| {
-        coverage.agents_reporting > 0 && !is_covered(coverage.agents_reporting, coverage.agents_expected)
-    });
-    value.and_then(|value| value.used).filter(|_| !is_partial).unwrap_or(f64::NAN)
+fn has_its_agents(coverage: Coverage) -> bool {
+    coverage.agents_reporting == 0 || is_covered(coverage.agents_reporting, coverage.agents_expected)
+}
+
+/// A silent agent's runs count as unmeasured, so one that runs none of an app takes nothing from it.
+fn has_its_instances(coverage: Coverage) -> bool {
+    coverage.containers_running == 0 || is_covered(coverage.containers_measured, coverage.containers_running)
 }

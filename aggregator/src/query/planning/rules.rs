@@ -4,19 +4,15 @@ use sidelight_mesos::resources::MEGABYTE;
 use sidelight_proto::v1::Resize;
 
 use crate::model::display::{bytes, cores};
+use crate::model::{AdviceConfig, Distribution};
 
-/// Added to what was measured.
-const MARGIN_PERCENT: f64 = 15.0;
 /// A smaller change is not worth a deployment, and would make advice flap.
 const TOLERANCE: f64 = 0.1;
-/// The least that Mesos gives a task.
-const MIN_CORES: f64 = 0.01;
-const MIN_BYTES: f64 = 32.0 * MEGABYTE;
 /// From this share of throttled periods, measured use understates need, so CPU is not lowered.
 const SOME_THROTTLING_PERCENT: f64 = 5.0;
 /// From this share, it is raised by a quarter.
 const HEAVY_THROTTLING_PERCENT: f64 = 25.0;
-/// A size that was killed for memory grows by a fifth, and by no less than this.
+/// A size that was killed for memory grows by a fifth, and one that was short of it doubles. Each grows by no less than this.
 const MIN_OOM_RAISE_BYTES: f64 = 100.0 * MEGABYTE;
 
 /// What is known of the CPU of one instance, in cores.
@@ -25,17 +21,40 @@ pub(super) struct CpuEvidence {
     pub(super) allocated: f64,
     /// Over time and over all instances.
     pub(super) p95: f64,
+    /// The most that any instance used over its first minute.
+    pub(super) start_up: f64,
     pub(super) throttled_percent: f64,
 }
 
 /// What is known of the memory of one instance, in bytes.
-#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct MemoryEvidence {
     pub(super) allocated: f64,
     pub(super) peak: f64,
-    pub(super) oom_kills: usize,
-    /// The largest ceiling at which an instance was killed.
-    pub(super) killed_at: f64,
+    pub(super) kind: PeakKind,
+    /// No run had the kernel's high-water mark.
+    pub(super) may_miss_spikes: bool,
+    /// The kernel kills it at a limit.
+    pub(super) is_limited: bool,
+    /// The runs that were killed for memory, and the largest size among them. The same for a shortage is next.
+    pub(super) killed: (usize, f64),
+    pub(super) short: (usize, f64),
+    pub(super) peaks_of_runs: Vec<f64>,
+}
+
+/// What a peak was read from.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum PeakKind {
+    WorkingSet,
+    HighWaterMark,
+    Rss,
+    /// It counts a page once for each process that has it.
+    RssOfProcesses,
+}
+
+impl MemoryEvidence {
+    pub(super) fn has_lacked_memory(&self) -> bool {
+        self.killed.0 + self.short.0 > 0
+    }
 }
 
 /// The most that is expected over the horizon, and how that was found.
@@ -55,14 +74,26 @@ pub(super) struct Need {
     pub(super) what: String,
 }
 
-pub(super) fn cpu(evidence: CpuEvidence, instances: u32, span: &str) -> Resize {
-    let CpuEvidence { allocated, p95, throttled_percent } = evidence;
-    let mut wanted = with_margin(p95);
+/// `levels` are those of the app's instances, and `span` says what the evidence is from.
+pub(super) fn cpu(
+    evidence: CpuEvidence,
+    levels: &Distribution,
+    settings: &AdviceConfig,
+    instances: u32,
+    span: &str,
+) -> Resize {
+    let CpuEvidence { allocated, p95, start_up, throttled_percent } = evidence;
+    let (headroom, mut wanted) = (settings.headroom_percent, settings.with_headroom(p95));
     let mut reason = format!(
-        "Over {span}, an instance used at most {} for 95% of the time; with {MARGIN_PERCENT}% to spare that is {}.",
+        "Over {span}, an instance used at most {} for 95% of the time; with {headroom}% to spare that is {}.",
         cores(p95),
         cores(wanted)
     );
+    if wanted < start_up.min(allocated) {
+        wanted = start_up.min(allocated);
+        reason +=
+            &format!(" It needs {} to start as quickly as it has, over its first minute.", cores(wanted));
+    }
     let throttled = format!("It was throttled in {throttled_percent:.0}% of periods, which hides demand");
     if throttled_percent >= HEAVY_THROTTLING_PERCENT && wanted < 1.25 * allocated {
         wanted = 1.25 * allocated;
@@ -70,42 +101,84 @@ pub(super) fn cpu(evidence: CpuEvidence, instances: u32, span: &str) -> Resize {
     } else if throttled_percent >= SOME_THROTTLING_PERCENT && wanted < allocated {
         wanted = allocated;
         reason += &format!(" {throttled}, so its size is not lowered.");
-    } else if wanted < MIN_CORES {
-        reason += &format!(" Mesos gives no less than {}.", cores(MIN_CORES));
     }
-    resize(allocated, round_up(wanted.max(MIN_CORES) * 100.0) / 100.0, instances, reason)
+    if wanted < settings.min_cpus {
+        reason += &format!(" The floor is {}.", cores(settings.min_cpus));
+    }
+    let wanted = round_up(wanted.max(settings.min_cpus) * 100.0) / 100.0;
+    let mut resize = resize(allocated, wanted, settings.min_cpus, instances, reason);
+    let share = 100.0 * levels.share_above(resize.recommended()).unwrap_or(0.0);
+    resize.reason += &format!(" Its instances used more than that for {share:.1}% of their time.");
+    Resize { exceeded_percent: Some(share), ..resize }
 }
 
-pub(super) fn memory(evidence: MemoryEvidence, instances: u32, span: &str) -> Resize {
-    let MemoryEvidence { allocated, peak, oom_kills, killed_at } = evidence;
-    let mut wanted = with_margin(peak);
+pub(super) fn memory(
+    evidence: &MemoryEvidence,
+    settings: &AdviceConfig,
+    instances: u32,
+    span: &str,
+) -> Resize {
+    let &MemoryEvidence { allocated, peak, kind, .. } = evidence;
+    let (headroom, mut wanted) = (settings.headroom_percent, settings.with_headroom(peak));
+    let what = match kind {
+        PeakKind::WorkingSet => "working set",
+        PeakKind::HighWaterMark => "memory, with page cache,",
+        PeakKind::Rss | PeakKind::RssOfProcesses => "RSS",
+    };
+    let bound = if evidence.may_miss_spikes { "at least " } else { "" };
     let mut reason = format!(
-        "Over {span}, the highest RSS of any instance was {}; with {MARGIN_PERCENT}% to spare that is {}.",
+        "Over {span}, the highest {what} of any instance was {bound}{}; with {headroom}% to spare that is {}.",
         bytes(peak),
         bytes(wanted)
     );
-    if oom_kills > 0 {
-        let raised = (1.2 * killed_at).max(killed_at + MIN_OOM_RAISE_BYTES);
-        wanted = wanted.max(raised);
-        let runs = if oom_kills == 1 { "1 run was".into() } else { format!("{oom_kills} runs were") };
-        reason += &format!(
-            " {runs} killed out of memory at {}, which calls for {} or more.",
-            bytes(killed_at),
-            bytes(raised)
-        );
-    } else if wanted < MIN_BYTES {
-        reason += &format!(" Mesos gives no less than {}.", bytes(MIN_BYTES));
+    let mut least = settings.min_memory_bytes;
+    if kind == PeakKind::RssOfProcesses && wanted > allocated {
+        wanted = allocated;
+        reason += " That counts a page once for each process that shares it, so its size is not raised.";
+    } else {
+        least = least.max(peak);
     }
-    resize(allocated, round_up(wanted.max(MIN_BYTES) / MEGABYTE) * MEGABYTE, instances, reason)
+    for ((count, size), factor, trouble) in
+        [(evidence.killed, 1.2, "killed out of memory"), (evidence.short, 2.0, "short of memory")]
+    {
+        if count > 0 {
+            let raised = (factor * size).max(size + MIN_OOM_RAISE_BYTES);
+            least = least.max(raised);
+            let runs = if count == 1 { "1 run was".into() } else { format!("{count} runs were") };
+            reason +=
+                &format!(" {runs} {trouble} at {}, which calls for {} or more.", bytes(size), bytes(raised));
+        }
+    }
+    if wanted.max(least) < allocated && evidence.has_lacked_memory() {
+        least = allocated;
+        reason += " It is not lowered while that is in the lookback.";
+    } else if wanted.max(least) < allocated && evidence.may_miss_spikes && evidence.is_limited {
+        least = allocated;
+        reason += " With no high-water mark from the kernel a spike may have been missed, so its size is not lowered.";
+    } else if wanted < least && least == settings.min_memory_bytes {
+        reason += &format!(" The floor is {}.", bytes(least));
+    }
+    let mut resize =
+        resize(allocated, round_up(wanted.max(least) / MEGABYTE) * MEGABYTE, least, instances, reason);
+    let (above, all) = (
+        evidence.peaks_of_runs.iter().filter(|it| **it > resize.recommended()).count(),
+        evidence.peaks_of_runs.len(),
+    );
+    if all > 0 {
+        resize.reason += &format!(" {above} of its {all} measured runs went over that.");
+        resize.exceeded_percent = Some(100.0 * above as f64 / all as f64);
+    }
+    resize
 }
 
-fn resize(current: f64, mut recommended: f64, instances: u32, mut reason: String) -> Resize {
-    if recommended != current && (recommended - current).abs() <= TOLERANCE * current {
+/// The present size stays if it is near enough, and no less than `least`.
+fn resize(current: f64, mut recommended: f64, least: f64, instances: u32, mut reason: String) -> Resize {
+    if recommended != current && current >= least && (recommended - current).abs() <= TOLERANCE * current {
         recommended = current;
         reason += " The present size is within 10% of that, so it stays.";
     }
-    let freed = ((current - recommended) * f64::from(instances) * 1e3).round() / 1e3;
-    Resize { current: Some(current), recommended: Some(recommended), freed: Some(freed), reason }
+    let freed = (instances > 0).then(|| ((current - recommended) * f64::from(instances) * 1e3).round() / 1e3);
+    Resize { current: Some(current), recommended: Some(recommended), freed, reason, exceeded_percent: None }
 }
 
 /// How many instances of `size` cores carry the demand at the target.
@@ -127,21 +200,17 @@ pub(super) fn instances(current: u32, size: f64, demand: &Demand, target_percent
 }
 
 /// How many agents of the present mean size meet the largest need.
-pub(super) fn agents(current: u32, needs: &[Need]) -> Option<(u32, String)> {
+pub(super) fn agents(current: u32, needs: &[Need], spares: u32) -> Option<(u32, String)> {
     let filled = |need: &Need| f64::from(current) * need.amount / need.capacity;
     let largest =
         needs.iter().filter(|need| need.capacity > 0.0).max_by(|a, b| filled(a).total_cmp(&filled(b)))?;
     let reason = format!(
         "{}. That fills {:.1} agents of the present mean size, and nothing else needs more. \
-         Placement constraints and spares for failures are not counted.",
+         Placement constraints are not counted, and {spares} spare agents are added.",
         largest.what,
         filled(largest)
     );
-    Some((round_up(filled(largest)).max(1.0) as u32, reason))
-}
-
-fn with_margin(amount: f64) -> f64 {
-    amount * (1.0 + MARGIN_PERCENT / 100.0)
+    Some((round_up(filled(largest)).max(1.0) as u32 + spares, reason))
 }
 
 /// An amount that is whole but for rounding error stays as it is.
@@ -158,12 +227,13 @@ mod tests {
         for (p95, throttled_percent, recommended, freed, words) in [
             (0.2, 0.0, 0.23, 2.31, "15% to spare"),
             (0.8, 0.0, 1.0, 0.0, "within 10%"),
-            (0.0, 0.0, 0.01, 2.97, "no less than 0.01"),
+            (0.0, 0.0, 0.01, 2.97, "The floor is 0.01"),
             (0.2, 8.0, 1.0, 0.0, "not lowered"),
             (1.0, 60.0, 1.25, -0.75, "throttled in 60%"),
             (2.0, 60.0, 2.3, -3.9, "2.3 cores"),
         ] {
-            let advice = cpu(CpuEvidence { allocated: 1.0, p95, throttled_percent }, 3, "2 h");
+            let evidence = CpuEvidence { allocated: 1.0, p95, start_up: 0.0, throttled_percent };
+            let advice = cpu(evidence, &Distribution::default(), &AdviceConfig::default(), 3, "2 h");
             assert_eq!((advice.recommended, advice.freed), (Some(recommended), Some(freed)), "{advice:?}");
             assert!(advice.reason.contains(words), "{advice:?}");
         }
@@ -171,16 +241,25 @@ mod tests {
 
     #[test]
     fn memory_follows_the_peak_and_grows_after_a_kill() {
-        for (peak, killed_at, recommended) in
-            [(200.0, 0.0, 230.0), (3.0, 0.0, 32.0), (10.0, 128.0, 228.0), (10.0, 1000.0, 1200.0)]
-        {
+        for (allocated, peak, killed_at, recommended) in [
+            (1000.0, 200.0, 0.0, 230.0),
+            (1000.0, 3.0, 0.0, 32.0),
+            (128.0, 10.0, 128.0, 228.0),
+            (1000.0, 10.0, 128.0, 1000.0),
+            (1000.0, 10.0, 1000.0, 1200.0),
+        ] {
             let evidence = MemoryEvidence {
-                allocated: 1000.0 * MEGABYTE,
+                allocated: allocated * MEGABYTE,
                 peak: peak * MEGABYTE,
-                oom_kills: usize::from(killed_at > 0.0),
-                killed_at: killed_at * MEGABYTE,
+                kind: PeakKind::WorkingSet,
+                may_miss_spikes: false,
+                is_limited: true,
+                killed: (usize::from(killed_at > 0.0), killed_at * MEGABYTE),
+                short: (0, 0.0),
+                peaks_of_runs: Vec::new(),
             };
-            assert_eq!(memory(evidence, 1, "2 h").recommended, Some(recommended * MEGABYTE));
+            let advice = memory(&evidence, &AdviceConfig::default(), 1, "2 h");
+            assert_eq!(advice.recommended, Some(recommended * MEGABYTE));
         }
     }
 
@@ -198,7 +277,7 @@ mod tests {
     fn agents_meet_the_largest_need() {
         let need = |amount, capacity, what: &str| Need { amount, capacity, what: what.into() };
         let (count, reason) =
-            agents(10, &[need(8.0, 80.0, "CPU"), need(41.0, 100.0, "Memory"), need(0.0, 0.0, "GPU")])
+            agents(10, &[need(8.0, 80.0, "CPU"), need(41.0, 100.0, "Memory"), need(0.0, 0.0, "GPU")], 0)
                 .unwrap();
         assert_eq!(count, 5);
         assert!(reason.starts_with("Memory. That fills 4.1 agents"), "{reason}");

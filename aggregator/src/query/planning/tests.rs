@@ -1,5 +1,10 @@
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
-use sidelight_proto::ingest::v1::{AgentStatus, RunRecord, Sample, UsageBatch, UsageHello};
+use sidelight_proto::ingest::run_key;
+use sidelight_proto::ingest::v1::{
+    AgentStatus, Allocation, DetailSample, RunRecord, Sample, UsageBatch, UsageHello,
+};
 use sidelight_proto::time::{now_ms, to_ms};
 use sidelight_proto::v1::planning_service_client::PlanningServiceClient;
 use sidelight_proto::v1::*;
@@ -164,17 +169,127 @@ async fn advice_sizes_apps_by_their_use_throttling_and_kills() {
 
     let cautious = advise(&server, "horizon_seconds=600&target_utilization_percent=10").await;
     assert!(cautious.agents.unwrap().recommended >= 2);
+    assert_eq!(advise(&server, "horizon_seconds=600&spare_agents=2").await.agents.unwrap().recommended, 3);
     let one = advise(&server, "app=busy").await;
     assert_eq!((one.sizes.len(), one.agents), (1, None));
 }
 
 #[tokio::test]
-async fn advice_is_declined_while_an_agent_is_not_reporting() {
+async fn a_silent_agent_holds_back_only_the_advice_that_depends_on_it() {
     let server = TestServer::start().await;
-    let (_steady, _mute) = (steady_agent(&server).await, server.sidecar("b").await);
-    let answer = advise(&server, "").await;
-    assert_eq!((answer.sizes.len(), answer.instances.len(), answer.agents), (0, 0, None));
-    assert!(answer.declined[0].reason.contains("1 of 2 agents"), "{:?}", answer.declined);
+    let (_steady, mut mute, then) =
+        (steady_agent(&server).await, server.sidecar("b").await, now_ms() - 600_000);
+    let samples = vec![start_sample("away.1", now_ms() - HISTORY_MS), sample("away.1", then, 60.0, 40)];
+    mute.send(then, vec![command_run("b", "shop", "away.1", "away.1", now_ms() - HISTORY_MS)], samples).await;
+    let answer = advise(&server, "horizon_seconds=600&target_utilization_percent=60").await;
+    let counts: Vec<_> = answer.instances.iter().map(|it| (&*it.app, it.recommended)).collect();
+    assert_eq!(
+        (counts, answer.sizes.len(), &answer.agents),
+        (vec![("web", 1), ("busy", 2)], 2, &None),
+        "{answer:#?}"
+    );
+    let reason = |app: &str| &answer.declined.iter().find(|it| it.app == app).unwrap().reason;
+    assert!(reason("away").contains("0 of its 1") && reason("").contains("1 of 2 agents"), "{answer:#?}");
+}
+
+/// The MiB that are advised for a service of `size` MiB, which has shown an RSS of `rss` for two hours.
+async fn advised_mib(
+    size: u64,
+    rss: u64,
+    adjust: impl Fn(&mut RunRecord),
+    details: DetailSample,
+) -> (u64, String) {
+    let (server, now) = (TestServer::start().await, now_ms());
+    let mut sidecar = server.sidecar_with(UsageHello { interval_ms: STEP_MS as u32, ..hello("a") }).await;
+    let mut run = command_run("a", "shop", "web.1", "web.1", now - HISTORY_MS);
+    run.allocation =
+        Some(Allocation { memory_limit_bytes: Some(((size + 32) * MIB) as f64), ..allocation(1.0, size) });
+    adjust(&mut run);
+    let samples = (now - HISTORY_MS..=now).step_by(STEP_MS as usize).map(|ms| sample("web.1", ms, 0.0, rss));
+    sidecar.send(now, vec![run], samples.collect()).await;
+    let details = vec![DetailSample { run_key: run_key("web.1"), covered_ms: 60_000, ..details }];
+    sidecar.send_batch(UsageBatch { details, ..batch(now, vec![], vec![]) }).await.unwrap();
+    let memory = advise(&server, "").await.sizes.remove(0).memory.unwrap();
+    (memory.recommended() as u64 / MIB, memory.reason)
+}
+
+#[tokio::test]
+async fn memory_advice_goes_by_the_worst_evidence() {
+    let peaks = |working_set: Option<u64>, mark: Option<u64>, source: SampleSource| {
+        move |run: &mut RunRecord| {
+            (run.peak_working_set_bytes, run.peak_total_bytes) =
+                (working_set.map(|it| it * MIB), mark.map(|it| it * MIB));
+            (run.peak_is_sampled, run.source) = (mark.is_none(), source.into());
+        }
+    };
+    let (cgroup, tree, calm) = (SampleSource::CgroupV1, SampleSource::ProcessTree, DetailSample::default());
+    let writing = DetailSample { refaults: Some(0), memory_limit_hits: Some(90_000), ..calm };
+    let thrashing = DetailSample { refaults: Some(1_000_000), ..writing };
+    for (case, size, rss, adjust, details, expected) in [
+        ("a spike that only the mark shows", 512, 20, peaks(None, Some(171), cgroup), calm, 197),
+        ("shared memory", 2048, 100, peaks(Some(1600), Some(1610), cgroup), calm, 1840),
+        ("large files", 1024, 100, peaks(Some(100), Some(1056), cgroup), writing, 115),
+        ("thrashing", 64, 18, peaks(Some(60), Some(96), cgroup), thrashing, 164),
+        ("a kernel with no mark", 512, 20, peaks(Some(20), None, cgroup), calm, 512),
+        ("shared pages, counted once", 256, 420, peaks(Some(45), None, tree), calm, 52),
+        ("shared pages, counted for each process", 256, 420, peaks(None, None, tree), calm, 256),
+    ] {
+        let (mib, reason) = advised_mib(size, rss, adjust, details).await;
+        assert_eq!(mib, expected, "{case}: {reason}");
+    }
+}
+
+/// Ended runs of three seconds, each in a framework of its own that has the same name.
+async fn short_runs(
+    server: &TestServer,
+    app: &str,
+    sizes: &[u64],
+    end: impl Fn(RunRecord, i64) -> RunRecord,
+) {
+    let (mut sidecar, now) = (server.sidecar(app).await, now_ms());
+    for (number, size) in sizes.iter().enumerate() {
+        let (id, start) = (format!("{app}.{number}"), now - 100_000 + 10_000 * number as i64);
+        let run = RunRecord {
+            framework_id: format!("{id}'s"),
+            allocation: Some(Allocation {
+                memory_limit_bytes: Some(((size + 32) * MIB) as f64),
+                ..allocation(2.0, *size)
+            }),
+            peak_total_bytes: Some(100 * MIB),
+            ..command_run(app, app, &id, &id, start)
+        };
+        let samples = vec![start_sample(&id, start), sample(&id, start + 3000, 3.0, 90)];
+        sidecar.send(start + 3000, vec![end(run, start + 3000)], samples).await;
+    }
+}
+
+#[tokio::test]
+async fn batch_jobs_and_dead_apps_get_advice_across_their_frameworks() {
+    let server = TestServer::start().await;
+    let (done, killed) = (
+        |run, ms| ended(run, ms, "TASK_FINISHED"),
+        |run, ms| RunRecord { oom_killed: true, ..ended(run, ms, "TASK_FAILED") },
+    );
+    short_runs(&server, "report", &[1024; 3], done).await;
+    short_runs(&server, "once", &[1024], done).await;
+    short_runs(&server, "looper", &[128; 5], killed).await;
+    short_runs(&server, "mended", &[128, 1024, 1024, 1024], |run, ms| {
+        match run.allocation.unwrap().memory_bytes() < 2e8 {
+            true => killed(run, ms),
+            false => done(run, ms),
+        }
+    })
+    .await;
+    let sizes = async |query| {
+        let figures = |it: &SizeAdvice| {
+            (it.cpu.as_ref().map(Resize::recommended), it.memory.as_ref().unwrap().recommended() as u64 / MIB)
+        };
+        BTreeMap::from_iter(advise(&server, query).await.sizes.iter().map(|it| (it.app.clone(), figures(it))))
+    };
+    let expected = [("looper", (None, 228)), ("mended", (Some(1.15), 1024)), ("report", (Some(1.15), 115))];
+    assert_eq!(sizes("").await, expected.map(|(app, size)| (app.to_owned(), size)).into());
+    assert_eq!(sizes("app=report&headroom_percent=50&min_cpus=1.7").await["report"], (Some(1.7), 150));
+    assert_eq!(server.get("/v1/advice?headroom_percent=-1").await.status(), 400);
 }
 
 #[tokio::test]

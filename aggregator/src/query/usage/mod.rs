@@ -1,5 +1,6 @@
 //! `GetUsage` and `WatchUsage`.
 
+pub(crate) mod costs;
 mod current;
 pub(crate) mod page;
 mod period;

@@ -11,7 +11,10 @@ use super::live_run::{LiveRun, SampleInterval};
 use super::run_filter::{RunFilter, Wanted};
 use super::{CounterDelta, Pending};
 use crate::codec::Progress;
-use crate::model::{HashMap, HashSet, LifetimeUsage, MAX_TIME_MS, MAX_WINDOW_MS, Run, limit_reached};
+use crate::model::details::host_key;
+use crate::model::{
+    DetailRow, HashMap, HashSet, LatestDetails, LifetimeUsage, MAX_TIME_MS, MAX_WINDOW_MS, Run, limit_reached,
+};
 use crate::store::StoredAgent;
 
 /// Runs of one agent that memory holds. Further ones are stored without their samples.
@@ -25,6 +28,8 @@ pub(crate) struct Agent {
     pub(crate) hostname: String,
     pub(crate) status: AgentStatus,
     pub(crate) health: Option<SidecarHealth>,
+    /// The whole host's.
+    pub(crate) details: LatestDetails,
     pub(crate) progress: Progress,
     /// `progress.described_until_ms`, once the runs that it speaks of are committed.
     pub(crate) described_until_ms: i64,
@@ -74,6 +79,7 @@ impl Agent {
             runs,
             ..Self::default()
         };
+        stored.details.iter().for_each(|row| _ = agent.note_details(row, false));
         agent.committed_until_ms = agent.window_end_ms();
         agent
     }
@@ -185,6 +191,15 @@ impl Agent {
             self.status = status.clone();
             pending.status = Some(status);
         }
+        // They come before the ends, which take the runs' final totals.
+        for sample in &batch.details {
+            let key = if sample.run_key == 0 { host_key(&self.agent_id) } else { sample.run_key };
+            let row = DetailRow::new(key, sample, batch.time_ms);
+            if self.note_details(&row, true) {
+                pending.intervals.log.cover(row.time_ms);
+                pending.details.push(row);
+            }
+        }
         self.apply_runs(batch.runs, &batch.samples, batch.time_ms, heard_ms, pending);
         if !batch.blind {
             self.cover_unmeasured(batch.time_ms, pending);
@@ -193,6 +208,20 @@ impl Agent {
         if !pending.has_updates() {
             self.described_until_ms = self.progress.described_until_ms;
         }
+    }
+
+    /// Takes the newest details of a run or of the host. False for those of a run that memory lacks.
+    pub(super) fn note_details(&mut self, row: &DetailRow, is_new: bool) -> bool {
+        match self.runs.get_mut(&row.key) {
+            Some(live) if is_new => {
+                live.details = (&row.details).into();
+                live.run.lifetime.add_details(&row.details);
+            }
+            Some(live) => live.details = (&row.details).into(),
+            None if row.key == host_key(&self.agent_id) => self.details = (&row.details).into(),
+            None => return false,
+        }
+        true
     }
 
     /// Applies descriptions, then samples, then ends. The samples' batch is of `batch_ms` on the

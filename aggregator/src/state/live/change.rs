@@ -6,8 +6,8 @@ use sidelight_proto::time::now_ms;
 
 use super::agent::Replica;
 use super::{Agent, CounterDelta, LiveRun};
-use crate::codec::interval_log;
 use crate::codec::usage_change::{Change, WholeRun};
+use crate::codec::{detail_rows, interval_log};
 use crate::model::{HashSet, Interval, LifetimeUsage, Run};
 
 impl Change {
@@ -106,6 +106,9 @@ impl Agent {
                     live.heard_ms = Some(change.progress.heard_ms.min(interval.end_ms + change.skew_ms));
                 }
             }
+        }
+        for row in detail_rows::read(&change.details).unwrap_or_default() {
+            self.note_details(&row, true);
         }
         for whole in &change.runs {
             if let Some(live) = self.runs.get_mut(&run_key(&whole.record.container_id)) {

@@ -4,8 +4,9 @@ use super::agent::Agent;
 use super::counter_delta::CounterDelta;
 use super::pending::Pending;
 use super::pending_intervals::PendingIntervals;
+use crate::codec::detail_rows;
 use crate::codec::usage_change::Change;
-use crate::model::union;
+use crate::model::{Result, union};
 use crate::store::usage_commit::CoverageSpans;
 use crate::store::{FencingToken, UsageCommit};
 
@@ -23,8 +24,11 @@ impl Agent {
         pending: Pending,
         fence: FencingToken,
         is_shared_store: bool,
-    ) -> (UsageCommit, Receipt) {
-        let Pending { sequence, state_id, status, runs, intervals, reports_ms, counter_delta, .. } = pending;
+    ) -> Result<(UsageCommit, Receipt)> {
+        let Pending {
+            sequence, state_id, status, runs, intervals, details, reports_ms, counter_delta, ..
+        } = pending;
+        let details = detail_rows::write(&details)?;
         let PendingIntervals { log, counter_delta: mut of_samples, sums, measured, unmeasured } = intervals;
         let interval_log = log.finish();
         let keys = || of_samples.iter().map(|(key, _)| key);
@@ -36,7 +40,12 @@ impl Agent {
         let sums = sums.finish(keys().map(framework_of));
         let change = is_shared_store.then(|| {
             let log = interval_log.as_ref().map(|(_, log)| log.clone());
-            Change { status: status.clone(), log, ..Change::of(self, &runs, keys(), &counter_delta) }
+            Change {
+                status: status.clone(),
+                log,
+                details: details.clone(),
+                ..Change::of(self, &runs, keys(), &counter_delta)
+            }
         });
         of_samples.extend(counter_delta);
         let stale_after_ms = self.stale_after_ms();
@@ -62,12 +71,13 @@ impl Agent {
             status,
             runs,
             interval_log,
+            details,
             reports,
             sums,
             lifetimes,
             change,
         };
-        (commit, receipt)
+        Ok((commit, receipt))
     }
 
     pub(crate) fn confirm(&mut self, receipt: Receipt) {

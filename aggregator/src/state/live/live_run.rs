@@ -10,7 +10,7 @@ use sidelight_proto::ingest::v1::{RunKind, Sample};
 use super::CounterDelta;
 use super::readings::{Counter, Readings};
 use super::window::{CpuUse, CpuWindow};
-use crate::model::{Interval, MAX_WINDOW_MS, Run};
+use crate::model::{Interval, LatestDetails, MAX_WINDOW_MS, Run};
 
 /// With a secret key, so that no framework can choose a name that makes it another.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -35,6 +35,7 @@ pub(crate) struct LiveRun {
     pub(crate) heard_ms: Option<i64>,
     pub(crate) counter_delta: CounterDelta,
     pub(crate) readings: Readings,
+    pub(crate) details: LatestDetails,
     /// A keyed hash of its framework's id, name and principal, and of its role.
     pub(crate) owner_hash: u64,
     /// The hash of its agent's id, which is an earlier one for a run that has outlived it.

@@ -4,7 +4,10 @@ use sidelight_proto::ingest::v1::{AgentStatus, RunRecord};
 
 use super::CounterDelta;
 use super::pending_intervals::PendingIntervals;
-use crate::model::LifetimeUsage;
+use crate::model::{DetailRow, LifetimeUsage};
+
+/// About what a row of details takes when it is stored.
+const DETAIL_BYTES: usize = 24;
 
 #[derive(Default)]
 pub(crate) struct Pending {
@@ -16,6 +19,7 @@ pub(crate) struct Pending {
     /// Run updates, with the final totals of those that end.
     pub(crate) runs: Vec<(RunRecord, Option<LifetimeUsage>)>,
     pub(super) intervals: PendingIntervals,
+    pub(super) details: Vec<DetailRow>,
     /// When the sidecar had a view of its agent.
     pub(super) reports_ms: Vec<i64>,
     /// What ends add to the exported counters, by run.
@@ -37,6 +41,6 @@ impl Pending {
     }
 
     pub(crate) fn byte_count(&self) -> usize {
-        self.intervals.log.byte_count()
+        self.intervals.log.byte_count() + DETAIL_BYTES * self.details.len()
     }
 }

@@ -202,6 +202,7 @@ async fn commit(
     runs: Vec<(RunRecord, Option<crate::model::lifetime_usage::LifetimeUsage>)>,
 ) {
     let commit = UsageCommit {
+        details: Vec::new(),
         fence,
         runs,
         sequence: 0,

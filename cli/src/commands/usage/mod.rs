@@ -1,5 +1,6 @@
 //! `sidelight usage`: what tasks use now, or used over a period.
 
+mod csv;
 pub(crate) mod view;
 
 use std::io::{self, IsTerminal};
@@ -46,7 +47,7 @@ pub(crate) struct Args {
     /// Show only the first rows; the total still holds them all
     #[arg(long, short = 'n', value_name = "ROWS", value_parser = clap::value_parser!(u32).range(1..=i64::from(PAGE_SIZE)))]
     limit: Option<u32>,
-    /// Add limits, throttling, cache, disk, block I/O and network
+    /// Add limits, throttling, waiting, working set, cache, disk, block I/O and network
     #[arg(long)]
     wide: bool,
     /// Keep the figures up to date until interrupted
@@ -57,6 +58,9 @@ pub(crate) struct Args {
     refresh: Duration,
     #[command(flatten)]
     query: super::query::QueryArgs,
+    /// Print every figure as CSV, with a line for each row and empty fields for what is unknown
+    #[arg(long, conflicts_with_all = ["json", "watch"], help_heading = None)]
+    csv: bool,
 }
 
 pub(crate) async fn run(args: Args) -> Result {
@@ -78,6 +82,9 @@ pub(crate) async fn run(args: Args) -> Result {
     };
     let answer = fetch(&client, request.clone(), args.sort, args.limit).await?;
     answer.warnings.iter().for_each(terminal::warn);
+    if args.csv {
+        return csv::print(&answer, &args.group_by);
+    }
     if args.watch {
         return watch(&client, &args, &request, &view, answer).await;
     }

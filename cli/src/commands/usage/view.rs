@@ -80,12 +80,17 @@ const MEMORY_WASTE: Column = ("MEM-WASTE", |row| bytes(waste(row, memory(row)).m
 const WIDE_PERIOD_COLUMNS: [Column; 2] =
     [("MEAN-CPU", |row| decimal(cpu(row).used)), ("MEAN-MEMORY", |row| bytes(memory(row).used))];
 
-const WIDE_LIVE_COLUMNS: [Column; 12] = [
+const WIDE_LIVE_COLUMNS: [Column; 17] = [
     ("CPU-LIMIT", |row| limit(cpu(row), decimal)),
     ("%LIMIT", |row| percent(cpu(row).percent_of_limit)),
     ("THROTTLED", |row| percent(row.cpu_throttled_percent)),
+    ("CPU-WAIT", |row| percent(row.details.and_then(|it| it.cpu_wait_percent))),
+    ("IO-WAIT", |row| percent(row.details.and_then(|it| it.io_wait_percent))),
     ("MEM-LIMIT", |row| limit(memory(row), bytes)),
     ("%LIMIT", |row| percent(memory(row).percent_of_limit)),
+    ("UNRECLAIMABLE", |row| bytes(row.details.and_then(|it| it.memory_unreclaimable_bytes))),
+    ("WORKING-SET", |row| bytes(row.details.and_then(|it| it.memory_working_set_bytes))),
+    ("SWAP", |row| bytes(row.details.and_then(|it| it.memory_swap_bytes))),
     ("CACHE", |row| bytes(row.memory_cache_bytes)),
     ("MEM-TOTAL", |row| bytes(row.memory_total_bytes)),
     ("DISK", |row| bytes(row.disk.and_then(|disk| disk.used))),

@@ -21,6 +21,11 @@ impl Task {
         Self::shell(id, &format!("{} {cores} {megabytes} {seconds}", program("steady.py")))
     }
 
+    /// Holds a heap, and uses more memory in one of the ways of `memory.py`.
+    pub(crate) fn memory(id: &str, way: &str, heap_megabytes: u32, megabytes: u32) -> Self {
+        Self::shell(id, &format!("{} {way} {heap_megabytes} {megabytes}", program("memory.py")))
+    }
+
     /// Runs in a custom executor that spends the CPU time in a child and then exits with the code.
     pub(crate) fn crashing(id: &str, executor_id: &str, cpu_seconds: f64, exit_code: i32) -> Self {
         let command = format!("{} {cpu_seconds} {exit_code}", program("crashing_executor.py"));

@@ -40,7 +40,7 @@ fn cases() -> Vec<(&'static str, Value, Expect)> {
     let (grouped, job) = (json!({"group_by": ["framework"]}), json!({"selector": {"task": ["job"]}}));
     let (forecast, forecasted) =
         (json!({"selector": {"task": ["job"]}}), Narrowed(Right::Usage, "too short"));
-    let files = Narrowed(Right::Files, "host-s0");
+    let (files, slow) = (Narrowed(Right::Files, "host-s0"), Narrowed(Right::Usage, "shows"));
     vec![
         ("/", json!(""), Open),
         ("/ui/main.js", json!(""), Open),
@@ -60,6 +60,8 @@ fn cases() -> Vec<(&'static str, Value, Expect)> {
         ("/sidelight.v1.UsageService/GetUsage", grouped.clone(), usage),
         ("/sidelight.v1.UsageService/WatchUsage", grouped.clone(), usage),
         ("/sidelight.v1.UsageService/ListRuns", json!({}), usage),
+        ("/sidelight.v1.UsageService/GetCosts", grouped.clone(), usage),
+        ("/sidelight.v1.TaskService/GetBottlenecks", job.clone(), slow),
         ("/sidelight.v1.UsageService/GetHistory", grouped, usage),
         ("/sidelight.v1.UsageService/GetCluster", json!({}), WholeCluster),
         ("/sidelight.v1.UsageService/Diagnose", json!({}), WholeCluster),
@@ -80,6 +82,8 @@ fn cases() -> Vec<(&'static str, Value, Expect)> {
         ("/v1/usage", json!("?group_by=app,framework&since=10m"), usage),
         ("/v1/usage/events", json!("?group_by=role"), usage),
         ("/v1/runs", json!("?task=j&match_prefixes"), usage),
+        ("/v1/costs", json!("?group_by=framework"), usage),
+        ("/v1/bottlenecks", json!("?task=job"), slow),
         ("/v1/history", json!("?group_by=framework"), usage),
         ("/v1/cluster", json!(""), WholeCluster),
         ("/v1/diagnosis", json!(""), WholeCluster),

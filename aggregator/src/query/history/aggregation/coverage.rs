@@ -3,7 +3,7 @@
 use sidelight_proto::time::now_ms;
 
 use super::Group;
-use super::request::Query;
+use super::request::{Query, Source};
 use crate::model::{Dimension, Selection, Span, Steps, StoreError, length_ms, overlap, union};
 use crate::query::Queries;
 use crate::state::live::SampleInterval;
@@ -55,12 +55,39 @@ impl AgentCoverage {
         span: &Span,
     ) -> Result<Self, StoreError> {
         let Query { selection, grouping, .. } = query;
-        let with_names =
-            !selection.selector.agent.is_empty() || grouping.dimensions.contains(&Dimension::Agent);
+        let with_names = !selection.selector.agent.is_empty()
+            || grouping.dimensions.contains(&Dimension::Agent)
+            || query.source == Source::Accounts;
         let forget_ms = length_ms(service.config.forget_agents_after);
         let mut agents = db.agent_spans(&(span.start - forget_ms..span.end), with_names)?;
         agents.retain(|agent| selection.matches_agent(&agent.agent_id, &agent.hostname));
         Ok(Self { agents, damaged: Vec::new(), span: span.clone(), forget_ms, now_ms: now_ms() })
+    }
+
+    /// Each agent's id and host name, if the query has asked for them.
+    pub(super) fn names(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.agents.iter().map(|agent| (&*agent.agent_id, &*agent.hostname))
+    }
+
+    /// For each agent that was there: its row, its host name, the milliseconds for which its runs are known, and the
+    /// others in which it was expected or between which it was seen.
+    pub(crate) fn presence(&self) -> impl Iterator<Item = (i64, &str, [i64; 2])> {
+        let length_ms = |spans: Vec<Span>| {
+            spans.iter().map(|it| overlap(it, &self.span)).map(|it| (it.end - it.start).max(0)).sum()
+        };
+        let present = self.agents.iter().map(move |agent| {
+            let known = union(spans_of(agent, SpanKind::Listed), 0);
+            let life = known.first().zip(known.last()).map(|(first, last)| first.start..last.end);
+            let (known_ms, all_ms): (i64, i64) =
+                (length_ms(known), length_ms(union(life.into_iter().chain(self.expected(agent)), 0)));
+            (agent.row, &*agent.hostname, [known_ms, all_ms - known_ms])
+        });
+        present.filter(|(.., times)| *times != [0, 0])
+    }
+
+    /// Whether some stored figures are left out.
+    pub(crate) fn has_holes(&self) -> bool {
+        !self.damaged.is_empty()
     }
 
     /// The rows of agents that have fallen silent, each with the time since in which it is expected.

@@ -9,7 +9,7 @@ use tokio::sync::{OwnedRwLockReadGuard, OwnedSemaphorePermit};
 use super::coverage::{self, AgentCoverage};
 use super::groups::Groups;
 use super::request::Query;
-use crate::model::{CallError, Selection, Span, StoreError, Tier};
+use crate::model::{CallError, Charges, Selection, Span, StoreError, Tier};
 use crate::query::Queries;
 
 /// A permit to read history. Nothing expires while it is held.
@@ -68,6 +68,7 @@ pub(crate) struct Execution {
     pub(crate) agent_coverage: AgentCoverage,
     pub(crate) groups: Groups,
     pub(crate) warnings: BTreeSet<String>,
+    pub(crate) all_charges: Charges,
 }
 
 impl Execution {

@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::execution::Execution;
-use super::recent;
-use super::request::{MAX_SERIES, QueryError};
+use super::request::{MAX_SERIES, QueryError, Source};
+use super::{from_details, recent};
 use crate::codec::history_block::{self, Chunk, Row, run_id};
 use crate::codec::{BlockMeta, RunId};
-use crate::model::{ByRun, Dimension, Family, HashMap, Routes, Run, SLOT_MS, Span, StoreError, Tier};
+use crate::model::{
+    ByRun, DetailRow, Dimension, Family, HashMap, Routes, Run, SLOT_MS, Span, StoreError, Tier,
+};
 use crate::store::{RunSearch, Snapshot};
 
 /// The runs that one query may cover.
@@ -23,6 +25,7 @@ const MAX_FINER_ROWS: u64 = 2_000_000;
 struct Read {
     block: BlockMeta,
     chunks: Vec<Chunk>,
+    are_details: bool,
     span: Span,
 }
 
@@ -43,6 +46,8 @@ struct Member {
 pub(super) struct Scan {
     families: Vec<(Family, Routes<Target>)>,
     members: HashMap<u64, Member>,
+    /// The group of each host whose details are wanted, by its key.
+    hosts: HashMap<u64, usize>,
     reads: Vec<Read>,
     /// Each group may be one run, which has percentiles.
     with_levels: bool,
@@ -55,9 +60,23 @@ impl Scan {
         let is_by_run =
             query.grouping.dimensions.contains(&Dimension::Run) || query.selection.selector.run.len() == 1;
         let with_levels = query.with_levels && is_by_run;
-        let mut scan =
-            Self { families: Vec::new(), members: HashMap::default(), reads: Vec::new(), with_levels };
-        let wanted = scan.find_members(db, execution)?;
+        let mut scan = Self {
+            families: Vec::new(),
+            members: HashMap::default(),
+            hosts: HashMap::default(),
+            reads: Vec::new(),
+            with_levels,
+        };
+        let mut wanted = scan.find_members(db, execution)?;
+        let hosts = scan.families.iter().map(|(family, _)| family.runs[0].hostname.clone()).collect();
+        let mut scope = recent::RunFilter { hosts, run_keys: scan.members.keys().copied().collect() };
+        if execution.query.source == Source::RunsInDetail {
+            scan.hosts = from_details::find_hosts(execution, &mut wanted, &mut scope);
+            let span = execution.span.clone();
+            from_details::each_recent(db, execution, &scope, |execution, row| {
+                scan.add_details(execution, row, &span)
+            })?;
+        }
         for (tier, span) in execution.query.parts.clone() {
             let finest = if with_levels { execution.reader.finest_at(span.start).min(tier) } else { tier };
             for choice in Tier::ALL.into_iter().filter(|choice| (finest..=tier).contains(choice)) {
@@ -71,8 +90,6 @@ impl Scan {
         if row_count(&scan.reads) > MAX_ROWS {
             return Err(QueryError::Rows);
         }
-        let hosts = scan.families.iter().map(|(family, _)| family.runs[0].hostname.clone()).collect();
-        let scope = recent::RunFilter { hosts, run_keys: scan.members.keys().copied().collect() };
         let span = execution.span.clone();
         let mut take = |execution: &mut Execution, _, intervals: ByRun| {
             for interval in intervals.into_values().flatten() {
@@ -87,7 +104,7 @@ impl Scan {
 
     /// Reads the blocks. It blocks the thread.
     pub(super) fn finish(mut self, execution: &mut Execution) -> Result<(), QueryError> {
-        for Read { block, chunks, span } in std::mem::take(&mut self.reads) {
+        for Read { block, chunks, are_details, span } in std::mem::take(&mut self.reads) {
             for chunks in history_block::adjacent(&chunks) {
                 let Some(packed) = block.fetch(chunks, &execution.reader.service.store)? else {
                     let name = block.name.clone();
@@ -99,11 +116,19 @@ impl Scan {
                     continue;
                 };
                 for chunk in packed {
-                    match block.unpack(&chunk) {
-                        Ok(rows) => {
+                    let added = if are_details {
+                        let rows = history_block::unpack_details(&chunk);
+                        rows.map(|rows| {
+                            rows.iter().for_each(|(_, row)| self.add_details(execution, row, &span))
+                        })
+                    } else {
+                        let rows = block.unpack(&chunk);
+                        rows.map(|rows| {
                             rows.iter().for_each(|((_, key), row)| self.add(execution, *key, row, &span))
-                        }
-                        Err(_) => execution.note_damage(&block.title(), &block.span),
+                        })
+                    };
+                    if added.is_err() {
+                        execution.note_damage(&block.title(), &block.span);
                     }
                 }
             }
@@ -165,6 +190,27 @@ impl Scan {
         Ok(wanted)
     }
 
+    fn add_details(&mut self, execution: &mut Execution, row: &DetailRow, within: &Span) {
+        if !within.contains(&row.time_ms) {
+            return;
+        }
+        let (step, mut groups) = (execution.query.steps.index(row.time_ms), Vec::new());
+        groups.extend(self.hosts.get(&row.key).map(|group| (*group, 1)));
+        if let Some(member) = self.members.get(&row.key) {
+            let (family, routes) = &mut self.families[member.family];
+            let targets =
+                family.route(routes, &(row.time_ms..row.time_ms + 1), |runs| place(execution, runs));
+            groups.extend(
+                targets.iter().filter(|it| it.measured_index == member.index).map(|it| (it.group, 0)),
+            );
+        }
+        for (group, side) in groups {
+            if let Some(cell) = execution.groups.all[group].cells.get_mut(step) {
+                cell.details.get_or_insert_default()[side] += row.details;
+            }
+        }
+    }
+
     fn add(&mut self, execution: &mut Execution, key: u64, row: &Row, within: &Span) {
         let Some(member) = self.members.get_mut(&key) else { return };
         let (family, routes) = &mut self.families[member.family];
@@ -215,6 +261,14 @@ fn place(execution: &mut Execution, family: &[&Run]) -> Vec<Target> {
 }
 
 /// A tier's data is in its own blocks, and in those of finer tiers that are yet to be rolled up.
+pub(super) fn blocks_of(db: Snapshot, tier: Tier, span: &Span) -> Result<Vec<BlockMeta>, StoreError> {
+    let mut blocks = Vec::new();
+    for finer in Tier::ALL.into_iter().filter(|finer| *finer <= tier) {
+        blocks.extend(db.blocks(finer, span)?.into_iter().filter(|block| finer == tier || !block.rolled));
+    }
+    Ok(blocks)
+}
+
 fn plan_reads(
     db: Snapshot,
     execution: &mut Execution,
@@ -222,18 +276,20 @@ fn plan_reads(
     tier: Tier,
     span: &Span,
 ) -> Result<Vec<Read>, StoreError> {
-    let mut reads = Vec::new();
-    for finer in Tier::ALL.into_iter().filter(|finer| *finer <= tier) {
-        for block in db.blocks(finer, span)?.into_iter().filter(|block| finer == tier || !block.rolled) {
-            if wanted.range((*block.agents.start(), 0)..=(*block.agents.end(), u64::MAX)).next().is_none() {
-                continue;
-            }
-            let Ok(mut chunks) = history_block::chunks(&db.directory(&block)?) else {
+    let (mut reads, has_details) = (Vec::new(), execution.query.source == Source::RunsInDetail);
+    for block in blocks_of(db, tier, span)? {
+        if wanted.range((*block.agents.start(), 0)..=(*block.agents.end(), u64::MAX)).next().is_none() {
+            continue;
+        }
+        let directory = db.directory(&block)?;
+        for are_details in [false, true].into_iter().filter(|are_details| has_details || !are_details) {
+            let listed = if are_details { history_block::detail_chunks } else { history_block::chunks };
+            let Ok(mut chunks) = listed(&directory) else {
                 execution.note_damage(&block.title(), &block.span);
                 continue;
             };
             chunks.retain(|chunk| chunk.may_hold(wanted));
-            reads.push(Read { block, chunks, span: span.clone() });
+            reads.push(Read { block: block.clone(), chunks, are_details, span: span.clone() });
         }
     }
     Ok(reads)

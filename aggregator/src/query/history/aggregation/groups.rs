@@ -6,7 +6,7 @@ use sidelight_proto::v1::Key;
 
 use super::request::{Query, QueryError};
 use crate::codec::Summary;
-use crate::model::{Amounts, GroupId, HOUR_MS, Levels, Placement, RunUse, Span, grouping};
+use crate::model::{Amounts, Charges, Details, GroupId, HOUR_MS, Levels, Placement, RunUse, Span, grouping};
 
 #[derive(Default)]
 pub(crate) struct Group {
@@ -18,6 +18,8 @@ pub(crate) struct Group {
     /// The containers that ran, and those of them whose CPU use is known. Series do not know.
     pub(crate) containers: Option<(u32, u32)>,
     pub(crate) cells: Vec<Cell>,
+    /// Only accounts give these.
+    pub(crate) charges: Charges,
 }
 
 /// One step of one group.
@@ -26,6 +28,8 @@ pub(crate) struct Cell {
     pub(crate) sums: Summary,
     /// The highest CPU and RSS readings of any one run.
     pub(crate) run_peaks: (f64, u64),
+    /// Those of the runs, and those of their host.
+    pub(crate) details: Option<Box<[Details; 2]>>,
     /// A bit for each 64th of the step in which some run's CPU use is known, and the same for RSS.
     cpu_slices: u64,
     rss_slices: u64,
@@ -34,6 +38,10 @@ pub(crate) struct Cell {
 }
 
 impl Cell {
+    pub(crate) fn details(&self) -> [Details; 2] {
+        self.details.as_deref().copied().unwrap_or_default()
+    }
+
     /// Adds what a run used in a `piece` of the `step`.
     pub(super) fn add_run(&mut self, step: &Span, piece: &Span, used: &RunUse) {
         let amounts = used.amounts;
@@ -75,7 +83,9 @@ impl Group {
     }
 
     fn has_data(&self) -> bool {
-        self.cells.iter().any(|cell| cell.sums.amounts.present_ms > 0 || cell.run_peaks.1 > 0)
+        self.cells
+            .iter()
+            .any(|cell| cell.sums.amounts.present_ms > 0 || cell.run_peaks.1 > 0 || cell.details.is_some())
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod coverage;
 pub(crate) mod execution;
+mod from_accounts;
+mod from_details;
 mod from_runs;
 mod from_series;
 mod groups;
@@ -13,13 +15,14 @@ use std::sync::Arc;
 
 pub(crate) use self::coverage::{AgentCoverage, StepCoverage};
 use self::execution::{Execution, Reader};
+pub(crate) use self::from_accounts::{MAX_ACCOUNTS, fits_accounts};
 pub(crate) use self::from_runs::{MAX_ROWS, MAX_RUNS};
 pub(crate) use self::from_series::{is_one_series, kind_of};
 use self::groups::Groups;
 pub(crate) use self::groups::{Cell, Group};
-use self::request::{Query, QueryError};
+use self::request::{Query, QueryError, Source};
 use crate::codec::series::Kind;
-use crate::model::{GroupId, SLOT_MS, Span, Tier, hull, overlap, round_down};
+use crate::model::{Charges, GroupId, SLOT_MS, Span, Tier, hull, overlap, round_down};
 use crate::store::blocking;
 
 /// An answer names at most this many things that it lacks.
@@ -31,6 +34,8 @@ pub(crate) struct Answer {
     pub(crate) groups: Vec<(GroupId<'static>, Group)>,
     pub(crate) agent_coverage: AgentCoverage,
     pub(crate) warnings: Vec<String>,
+    /// From accounts: all of them, selected or not.
+    pub(crate) all_charges: Charges,
 }
 
 impl Reader {
@@ -48,7 +53,7 @@ impl Reader {
         // A slot that the horizon cuts is made from batches, of which a large cluster has too many.
         let in_whole_slots = self.horizon_ms < i64::MAX
             && self.service.live.is_large()
-            && query.series.is_some_and(Kind::is_summed_at_ingest);
+            && query.series().is_some_and(Kind::is_summed_at_ingest);
         let horizon_ms = if in_whole_slots { round_down(self.horizon_ms, SLOT_MS) } else { self.horizon_ms };
         let kept = self.floor_ms(Tier::Hours)..horizon_ms;
         query.parts.iter_mut().for_each(|(_, span)| *span = overlap(span, &kept));
@@ -66,12 +71,21 @@ impl Reader {
             }
             let agent_coverage = AgentCoverage::load(db, &reader.service, &query, &span)?;
             let (groups, warnings) = (Groups::default(), BTreeSet::new());
-            let mut execution =
-                Execution { reader, query, horizon_ms, span, agent_coverage, groups, warnings };
-            let scan = match execution.query.series {
+            let mut execution = Execution {
+                reader,
+                query,
+                horizon_ms,
+                span,
+                agent_coverage,
+                groups,
+                warnings,
+                all_charges: Charges::default(),
+            };
+            let scan = match execution.query.source {
                 _ if execution.span.is_empty() => None,
-                Some(kind) => from_series::read(db, &mut execution, kind).map(|()| None)?,
-                None => Some(from_runs::Scan::begin(db, &mut execution)?),
+                Source::Series(kind) => from_series::read(db, &mut execution, kind).map(|()| None)?,
+                Source::Accounts => from_accounts::read(db, &mut execution).map(|()| None)?,
+                Source::Runs | Source::RunsInDetail => Some(from_runs::Scan::begin(db, &mut execution)?),
             };
             Ok::<_, QueryError>((execution, scan))
         });
@@ -90,6 +104,11 @@ impl Execution {
             let more = warnings.drain(MAX_WARNINGS..).count();
             warnings.push(format!("{more} more parts of history are damaged or missing."));
         }
-        Answer { groups: self.groups.into_sorted(), agent_coverage: self.agent_coverage, warnings }
+        Answer {
+            groups: self.groups.into_sorted(),
+            agent_coverage: self.agent_coverage,
+            warnings,
+            all_charges: self.all_charges,
+        }
     }
 }

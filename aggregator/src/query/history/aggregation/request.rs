@@ -13,11 +13,27 @@ pub(crate) struct Query {
     pub(crate) step_count: usize,
     /// The time to read, in pieces, each with the coarsest tier that can tell its edges and steps.
     pub(crate) parts: Vec<(Tier, Span)>,
-    /// The series to read. With none, single runs are read.
-    pub(crate) series: Option<Kind>,
+    pub(crate) source: Source,
     /// Whether peaks and percentiles are wanted.
     pub(crate) with_levels: bool,
     pub(crate) max_groups: usize,
+}
+
+/// What a query reads.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Source {
+    Runs,
+    /// Runs with their details, and with those of their hosts if each group is whole agents.
+    RunsInDetail,
+    Series(Kind),
+    /// Only for a query of one step.
+    Accounts,
+}
+
+impl Query {
+    pub(crate) fn series(&self) -> Option<Kind> {
+        if let Source::Series(kind) = self.source { Some(kind) } else { None }
+    }
 }
 
 /// Why a query was not answered. Callers know what to suggest instead.
@@ -27,6 +43,7 @@ pub(crate) enum QueryError {
     Groups(usize),
     Runs,
     Rows,
+    Accounts,
     /// Another aggregator has expired something that was to be read.
     ExpiredMeanwhile,
     Store(StoreError),

@@ -293,14 +293,17 @@ async fn an_apps_statistics_are_those_of_its_single_instances() {
     let db = ended(command_run("b", "shop", "db.4", "4", start), start + STEP_MS, "TASK_FINISHED");
     sidecar.send(start + STEP_MS, vec![db], vec![counted(start, 0), counted(start + STEP_MS, 25)]).await;
     before_and_after_sealing(server, async |server| {
-        let apps = crate::query::history::apps(server.queries(), Selection::default(), start).await.unwrap();
-        let [db, web] = &apps[..] else { panic!("{} apps", apps.len()) };
-        assert_eq!((&*web.framework_id, &*web.app, db.throttled_percent), ("id-of-shop", "web", Some(25.0)));
-        assert_eq!((web.instance_seconds, web.measured_seconds, web.span_seconds), (180.0, 180.0, 60.0));
-        assert!((web.cpu.quantile(0.5).unwrap() - 0.1).abs() < 0.002);
-        assert_near(web.cpu.max(), 0.9);
-        assert_near(web.memory.max(), 70.0 * MIB as f64);
-        assert_near(web.mean_allocated_cpus, 1.0);
+        let (all, names) = (Selection::default(), ["db", "web"].map(String::from));
+        let apps =
+            crate::query::history::apps(server.queries(), &all, names.clone().into(), start).await.unwrap();
+        assert_eq!(apps.len(), 2);
+        let [db, web] = names.map(|name| &apps[&("id-of-shop".to_owned(), name)]);
+        assert_eq!((db.amounts.cpu_throttled_periods, db.amounts.cpu_periods), (25, 100));
+        assert_eq!((web.amounts.present_ms, web.amounts.cpu_ms, web.busy_ms), (180_000, 180_000, 60_000));
+        assert!((web.levels.cpu.quantile(0.5).unwrap() - 0.1).abs() < 0.002);
+        assert_near(web.levels.cpu.max(), 0.9);
+        assert_near(Some(web.amounts.allocated_core_seconds), 180.0);
+        assert_near(web.levels.memory.max(), 70.0 * MIB as f64);
         let trace = crate::query::history::trace(
             server.queries(),
             Selection::default(),

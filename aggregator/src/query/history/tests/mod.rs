@@ -97,6 +97,7 @@ async fn try_history(
         since: Some(from_ms(span.start)),
         until: Some(from_ms(span.end)),
         step_seconds: step_ms.map(|ms| ms as f64 / 1e3),
+        details: false,
     };
     super::get(server.queries(), &crate::model::caller::Caller::unlimited(), request)
         .await

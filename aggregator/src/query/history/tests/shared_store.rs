@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use super::*;
 use crate::model::{Steps, Tier};
 use crate::query::history::aggregation::execution::Reader;
-use crate::query::history::aggregation::request::{Query, QueryError};
+use crate::query::history::aggregation::request::{Query, QueryError, Source};
 
 fn one_minute(tier: Tier, span: Span) -> Query {
     Query {
@@ -17,7 +17,7 @@ fn one_minute(tier: Tier, span: Span) -> Query {
         steps: Steps { start_ms: span.start, step_ms: MINUTE_MS },
         step_count: 1,
         parts: vec![(tier, span)],
-        series: None,
+        source: Source::Runs,
         with_levels: false,
         max_groups: 1,
     }

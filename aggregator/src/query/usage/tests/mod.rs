@@ -1,3 +1,4 @@
+mod costs;
 mod past_runs;
 
 use sidelight_proto::ingest::v1::{Allocation, Label, RunEnd, RunKind, RunRecord, Sample, UsageBatch};
