@@ -83,15 +83,16 @@ def count_change(advice: Json, current: int, settings: argparse.Namespace) -> De
     return {"instances": wanted}, f"from {current} to {wanted}", advice["reason"]
 
 
-def size_change(advice: Json, app: Json) -> Decision:
+def size_change(advice: Json, app: Json, settings: argparse.Namespace) -> Decision:
     changes, words, reasons = {}, [], []
     for resource, field, unit in [("cpu", "cpus", 1), ("memory", "mem", MEGABYTE)]:
         resize = advice.get(resource)
         # Advice for another size than Marathon's is from before a change.
         if resize and math.isclose(resize["current"] / unit, app[field], rel_tol=0.01):
             reasons.append(resize["reason"])
-            if resize["recommended"] != resize["current"]:
-                changes[field] = resize["recommended"] / unit
+            wanted = min(resize["recommended"] / unit, max(getattr(settings, f"max_{field}"), app[field]))
+            if resize["recommended"] != resize["current"] and wanted != app[field]:
+                changes[field] = wanted
                 words.append(f"from {field} {app[field]:g} to {changes[field]:g}")
     return changes, " and ".join(words) or "keeps its size", " ".join(reasons)
 
@@ -123,7 +124,7 @@ def scale_once(settings: argparse.Namespace) -> str:
     if (seconds := cooling_seconds(app, settings.cooldown)) > 0:
         return f"no change for another {seconds:.0f} s, as it was changed lately."
     if settings.sizes:
-        changes, words, reason = size_change(advice, app)
+        changes, words, reason = size_change(advice, app, settings)
     elif app["instances"] != advice["current"]:
         return f"no change, as Marathon wants {app['instances']} instances and {advice['current']} run."
     else:
@@ -163,6 +164,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     mode = parser.add_mutually_exclusive_group(required=True)
     mode.add_argument("--max", dest="maximum", type=int, help="scale the count, to at most so many")
     mode.add_argument("--sizes", action="store_true", help="change cpus and mem, which restarts the app")
+    add("--max-cpus", type=float, default=8, help="raise cpus no further than this (8)")
+    add("--max-mem", type=float, default=16384, metavar="MB", help="raise mem no further than this (16384)")
     add("--cooldown", type=float, default=600, metavar="SECONDS", help="wait after any change (600)")
     add("--apply", action="store_true", help="scale the app; without it, only print")
     add("--every", type=float, metavar="SECONDS", help="repeat at this interval")

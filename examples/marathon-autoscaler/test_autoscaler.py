@@ -112,6 +112,12 @@ class AutoscalerTest(unittest.TestCase):
         self.assertEqual(output, "/shop/web: goes from mem 128 to 228. Right. Killed.\n")
         self.assertEqual((scene.puts, scene.credentials), ([(APP, {"mem": 228})], ["Basic b3BzOnNlY3JldA=="]))
 
+    def test_a_size_is_not_raised_past_its_ceiling(self) -> None:
+        for ceiling, puts in [("200", [(APP, {"mem": 200})]), ("100", [])]:
+            scene = Scene()
+            scene.run("--sizes", "--apply", "--max-mem", ceiling)
+            self.assertEqual(scene.puts, puts)
+
     def test_a_locked_app_is_not_forced(self) -> None:
         scene = Scene(put_status=409)
         status, output = scene.run("--apply")

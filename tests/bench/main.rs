@@ -44,6 +44,8 @@ enum Part {
     Return,
     /// Listing runs from a store of 10 million
     Runs,
+    /// A month's costs of 10 million runs
+    Costs,
     /// What a sidecar costs its host
     Sidecar,
     /// A large file on its way to the store, beside rsyslog
@@ -93,6 +95,7 @@ async fn main() -> Result<()> {
             Part::Shared => shared_load::run(&binary, &settings, &mut report).await?,
             Part::Return => shared_load::run_return(&binary, &settings, &mut report).await?,
             Part::Runs => stored_runs::run(&binary, &settings, &mut report).await?,
+            Part::Costs => stored_runs::costs::run(&binary, &settings, &mut report).await?,
             Part::Sidecar => agent_side::sidecar_cost::run(&binary, &settings, &mut report).await?,
             Part::Output => agent_side::output_flow::run(&binary, &settings, &mut report).await?,
             Part::Lines => agent_side::output_lines::run(&binary, &settings, &mut report).await?,

@@ -126,7 +126,7 @@ impl RunDetails {
         let is_early = |cut: Cut| cut.at_ms - self.first_ms < SLOT_MS && round.now_ms - cut.at_ms >= EARLY_MS;
         let is_due = self.last.is_none_or(|last| round.is_past(last.cut) || is_early(last.cut));
         let memory = self.read_memory(is_due, &mut source, round);
-        sample.rss_bytes.into_iter().for_each(|bytes| self.peak.note_anonymous(bytes));
+        sample.rss_bytes.into_iter().for_each(|bytes| self.peak.note_sample(bytes, sample.total_bytes));
         if self.last.is_some_and(|last| last.pressure[2].is_none()) {
             self.look_for_blocked_threads(&mut source, round);
         }

@@ -14,6 +14,8 @@ pub(super) struct MemoryPeak {
     last: Option<MemoryUse>,
     /// At that reading.
     mark: u64,
+    /// The least idle cache that a sample has shown since. A spike at the limit pushes cache out.
+    lowest_cache: Option<u64>,
     pub(super) bytes: Option<u64>,
     /// A spike may have been missed.
     pub(super) is_sampled: bool,
@@ -34,9 +36,12 @@ impl MemoryPeak {
         let before = self.last.replace(now);
         // A spike from before the first reading can lie under cache that came later.
         self.is_sampled |= mark.is_none() || (before.is_none() && now.idle_cache > now.working_set / 10);
-        let under_mark =
-            mark.unwrap_or(0).saturating_sub(before.unwrap_or(now).idle_cache.min(now.idle_cache));
-        let by_faults = before.and_then(|before| {
+        let caches = [before.unwrap_or(now).idle_cache, now.idle_cache];
+        let steady_cache = caches.into_iter().chain(self.lowest_cache.take()).min().unwrap_or(0);
+        let under_mark = mark.unwrap_or(0).saturating_sub(steady_cache);
+        // Writes to tmpfs cause no faults, so a rise with no cache on either side of it counts in full.
+        let is_unexplained = self.has_risen(mark) && caches.iter().all(|cache| *cache < under_mark / 20);
+        let by_faults = before.filter(|_| !is_unexplained).and_then(|before| {
             let not_anonymous = |it: MemoryUse| it.working_set.saturating_sub(it.anonymous);
             let faulted = now.faulted?.checked_sub(before.faulted?)?;
             Some(
@@ -50,10 +55,13 @@ impl MemoryPeak {
         self.raise(now.working_set.max(under_mark.min(by_faults.unwrap_or(u64::MAX))));
     }
 
-    /// Takes a sample's anonymous memory, between two readings.
-    pub(super) fn note_anonymous(&mut self, bytes: u64) {
+    /// Takes a sample's anonymous memory and its total, between two readings.
+    pub(super) fn note_sample(&mut self, anonymous: u64, total: Option<u64>) {
         if let Some(last) = self.last.filter(|last| last.anonymous > 0) {
-            self.raise(last.working_set.saturating_sub(last.anonymous).saturating_add(bytes));
+            let working_set = last.working_set.saturating_sub(last.anonymous).saturating_add(anonymous);
+            let cache = total.map(|total| total.saturating_sub(working_set));
+            self.lowest_cache = self.lowest_cache.into_iter().chain(cache).min();
+            self.raise(working_set);
         }
     }
 
@@ -104,6 +112,7 @@ mod tests {
     fn a_spike_between_readings_counts_and_page_cache_does_not() {
         assert_eq!(peak(true, &[[20, 0, 175, 171]]), (171, false), "a spike at the start");
         assert_eq!(peak(true, &[[20, 500, 175, 520]]), (175, false), "the same, and then a large file");
+        assert_eq!(peak(true, &[[20, 0, 20, 20], [20, 0, 21, 920]]), (920, false), "a file in tmpfs");
         assert_eq!(
             peak(true, &[[20, 400, 21, 420], [20, 0, 22, 900], [20, 880, 23, 900]]),
             (21, false),
@@ -114,6 +123,21 @@ mod tests {
             (20, false),
             "a heap that is reused"
         );
+    }
+
+    #[test]
+    fn a_spike_that_pushes_cache_out_at_the_limit_counts() {
+        let mut peak = MemoryPeak::default();
+        let full = MemoryUse {
+            anonymous: 20 * MIB,
+            working_set: 20 * MIB,
+            idle_cache: 980 * MIB,
+            ..Default::default()
+        };
+        peak.note(MemoryUse { faulted: Some(0), ..full }, Some(1000 * MIB));
+        peak.note_sample(20 * MIB, Some(200 * MIB));
+        peak.note(MemoryUse { faulted: Some(800 * MIB), ..full }, Some(1000 * MIB));
+        assert_eq!(peak.bytes, Some(820 * MIB));
     }
 
     #[test]

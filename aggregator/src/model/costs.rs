@@ -64,7 +64,7 @@ impl Account {
 }
 
 /// Whether a value has as many digits as only an id, a hash or a time has, or is a text.
-fn is_unique(value: &str) -> bool {
+pub(crate) fn is_unique(value: &str) -> bool {
     value.len() > MAX_VALUE_BYTES || value.bytes().filter(u8::is_ascii_digit).count() >= 10
 }
 

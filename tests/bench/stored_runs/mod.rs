@@ -1,5 +1,6 @@
 //! Listing runs from a large store, beside the same from one with a tenth of its days.
 
+pub(crate) mod costs;
 mod multiply;
 mod question;
 mod seed;

@@ -66,6 +66,15 @@ impl Seed {
 
     /// Reports the runs, each with one sample, as their agents' sidecars would.
     pub(super) async fn report(&self, address: SocketAddr) -> Result<()> {
+        self.send(address, now_ms(), false).await
+    }
+
+    /// Each has a sample at its start too, so that it leaves history.
+    pub(super) async fn report_lives(&self, address: SocketAddr) -> Result<()> {
+        self.send(address, self.until_ms + DAY_MS / 24, true).await
+    }
+
+    async fn send(&self, address: SocketAddr, time_ms: i64, with_starts: bool) -> Result<()> {
         for agent in 0..AGENTS {
             let identity = Identity {
                 agent_id: agent_id(agent),
@@ -73,19 +82,24 @@ impl Seed {
                 state_id: format!("state-{agent}"),
                 sidecar_version: "benchmark".into(),
             };
-            let time_ms = now_ms();
-            let hello =
-                UsageHello { identity: Some(identity), time_ms, interval_ms: 1000, ..Default::default() };
+            let hello = UsageHello {
+                identity: Some(identity),
+                time_ms: now_ms(),
+                interval_ms: 1000,
+                ..Default::default()
+            };
             let mut batch = UsageBatch { sequence: 1, time_ms, ..Default::default() };
             for run in self.runs.iter().filter(|run| run.agent == agent) {
                 batch.runs.push(run.record(0));
-                batch.samples.push(Sample {
+                let sample = |at_ms: i64, cpu_nanos| Sample {
                     run_key: run_key(&run.container_id(0)),
-                    time_offset_ms: run.ended_ms.map_or(0, |ended_ms| ended_ms - time_ms),
-                    cpu_nanos: Some(run.cpu_nanos),
+                    time_offset_ms: at_ms - time_ms,
+                    cpu_nanos: Some(cpu_nanos),
                     rss_bytes: Some(run.rss_bytes),
                     ..Default::default()
-                });
+                };
+                batch.samples.extend(with_starts.then(|| sample(run.started_ms, 0)));
+                batch.samples.push(sample(run.ended_ms.unwrap_or(time_ms), run.cpu_nanos));
             }
             let mut stream = Stream::open(address, hello).await?;
             stream.send(batch)?;

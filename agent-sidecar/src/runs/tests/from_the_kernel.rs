@@ -110,10 +110,10 @@ fn a_low_limit_on_descriptors_is_reported_with_one_that_is_enough() {
         harness.tracker.descriptor_limit = limit;
         harness.round();
         let finding = harness.finding("few-descriptors").unwrap();
-        assert!(finding.contains(cost) && finding.contains("to 496 or more"), "{finding}");
+        assert!(finding.contains(cost) && finding.contains("to 536 or more"), "{finding}");
     }
     assert!(ids.iter().all(|id| harness.cpu_ms(id).ends_with(&[100, 100])));
-    harness.tracker.descriptor_limit = 496;
+    harness.tracker.descriptor_limit = 536;
     assert_eq!(harness.finding("few-descriptors"), None);
 }
 

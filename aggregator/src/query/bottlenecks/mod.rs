@@ -64,7 +64,7 @@ pub(crate) async fn get(
     let host = history.read_one(of_host.clone(), &mut missing).await?;
     let steps: Vec<_> = own.iter().zip(&host).map(|(own, host)| Evidence::new(own, host)).collect();
 
-    let mut answer = rules::judge(&steps, &run);
+    let mut answer = rules::judge(&steps, &run, selection.token_scope.is_none());
     for found in answer.bottlenecks.iter_mut().filter(|it| it.kind() == BottleneckKind::Starved) {
         let when: Vec<bool> = steps.iter().map(|step| step.shows(BottleneckKind::Starved)).collect();
         let visible =
@@ -78,7 +78,6 @@ pub(crate) async fn get(
         container_id: run.record.container_id,
         since: Some(from_ms(asked.start)),
         until: Some(from_ms(asked.end.max(asked.start))),
-        host: answer.host.filter(|_| selection.token_scope.is_none()),
         ..answer
     })
 }

@@ -17,6 +17,8 @@ const CPU_WAIT_PERCENT: f64 = 20.0;
 const IO_WAIT_PERCENT: f64 = 30.0;
 /// If all else on the host uses less than this, a run that waits for CPUs is waiting for itself.
 const OTHER_CORES: f64 = 0.25;
+/// So is one on a host that uses less than this share of its CPUs.
+const BUSY_SHARE: f64 = 0.5;
 /// A bottleneck is named if it shows in this share of the time and in two steps, or else in most of the time.
 const NOTABLE_PERCENT: f64 = 10.0;
 
@@ -55,7 +57,7 @@ impl Evidence {
     pub(super) fn shows(&self, kind: BottleneckKind) -> bool {
         match kind {
             Throttled => self.throttled_percent() >= THROTTLED_PERCENT,
-            Starved => self.waits_for_cpu() && self.others_cores() >= OTHER_CORES,
+            Starved => self.waits_for_cpu() && self.others_cores() >= OTHER_CORES && self.host_may_be_busy(),
             ShortOfMemory => self.details.is_short_of_memory(),
             WaitingForDisk => self.wait(Detail::IoWait) >= IO_WAIT_PERCENT && !self.shows(ShortOfMemory),
             BottleneckKind::Unspecified => false,
@@ -89,12 +91,17 @@ impl Evidence {
         LatestDetails::from(&self.host).to_host_load(Some(self.runs_cores()))
     }
 
+    fn host_may_be_busy(&self) -> bool {
+        let host = self.host_load().unwrap_or_default();
+        host.busy_cores.zip(host.cores).is_none_or(|(busy, all)| busy >= BUSY_SHARE * all)
+    }
+
     fn others_cores(&self) -> f64 {
         self.host_load().and_then(|host| host.busy_cores).unwrap_or(self.runs_cores()) - self.own_cores()
     }
 
     /// The evidence for a bottleneck, and its remedy.
-    fn describe(&self, kind: BottleneckKind, run: &Run) -> (String, &'static str) {
+    fn describe(&self, kind: BottleneckKind, run: &Run, shows_host: bool) -> (String, &'static str) {
         let allocation = run.record.allocation.unwrap_or_default();
         let rate = |detail| self.details.mean(detail);
         match kind {
@@ -108,7 +115,7 @@ impl Evidence {
                 )
             }
             Starved => {
-                let host = self.host_load().unwrap_or_default();
+                let host = self.host_load().filter(|_| shows_host).unwrap_or_default();
                 let of_host = host.busy_cores.zip(host.cores).zip(host.other_cores).map(|((busy, all), other)| {
                     format!(" Its host was using {busy:.1} of {all} cores, {other:.1} of them outside Mesos's tasks.")
                 });
@@ -164,14 +171,14 @@ impl Evidence {
         });
         let of_itself = (self.waits_for_cpu() && !self.shows(Starved)).then(|| {
             let wait = self.wait(Detail::CpuWait);
-            format!("It waited for a CPU for {wait:.0}% of the time while little else ran, so it may have more busy threads than it has CPUs.")
+            format!("It waited for a CPU for {wait:.0}% of the time while its host had CPUs to spare or little else ran, so it may have more busy threads than CPUs that it can use.")
         });
         of_unknown.into_iter().chain(of_itself).collect()
     }
 }
 
 /// All of the answer that the steps give.
-pub(super) fn judge(steps: &[Evidence], run: &Run) -> GetBottlenecksResponse {
+pub(super) fn judge(steps: &[Evidence], run: &Run, shows_host: bool) -> GetBottlenecksResponse {
     let sum = |is_wanted: &dyn Fn(&Evidence) -> bool| {
         let wanted = steps.iter().filter(|step| is_wanted(step));
         (
@@ -191,7 +198,7 @@ pub(super) fn judge(steps: &[Evidence], run: &Run) -> GetBottlenecksResponse {
     let find = |kind: BottleneckKind| {
         let (count, shown) = sum(&|step| step.shows(kind));
         let percent_of_time = 100.0 * shown.amounts.cpu_ms as f64 / measured_ms as f64;
-        let (summary, remedy) = shown.describe(kind, run);
+        let (summary, remedy) = shown.describe(kind, run, shows_host);
         (percent_of_time > 50.0 || count > 1 && percent_of_time >= NOTABLE_PERCENT).then(|| Bottleneck {
             kind: kind.into(),
             percent_of_time,
@@ -217,7 +224,7 @@ pub(super) fn judge(steps: &[Evidence], run: &Run) -> GetBottlenecksResponse {
         missing: whole.blind_spots(),
         cpu_throttled_percent: whole.amounts.throttled_percent(),
         details: whole.details.means_to_api(),
-        host: whole.host_load(),
+        host: whole.host_load().filter(|_| shows_host),
         ..Default::default()
     }
 }

@@ -109,6 +109,7 @@ async fn a_starved_task_is_told_its_neighbours_if_the_caller_may_see_them() {
     let limited = explain(&server, &Caller::limited_to("id-of-shop"), "starved").await;
     assert!(limited.bottlenecks.len() == 1 && !format!("{limited:?}").contains("hog"), "{limited:?}");
 
+    assert!(limited.host.is_none() && !limited.bottlenecks[0].summary.contains("host"), "{limited:?}");
     assert_near(Some(server.metric_sum("cluster_memory_working_set_bytes").await), (7 * 50 * MIB) as f64);
     let usage = server.json("/v1/usage?task=starved").await;
     assert_near(usage["total"]["details"]["cpu_wait_percent"].as_f64(), 80.0);

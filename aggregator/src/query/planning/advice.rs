@@ -68,9 +68,11 @@ pub(crate) async fn advise(
     // The running apps come first.
     let mut pasts =
         PastUsage::of_apps(service, &selection, &running, until_ms, lookback, horizon).await?.into_iter();
-    for app in apps {
-        let (past, runs) =
+    for mut app in apps {
+        let (past, mut runs) =
             (pasts.next(), Runs::load(service, app.all_runs(&selection), adviser.since_ms()).await?);
+        let namesakes = runs.remove_namesakes(&app.framework_id);
+        app.framework_ids.retain(|id| !namesakes.contains(id));
         if app.now.is_none() && !runs.all().any(|run| selection.matches(run)) {
             continue;
         }
@@ -183,7 +185,11 @@ impl<'a> Adviser<'a> {
             _ => {}
         }
         let span = display::duration(span_seconds(used).floor());
-        let basis = if runs.are_cut() { format!("{span} and the newest {MAX_RUNS} runs") } else { span };
+        let basis = if runs.are_cut() || app.framework_ids.len() >= MAX_RUNS {
+            format!("{span} and the newest {MAX_RUNS} runs")
+        } else {
+            span
+        };
         Ok(SizeAdvice {
             framework_id: app.framework_id.clone(),
             framework_name: app.framework_name.clone(),

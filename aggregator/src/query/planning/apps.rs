@@ -13,7 +13,7 @@ use crate::store::RunSearch;
 /// Apps that one answer covers: so many that run, by their allocation of CPU, and so many that do not, by their last run.
 pub(super) const MAX_APPS: usize = 200;
 /// The newest of an app's frameworks that are looked at.
-const MAX_FRAMEWORKS: usize = 200;
+const MAX_FRAMEWORKS: usize = super::evidence::MAX_RUNS;
 /// Ended runs are not in the sums of apps for a while, so this many of the newest are looked at too.
 const NEWEST_RUNS: usize = 500;
 

@@ -1,6 +1,6 @@
 //! What an app's runs and history say of the size that an instance needs.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use sidelight_mesos::resources::COMMAND_ALLOWANCE;
 use sidelight_proto::ingest::v1::RunKind;
@@ -38,13 +38,6 @@ impl Runs {
             Ok(found.into_iter().map(|(_, run)| run).collect())
         };
         let (mut live, mut ended) = (find(true, Vec::new()).await?, find(false, Vec::new()).await?);
-        for run in &mut live {
-            let fresh = service
-                .live
-                .by_id(&run.record.agent_id)
-                .and_then(|it| Some(it.lock().runs.get(&run.key())?.run.lifetime));
-            run.lifetime = fresh.unwrap_or(run.lifetime);
-        }
         if ended.len() == MAX_RUNS {
             let known: HashSet<u64> = ended.iter().map(Run::key).collect();
             ended.extend(
@@ -54,7 +47,39 @@ impl Runs {
                     .filter(|run| !known.contains(&run.key())),
             );
         }
+        // Their figures are in the cgroups of the task group's executor.
+        let lender = |run: &Run| run.parent_key().filter(|_| run.lifetime.peak_rss_bytes.is_none());
+        let mut parents =
+            service.store.runs_by_key(live.iter().chain(&ended).filter_map(lender).collect()).await?;
+        for run in live.iter_mut().chain(&mut parents) {
+            let fresh = service
+                .live
+                .by_id(&run.record.agent_id)
+                .and_then(|it| Some(it.lock().runs.get(&run.key())?.run.lifetime));
+            run.lifetime = fresh.unwrap_or(run.lifetime);
+        }
+        let parents: HashMap<u64, Run> = parents.into_iter().map(|run| (run.key(), run)).collect();
+        for run in live.iter_mut().chain(&mut ended) {
+            if let Some(parent) = lender(run).and_then(|key| parents.get(&key)) {
+                take_figures(run, parent);
+            }
+        }
         Ok(Self { live, ended })
+    }
+
+    /// Leaves out, and returns, the frameworks that only share a name with this one: they run the app too, or are
+    /// another principal's.
+    pub(super) fn remove_namesakes(&mut self, framework_id: &str) -> HashSet<String> {
+        let own = self.all().find(|run| run.record.framework_id == framework_id);
+        let principal = own.map(|run| &run.record.principal);
+        let foreign = self.ended.iter().filter(|run| principal.is_some_and(|it| *it != run.record.principal));
+        let mut others: HashSet<_> =
+            self.live.iter().chain(foreign).map(|run| run.record.framework_id.clone()).collect();
+        others.remove(framework_id);
+        for runs in [&mut self.live, &mut self.ended] {
+            runs.retain(|run| !others.contains(&run.record.framework_id));
+        }
+        others
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &Run> + Clone {
@@ -143,6 +168,20 @@ impl Runs {
             peaks_of_runs: peaks.into_iter().map(|(bytes, _)| bytes).collect(),
         })
     }
+}
+
+fn take_figures(run: &mut Run, parent: &Run) {
+    let (record, of_parent) = (&mut run.record, &parent.record);
+    (record.peak_working_set_bytes, record.peak_is_sampled) =
+        (of_parent.peak_working_set_bytes, of_parent.peak_is_sampled);
+    (record.peak_total_bytes, record.source) = (of_parent.peak_total_bytes, of_parent.source);
+    record.oom_killed |= of_parent.oom_killed;
+    if let Some((own, _)) =
+        record.allocation.as_mut().zip(of_parent.allocation.and_then(|it| it.memory_limit_bytes))
+    {
+        own.memory_limit_bytes = own.memory_limit_bytes.or(own.memory_bytes);
+    }
+    run.lifetime = parent.lifetime;
 }
 
 fn is_of_processes(run: &Run) -> bool {

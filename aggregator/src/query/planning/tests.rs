@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::{
-    AgentStatus, Allocation, DetailSample, RunRecord, Sample, UsageBatch, UsageHello,
+    AgentStatus, Allocation, DetailSample, RunKind, RunRecord, Sample, UsageBatch, UsageHello,
 };
 use sidelight_proto::time::{now_ms, to_ms};
 use sidelight_proto::v1::planning_service_client::PlanningServiceClient;
@@ -237,6 +237,34 @@ async fn memory_advice_goes_by_the_worst_evidence() {
         let (mib, reason) = advised_mib(size, rss, adjust, details).await;
         assert_eq!(mib, expected, "{case}: {reason}");
     }
+}
+
+#[tokio::test]
+async fn a_pods_task_is_sized_by_the_cgroup_that_it_shares_and_not_by_a_namesakes() {
+    let (server, now) = (TestServer::start().await, now_ms());
+    let mut sidecar = server.sidecar_with(UsageHello { interval_ms: STEP_MS as u32, ..hello("a") }).await;
+    let run = |id| RunRecord {
+        allocation: Some(allocation(1.0, 2048)),
+        ..command_run("a", "shop", "web.1", id, now - HISTORY_MS)
+    };
+    let with_peak = |mib, run| RunRecord {
+        peak_working_set_bytes: Some(mib * MIB),
+        peak_total_bytes: Some(mib * MIB),
+        ..run
+    };
+    let runs = vec![
+        RunRecord { tasks: Vec::new(), kind: RunKind::TaskGroup.into(), ..with_peak(1600, run("pod")) },
+        RunRecord { parent_container_id: "pod".into(), kind: RunKind::Nested.into(), ..run("task") },
+        RunRecord { framework_id: "staging".into(), ..with_peak(200, run("other")) },
+    ];
+    let times = (now - HISTORY_MS..=now).step_by(STEP_MS as usize);
+    sidecar
+        .send(now, runs, times.flat_map(|ms| ["pod", "other"].map(|id| sample(id, ms, 0.0, 100))).collect())
+        .await;
+    let answer = advise(&server, "").await;
+    let mib = |it: &SizeAdvice| it.memory.as_ref().unwrap().recommended() as u64 / MIB;
+    let sizes = BTreeMap::from_iter(answer.sizes.iter().map(|it| (&*it.framework_id, mib(it))));
+    assert_eq!(sizes, [("id-of-shop", 1840), ("staging", 230)].into(), "{answer:#?}");
 }
 
 /// Ended runs of three seconds, each in a framework of its own that has the same name.

@@ -8,7 +8,6 @@ use sidelight_proto::v1::{CostRow, GetCostsRequest, GetCostsResponse};
 
 use super::period::GIB;
 use super::{DEFAULT_PAGE, MAX_PAGE};
-use crate::model::costs::VARYING_VALUE;
 use crate::model::prices::Hours;
 use crate::model::{
     CallError, Caller, DAY_MS, GroupId, Grouping, HashMap, Prices, Selection, display, paging,
@@ -52,11 +51,6 @@ pub(crate) async fn get(
     let (coverage, mut warnings) = period.judge(&answer, &total.cells[0].sums.amounts);
     let capacity = Capacity::of(service, &answer).await?;
     warnings.extend(capacity.warnings());
-    if answer.groups.iter().any(|(_, group)| group.key.labels.values().any(|value| value == VARYING_VALUE)) {
-        warnings.push(format!(
-            "Values that look like ids are grouped as {VARYING_VALUE}. To keep them from now on, name their label in the aggregator's --cost-label."
-        ));
-    }
     let has_data = coverage.seconds_with_data > Some(0.0);
     let capacity =
         Some(capacity).filter(|it| has_data && it.unsized_agents == 0 && caller.token_scope().is_none());
@@ -64,6 +58,9 @@ pub(crate) async fn get(
     // What could not be read would pass for unallocated.
     let unallocated = capacity.as_ref().filter(|_| !answer.agent_coverage.has_holes());
     let unallocated = unallocated.map(|it| std::array::from_fn(|index| it.known[index] - all[index]));
+    if unallocated.is_some_and(|rest: [f64; 4]| (0..4).any(|index| rest[index] < -0.01 * all[index])) {
+        warnings.push("More was allocated than the agents offer now, so the unallocated share is negative. Agents may have been larger then, or oversubscribed.".into());
+    }
     let row = |group: &Group| row(group, &service.prices, all, unallocated);
 
     let rest = &answer.groups

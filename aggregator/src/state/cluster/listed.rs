@@ -8,24 +8,13 @@ use sidelight_mesos::resources::Resources;
 use sidelight_proto::ingest::v1::{Allocation, RunRecord};
 use sidelight_proto::time::now_ms;
 
+use super::discrepancies::Discrepancies;
 use super::{Cluster, State};
 use crate::model::{Run, Selection, take_off};
 use crate::state::live::{Agent, Live};
 
 /// The id that each replaced agent's host has now, by the old id.
 pub(super) type Successors<'a> = HashMap<&'a str, &'a str>;
-
-/// The listed agents that sidecars do not account for.
-#[derive(Default)]
-pub(super) struct Discrepancies {
-    /// The ids and host names of those that need a sidecar and have none.
-    pub(super) without_sidecar: Vec<(String, String)>,
-    /// The old ids of hosts that have taken another, each with its host name if its sidecar once reported.
-    replaced: Vec<(String, Option<String>)>,
-    /// A stand-in run for what is allocated on each and no sidecar has reported: all of it if there is no sidecar,
-    /// and what has come since if the sidecar is silent.
-    unreported: Vec<Run>,
-}
 
 impl State {
     /// A host that registers anew stays listed under its old id too, as inactive, until that times out.

@@ -2,6 +2,7 @@
 //!
 //! `jobs/master.rs` follows the master and writes here. Users' queries only read what it has written.
 
+mod discrepancies;
 pub(crate) mod endings;
 mod findings;
 mod listed;
@@ -15,9 +16,9 @@ use sidelight_mesos::master::{Changes, Trouble, Update, View};
 use sidelight_proto::time::now_ms;
 use tokio::sync::Notify;
 
+use self::discrepancies::Discrepancies;
 use self::endings::Endings;
 pub(crate) use self::findings::findings;
-use self::listed::Discrepancies;
 pub(crate) use self::listed::holds_nothing;
 use crate::model::{Run, task_to_api};
 

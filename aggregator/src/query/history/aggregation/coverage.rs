@@ -59,7 +59,10 @@ impl AgentCoverage {
             || grouping.dimensions.contains(&Dimension::Agent)
             || query.source == Source::Accounts;
         let forget_ms = length_ms(service.config.forget_agents_after);
-        let mut agents = db.agent_spans(&(span.start - forget_ms..span.end), with_names)?;
+        // A bill also needs the gaps that reach over its period's ends.
+        let during =
+            if query.source == Source::Accounts { 0..i64::MAX } else { span.start - forget_ms..span.end };
+        let mut agents = db.agent_spans(&during, with_names)?;
         agents.retain(|agent| selection.matches_agent(&agent.agent_id, &agent.hostname));
         Ok(Self { agents, damaged: Vec::new(), span: span.clone(), forget_ms, now_ms: now_ms() })
     }

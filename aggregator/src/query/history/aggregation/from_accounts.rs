@@ -5,6 +5,7 @@ use super::from_runs::blocks_of;
 use super::recent;
 use super::request::QueryError;
 use crate::codec::{BlockMeta, history_block};
+use crate::model::costs::{VARYING_VALUE, is_unique};
 use crate::model::{
     ByRun, Charges, Config, CostSums, Dimension, Family, Grouping, HashMap, Run, Selection, Span, Tier, hull,
     overlap, show,
@@ -30,6 +31,12 @@ pub(crate) fn fits_accounts(
         || by.iter().any(|by| matches!(by, Agent | Executor | Run | Task))
     {
         return Err("costs go by framework, framework_name, role, app and label; for the rest, ask for usage over a period".into());
+    }
+    let mut values = it.label.iter().filter_map(|label| label.split_once('='));
+    if let Some((key, _)) = values.find(|(_, value)| config.cost_labels.is_empty() && is_unique(value)) {
+        return Err(format!(
+            "costs are not kept by values that look like ids; to keep those of {key:?} from now on, add it to the aggregator's --cost-label"
+        ));
     }
     let grouped = by.iter().filter_map(|by| if let Label(key) = by { Some(&key[..]) } else { None });
     let mut keys = grouped.chain(it.label.iter().filter_map(|label| label.split('=').next()));
@@ -67,6 +74,16 @@ pub(super) fn read(db: Snapshot, execution: &mut Execution) -> Result<(), QueryE
             }
             Ok(())
         })?;
+    } else if let Some(oldest_ms) = db.oldest_batch_ms()? {
+        let unsealed =
+            oldest_ms.max(execution.span.start)..execution.span.end.min(execution.reader.horizon_ms);
+        if !unsealed.is_empty() {
+            execution.warnings.insert(format!(
+                "Some usage since {} is not sealed yet, and is left out. Ask again later.",
+                show(unsealed.start)
+            ));
+            execution.agent_coverage.damaged.push(unsealed);
+        }
     }
     unsummed.hours.iter().for_each(|((_, id), more)| *charges.entry(*id).or_default() += *more);
     let ids: Vec<i64> = charges.keys().copied().collect();
@@ -79,6 +96,12 @@ pub(super) fn read(db: Snapshot, execution: &mut Execution) -> Result<(), QueryE
     }
     for group in execution.groups.all.iter_mut().take(execution.query.max_groups) {
         group.cells[0].sums.amounts = group.charges.amounts();
+    }
+    if execution.groups.all.iter().any(|group| group.key.labels.values().any(|value| value == VARYING_VALUE))
+    {
+        execution.warnings.insert(format!(
+            "Values that look like ids are grouped as {VARYING_VALUE}. To keep them from now on, name their label in the aggregator's --cost-label."
+        ));
     }
     execution.groups.check_count(&execution.query)
 }

@@ -133,4 +133,10 @@ async fn what_costs_cannot_tell_is_said_and_not_billed_as_zero() {
     );
     let refusal: Value = server.get("/v1/costs?group_by=task").await.json().await.unwrap();
     assert!(refusal["error"]["message"].as_str().unwrap().starts_with("costs go by framework"));
+    assert_eq!(server.get("/v1/costs?label=job=web-20240102030001").await.status(), 400);
+
+    // One agent comes back after more than a day, so all of the hours between are missing.
+    server.sidecar("b").await.send(now_ms(), vec![], vec![]).await;
+    let missing = costs(&server, "", start_ms, start_ms + 10 * HOUR_MS).await.missing.unwrap();
+    assert!(missing.core_hours >= Some(8.0 * 9.0), "{missing:?}");
 }
