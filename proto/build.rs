@@ -12,7 +12,7 @@ const FILES: [&str; 5] = [
 
 /// Calls that a released service has gained. They get a default, so that a program which implements the service
 /// still compiles. Tonic's own defaults would change the traits' other methods.
-const ADDED_CALLS: [&str; 1] = ["get_costs"];
+const ADDED_CALLS: [&str; 2] = ["get_costs", "search_output"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=sidelight");

@@ -7,8 +7,8 @@ use clap::{Arg, ArgAction, ColorChoice, CommandFactory, FromArgMatches, Parser, 
 use clap_complete::Shell;
 
 use crate::commands::{
-    advise, backup, cluster, cost, doctor, explain, files, forecast, history, logs, move_store, runs, token,
-    usage,
+    advise, backup, cluster, cost, doctor, explain, files, forecast, history, logs, move_store, runs, search,
+    token, usage,
 };
 use crate::daemon::{aggregator, demo, sidecar};
 use crate::error::{EXIT_CODES, Exit, Result};
@@ -44,6 +44,7 @@ pub(crate) enum Command {
     Explain(explain::Args),
     History(history::Args),
     Logs(logs::Args),
+    Search(search::Args),
     Files(files::Args),
     Forecast(forecast::Args),
     Advise(advise::Args),
@@ -75,6 +76,7 @@ impl Command {
             Self::Explain(args) => run_client(explain::run(args)),
             Self::History(args) => run_client(history::run(args)),
             Self::Logs(args) => run_client(logs::run(args)),
+            Self::Search(args) => run_client(search::run(args)),
             Self::Files(args) => run_client(files::run(args)),
             Self::Forecast(args) => run_client(forecast::run(args)),
             Self::Advise(args) => run_client(advise::run(args)),

@@ -20,7 +20,7 @@ pub(crate) enum Exit {
 pub(crate) const EXIT_CODES: &str = "\
 Exit codes:
   0  success
-  1  any other failure
+  1  any other failure; for search, no line matches
   2  a mistake in the flags or the input
   3  the aggregator, or the task's agent, cannot be reached
   4  no such task, run or file

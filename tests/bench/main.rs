@@ -13,6 +13,7 @@ mod process;
 mod readers;
 mod report;
 mod samples;
+mod search;
 mod shared_load;
 mod stored_runs;
 mod stream;
@@ -54,6 +55,8 @@ enum Part {
     Lines,
     /// The time from a task's write to its subscribers
     Subscribers,
+    /// Searching 2 GiB of output, beside ripgrep
+    Search,
 }
 
 #[derive(Parser)]
@@ -96,6 +99,7 @@ async fn main() -> Result<()> {
             Part::Return => shared_load::run_return(&binary, &settings, &mut report).await?,
             Part::Runs => stored_runs::run(&binary, &settings, &mut report).await?,
             Part::Costs => stored_runs::costs::run(&binary, &settings, &mut report).await?,
+            Part::Search => search::run(&binary, &settings, &mut report).await?,
             Part::Sidecar => agent_side::sidecar_cost::run(&binary, &settings, &mut report).await?,
             Part::Output => agent_side::output_flow::run(&binary, &settings, &mut report).await?,
             Part::Lines => agent_side::output_lines::run(&binary, &settings, &mut report).await?,

@@ -130,6 +130,10 @@ impl OutputService for Api {
         )
     }
 
+    async fn search_output(&self, request: Request<SearchOutputRequest>) -> Reply<SearchOutputResponse> {
+        reply::grpc(output::search::get(&self.0.output, &Caller::of(&request)?, request.into_inner()).await)
+    }
+
     async fn list_files(&self, request: Request<ListFilesRequest>) -> Reply<ListFilesResponse> {
         reply::grpc(output::list_files(&self.0.output, &Caller::of(&request)?, request.into_inner()).await)
     }

@@ -49,6 +49,7 @@ fn table() -> Vec<(&'static str, MethodRouter<Arc<Services>>)> {
         ("/v1/output", get(super::output::raw)),
         ("/v1/output/read", get(super::output::read)),
         ("/v1/output/events", get(super::output::subscribe)),
+        ("/v1/output/search", get_json!(output::search::get, output)),
         ("/v1/files", get_json!(output::list_files, output)),
         ("/", get(super::page::index)),
         ("/ui/{*file}", get(super::page::file)),

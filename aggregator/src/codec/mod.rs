@@ -6,6 +6,8 @@ pub(crate) mod history_block;
 pub(crate) mod interval_log;
 pub(crate) mod output_block;
 pub(crate) mod output_entry;
+pub(crate) mod output_filter;
+pub(crate) mod output_passage;
 pub(crate) mod packing;
 pub(crate) mod progress;
 pub(crate) mod series;

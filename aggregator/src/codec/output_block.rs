@@ -1,15 +1,18 @@
 //! The format of a block of output.
 //!
 //! A block is `SLOB`, a version byte, and segments. A segment holds consecutive entries of one
-//! stream: a codec byte, then an `Entries` message, as it is or as a zstd frame. The database has
+//! stream: a codec byte, then a [`Passage`], as it is or as a zstd frame. The database has
 //! each segment's offset and CRC-32, so damage costs only the segments that it touches.
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use prost::Message;
 use sidelight_proto::v1::GapReason;
 
 use super::output_entry::{Entry, MAX_DATA_BYTES, PAGE_BYTES};
+use super::output_passage::Passage;
+use super::packing::DECOMPRESSOR;
 use super::version::refuse_newer;
 use crate::model::StoreError;
 
@@ -19,7 +22,9 @@ pub(crate) const HEADER: &[u8] = b"SLOB\x01";
 const STORED: u8 = 0;
 const ZSTD: u8 = 1;
 const ZSTD_LEVEL: i32 = 1;
-/// A segment is closed once it passes a page, so it ends with at most one more entry.
+/// Compaction is in no hurry, and what it writes stays.
+const COMPACT_ZSTD_LEVEL: i32 = 6;
+/// A segment is closed once it passes a page, so it has at most one more entry, and a head.
 const MAX_SEGMENT_BYTES: usize = 2 * PAGE_BYTES + 2 * MAX_DATA_BYTES as usize;
 
 #[derive(Clone, Debug, Default)]
@@ -37,12 +42,6 @@ pub(crate) struct Segment {
     pub(crate) checksum: u32,
 }
 
-#[derive(prost::Message)]
-struct Entries {
-    #[prost(message, repeated, tag = "1")]
-    entries: Vec<Entry>,
-}
-
 /// Lays out entries, each given with its stream, in order of sequence.
 pub(crate) fn encode(entries: Vec<(i64, Entry)>) -> (Vec<u8>, Vec<Segment>) {
     let (mut block, mut segments) = (HEADER.to_vec(), Vec::new());
@@ -53,16 +52,17 @@ pub(crate) fn encode(entries: Vec<(i64, Entry)>) -> (Vec<u8>, Vec<Segment>) {
         entries.push(entry);
         if *bytes >= PAGE_BYTES {
             *bytes = 0;
-            segments.extend(write_segment(&mut block, stream, std::mem::take(entries)));
+            segments.extend(write_segment(&mut block, stream, &Passage::of_chunks(std::mem::take(entries))));
         }
     }
     for (stream, (entries, _)) in open {
-        segments.extend(write_segment(&mut block, stream, entries));
+        segments.extend(write_segment(&mut block, stream, &Passage::of_chunks(entries)));
     }
     (block, segments)
 }
 
-fn write_segment(block: &mut Vec<u8>, stream: i64, entries: Vec<Entry>) -> Option<Segment> {
+pub(crate) fn write_segment(block: &mut Vec<u8>, stream: i64, passage: &Passage) -> Option<Segment> {
+    let entries = passage.chunks()?;
     let (first, last) = (entries.first()?, entries.last()?);
     let mut segment = Segment {
         stream,
@@ -76,9 +76,10 @@ fn write_segment(block: &mut Vec<u8>, stream: i64, entries: Vec<Entry>) -> Optio
     };
     let packed_bytes: usize =
         entries.iter().filter(|entry| entry.compressed).map(|entry| entry.bytes.len()).sum();
-    let message = Entries { entries }.encode_to_vec();
+    let (message, level) =
+        (passage.encode_to_vec(), if passage.is_compact() { COMPACT_ZSTD_LEVEL } else { ZSTD_LEVEL });
     // What the sidecar compressed is not worth a second pass.
-    let frame = (packed_bytes < message.len() / 2).then(|| zstd::bulk::compress(&message, ZSTD_LEVEL).ok());
+    let frame = (packed_bytes < message.len() / 2).then(|| zstd::bulk::compress(&message, level).ok());
     let (codec, body) = match frame.flatten() {
         Some(frame) if frame.len() < message.len() => (ZSTD, frame),
         _ => (STORED, message),
@@ -93,15 +94,23 @@ fn write_segment(block: &mut Vec<u8>, stream: i64, entries: Vec<Entry>) -> Optio
 impl Segment {
     /// Reads its entries from its bytes, unless they are damaged.
     pub(crate) fn decode(&self, bytes: &[u8]) -> Option<Vec<Entry>> {
+        self.passage(bytes)?.chunks()
+    }
+
+    pub(crate) fn passage(&self, bytes: &[u8]) -> Option<Passage> {
         if crc32fast::hash(bytes) != self.checksum {
             return None;
         }
         let message = match bytes.split_first()? {
-            (&STORED, message) => Entries::decode(message),
-            (&ZSTD, frame) => Entries::decode(&zstd::bulk::decompress(frame, MAX_SEGMENT_BYTES).ok()?[..]),
+            (&STORED, message) => message.to_vec(),
+            (&ZSTD, frame) => {
+                let length =
+                    zstd::zstd_safe::get_frame_content_size(frame).ok()??.min(MAX_SEGMENT_BYTES as u64);
+                DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(frame, length as usize)).ok()?
+            }
             _ => return None,
         };
-        Some(message.ok()?.entries)
+        Passage::decode(Bytes::from(message)).ok()
     }
 
     /// A segment is read without its block's header, so its codec byte is its version.

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use super::error::CallError;
 
 /// A page is cut short at this size, to stay below gRPC clients' default limit of 4 MiB.
-const MAX_PAGE_BYTES: usize = 3 << 20;
+pub(crate) const MAX_PAGE_BYTES: usize = 3 << 20;
 
 /// The page size to use. As is usual for gRPC, a larger one than `max` is lowered and not refused.
 pub(crate) fn size(asked: u32, default: usize, max: usize) -> usize {

@@ -31,6 +31,7 @@ pub(super) const MIGRATIONS: &[Migration] = &[
         db.run_script("ALTER TABLE usage_batches ADD COLUMN details BLOB NOT NULL DEFAULT x''")
     }),
     Migration::Additive(|db| db.run_script(include_str!("schema/costs.sql"))),
+    Migration::Additive(|db| db.run_script(include_str!("schema/search.sql"))),
 ];
 
 fn add_outcomes(db: &Connection) -> Result<()> {

@@ -106,7 +106,7 @@ impl Store {
                        FROM output_segments NOT INDEXED WHERE last_sequence <= ?1 GROUP BY stream) lost
                  WHERE id = lost.stream";
             db.execute(sql, [last_sequence, newest_ms])?;
-            for table in ["output_segments", "output_blocks"] {
+            for table in ["output_segments", "output_filters", "output_blocks"] {
                 db.execute(&format!("DELETE FROM {table} WHERE last_sequence <= ?"), [last_sequence])?;
             }
             let sql = "UPDATE output_state SET expired_sequence = ?, sealed_bytes = sealed_bytes - ?";

@@ -88,13 +88,20 @@ impl Store {
                 [after, last_sequence],
             )?;
             db.execute("DELETE FROM output_blocks WHERE last_sequence = ?", [last_sequence])?;
-            let kept_bytes = cost(&kept) as i64;
+            list_segments(db, &kept)?;
+            let in_block = "FROM output_filters WHERE last_sequence > ?1 AND last_sequence <= ?2";
+            let sql = format!(
+                "DELETE {in_block} AND last_sequence NOT IN (
+                     SELECT g.last_sequence FROM output_segments g WHERE g.last_sequence > ?1 AND g.last_sequence <= ?2)"
+            );
+            db.execute(&sql, [after, last_sequence])?;
+            let sql = format!("SELECT coalesce(sum(length(grams)), 0) {in_block}");
+            let kept_bytes = cost(&kept) as i64 + db.query_row(&sql, [after, last_sequence], |row| row.get::<i64>(0))?;
             if !kept.is_empty() {
                 db.execute(
                     "INSERT INTO output_blocks VALUES (?, ?, ?, ?)",
                     (last_sequence, new_name, kept_bytes, newest_ms),
                 )?;
-                list_segments(db, &kept)?;
             }
             db.execute("UPDATE output_state SET sealed_bytes = sealed_bytes - ?", [bytes - kept_bytes])?;
             Ok(streams as u64)

@@ -15,7 +15,7 @@ use crate::model::{Result, Selection};
 const PAGE_ROWS: usize = 1000;
 
 /// What [`segment_from_row`] reads. The segments' table is `g`.
-const SEGMENT_COLUMNS: &str = "
+pub(super) const SEGMENT_COLUMNS: &str = "
     g.stream, g.first_sequence, g.last_sequence, g.start_offset, g.end_offset, g.line_start, g.position, g.length,
     g.checksum,
     (SELECT name FROM output_blocks b WHERE b.last_sequence >= g.last_sequence ORDER BY b.last_sequence LIMIT 1)";
@@ -98,12 +98,20 @@ impl Store {
             .await
     }
 
-    /// Where the segment that ends at this sequence number is by now, or why it has gone.
-    pub(crate) async fn output_segment(&self, last_sequence: i64) -> Result<Result<Segment, GapReason>> {
+    /// The segments that hold this one's output by now, or why it has gone.
+    pub(crate) async fn output_successors(&self, old: Segment) -> Result<Result<Vec<Segment>, GapReason>> {
         self.read(move |db| {
-            let sql = format!("SELECT {SEGMENT_COLUMNS} FROM output_segments g WHERE g.last_sequence = ?");
-            let found = db.query_optional(&sql, [last_sequence], |row| segment_from_row(row, 0))?;
-            Ok(found.ok_or(loss_reason(last_sequence, state(db)?.expired_sequence)))
+            let (mut found, mut offset) = (Vec::new(), old.start_offset);
+            while offset < old.end_offset {
+                let Some(next) =
+                    segment_at(db, old.stream, offset)?.filter(|next| next.start_offset <= offset)
+                else {
+                    return Ok(Err(loss_reason(old.last_sequence, state(db)?.expired_sequence)));
+                };
+                offset = next.end_offset;
+                found.push(next);
+            }
+            Ok(Ok(found))
         })
         .await
     }
@@ -172,7 +180,7 @@ fn reporter_from_row(row: &Row) -> Result<ReportingAgent> {
     Ok(ReportingAgent { row: row.get(0)?, hostname: row.get(1)?, described_until_ms })
 }
 
-fn segment_from_row(row: &Row, first: usize) -> Result<Segment> {
+pub(super) fn segment_from_row(row: &Row, first: usize) -> Result<Segment> {
     Ok(Segment {
         stream: row.get(first)?,
         first_sequence: row.get(first + 1)?,
@@ -188,8 +196,16 @@ fn segment_from_row(row: &Row, first: usize) -> Result<Segment> {
 }
 
 /// Only retention moves the store's `expired_sequence`, so what is lost beyond it gave way for space.
-fn loss_reason(sequence: i64, expired_sequence: i64) -> GapReason {
+pub(super) fn loss_reason(sequence: i64, expired_sequence: i64) -> GapReason {
     if sequence > expired_sequence { GapReason::Evicted } else { GapReason::Expired }
+}
+
+/// The first of a stream's segments that reaches past an offset.
+fn segment_at(db: &Connection, stream: i64, offset: u64) -> Result<Option<Segment>> {
+    let sql = format!(
+        "SELECT {SEGMENT_COLUMNS} FROM output_segments g WHERE stream = ? AND end_offset > ? ORDER BY end_offset LIMIT 1"
+    );
+    db.query_optional(&sql, [stream, offset as i64], |row| segment_from_row(row, 0))
 }
 
 fn extent(db: &Connection, stream: &Stream, offset: u64) -> Result<Extent> {
@@ -202,16 +218,12 @@ fn extent(db: &Connection, stream: &Stream, offset: u64) -> Result<Extent> {
         let reason = db.query_row(sql, [stream.id], |row| Ok(loss_reason(row.get(0)?, row.get(1)?)))?;
         return Ok(Extent::Expired { until: stream.expired_until, reason });
     }
-    let start = [stream.id, offset as i64];
-    let sql = format!(
-        "SELECT {SEGMENT_COLUMNS} FROM output_segments g WHERE stream = ? AND end_offset > ? ORDER BY end_offset LIMIT 1"
-    );
-    if let Some(segment) = db.query_optional(&sql, start, |row| segment_from_row(row, 0))? {
+    if let Some(segment) = segment_at(db, stream.id, offset)? {
         return Ok(Extent::Sealed(segment));
     }
     let sql = "SELECT entry FROM output_chunks WHERE stream = ? AND end_offset > ? ORDER BY end_offset";
     let (mut entries, mut bytes) = (Vec::new(), 0);
-    db.stream(sql, start, |row| {
+    db.stream(sql, [stream.id, offset as i64], |row| {
         let entry: Entry = message(row, 0)?;
         bytes += entry.bytes.len();
         entries.push(entry);

@@ -12,6 +12,7 @@ pub(crate) mod history;
 pub(crate) mod logs;
 pub(crate) mod move_store;
 pub(crate) mod runs;
+pub(crate) mod search;
 pub(crate) mod token;
 pub(crate) mod usage;
 

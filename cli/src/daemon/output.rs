@@ -12,6 +12,9 @@ pub(super) struct OutputArgs {
     /// How long to keep archived output
     #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "7d")]
     output_retention: Duration,
+    /// When output is compacted, which makes it smaller and quicker to search
+    #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "15m")]
+    output_compact_after: Duration,
     /// The oldest output expires once all of it takes this much disk
     #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "10GiB")]
     output_max_bytes: u64,
@@ -49,6 +52,7 @@ impl OutputArgs {
     pub(super) fn config(&self) -> OutputConfig {
         let mut config = OutputConfig::default();
         config.retention = self.output_retention;
+        config.compact_after = self.output_compact_after;
         config.max_bytes = self.output_max_bytes;
         config.run_cap_bytes = self.output_run_cap;
         config.max_readers = self.output_max_readers;

@@ -119,7 +119,7 @@ async fn following_ends_quietly_when_its_reader_leaves() {
 #[tokio::test]
 async fn many_tasks_are_prefixed_and_resume_at_the_cursor() {
     let message = |cursor: &str, source, event| {
-        Ok(SubscribeOutputResponse { cursor: cursor.into(), source, event: Some(event) })
+        Ok(SubscribeOutputResponse { cursor: cursor.into(), source, event: Some(event), time: None })
     };
     let line = |text: &'static str| SubscribeEvent::Data(Data { offset: 0, data: text.into() });
     let subscriptions = Script::new([

@@ -54,6 +54,8 @@ pub(super) fn rule(path: &str) -> Option<Rule> {
         | "/sidelight.v1.TaskService/GetResult"
         | "/v1/result"
         | "/v1/output"
+        | "/sidelight.v1.OutputService/SearchOutput"
+        | "/v1/output/search"
         | "/v1/output/read"
         | "/v1/output/events" => Rule::Output,
         "/sidelight.v1.OutputService/ListFiles" | "/v1/files" => Rule::Files,

@@ -1,5 +1,6 @@
 //! Seals recent output into blocks, expires old blocks and deletes stray ones.
 
+pub(crate) mod compact;
 mod evict;
 
 use std::collections::{HashSet, VecDeque};
@@ -9,6 +10,7 @@ use std::time::Duration;
 use sidelight_proto::time::now_ms;
 use tokio::time::Instant;
 
+use self::compact::BLOCKS_PER_LIMIT;
 use super::{Compactor, disk};
 use crate::codec::{BLOCK_KIND, output_block};
 use crate::model::{Result, StoreError};
@@ -20,16 +22,18 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 const SWEEP_EVERY: Duration = Duration::from_secs(3600);
 /// Output waits this long for a block to fill.
 const SEAL_AFTER: Duration = Duration::from_secs(300);
-/// Whole blocks expire, so one block is at most this fraction of the age and of the bytes allowed.
-const BLOCKS_PER_LIMIT: u32 = 8;
 
 pub(crate) async fn run(service: Arc<Compactor>) {
+    tokio::join!(seal_and_expire(&service), compact::run(&service));
+}
+
+async fn seal_and_expire(service: &Arc<Compactor>) {
     let mut next_sweep = Instant::now();
     loop {
-        let mut outcome = run_due_work(&service, now_ms()).await;
+        let mut outcome = run_due_work(service, now_ms()).await;
         if outcome.is_err() || Instant::now() >= next_sweep {
             next_sweep = Instant::now() + SWEEP_EVERY;
-            outcome = outcome.and(sweep(&service).await);
+            outcome = outcome.and(sweep(service).await);
         }
         let pause = match outcome {
             Ok(()) => CHECK_EVERY,
@@ -50,7 +54,7 @@ pub(crate) async fn run_due_work(service: &Arc<Compactor>, now_ms: i64) -> Resul
     let is_older = |time_ms: Option<i64>, age: Duration| {
         time_ms.is_some_and(|time_ms| i128::from(now_ms - time_ms) >= age.as_millis() as i128)
     };
-    let seal_after = SEAL_AFTER.min(config.retention / BLOCKS_PER_LIMIT);
+    let seal_after = SEAL_AFTER.min(config.retention / BLOCKS_PER_LIMIT).min(config.compact_after);
     while !service.shutdown.is_cancelled() {
         disk::measure(service).await?;
         let max_bytes = service.config.output_bytes_allowed().min(service.disk.output_limit());

@@ -24,6 +24,8 @@ pub struct OutputConfig {
     pub max_readers: u32,
     /// How long a read waits for a silent agent before it fails. Default 15 seconds.
     pub agent_patience: Duration,
+    /// Sealed output is compacted, and gets its filters, once it is this old. Default 15 minutes.
+    pub compact_after: Duration,
     /// Recent output is sealed into a block once there is this much of it.
     pub(crate) block_bytes: u64,
     /// Past this much recent output, floods wait for it to be sealed.
@@ -40,6 +42,7 @@ impl Default for OutputConfig {
             framework_policies: BTreeMap::new(),
             max_readers: 20_000,
             agent_patience: Duration::from_secs(15),
+            compact_after: Duration::from_secs(900),
             block_bytes: 8 << 20,
             max_unsealed_bytes: 64 << 20,
         }

@@ -1,6 +1,6 @@
 //! A subscriber's position in the sequence of all output.
 
-use super::{OutputQueries, archive};
+use super::OutputQueries;
 use crate::model::CallError;
 use crate::store::output_read::TimePosition;
 
@@ -70,7 +70,7 @@ impl Cursor {
         let mut last_older = after;
         for segment in segments {
             if segment.last_sequence > last_older
-                && let Ok(entries) = archive::load(service, &segment).await?
+                && let Ok(entries) = service.archive().load(&segment).await?
             {
                 let older = entries.iter().take_while(|entry| entry.archived_ms < time_ms);
                 last_older = older.map(|entry| entry.sequence).fold(last_older, i64::max);

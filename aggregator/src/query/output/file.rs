@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout_at};
 use super::agent_watch::AgentWatch;
 use super::attempt::Attempt;
 use super::sandbox_fallback::SandboxFallback;
-use super::{OutputQueries, archive, run_deleted};
+use super::{OutputQueries, run_deleted};
 use crate::codec::{Entry, MAX_DATA_BYTES, output_entry};
 use crate::model::{CallError, ErrorKind, OutputPolicy, STANDARD_FILES, Selection};
 use crate::state::Watcher;
@@ -158,7 +158,7 @@ impl RunFile {
                     return Ok(Page { entries: output_entry::join(entries), size, ..Page::default() });
                 }
                 let (stream, entries) =
-                    archive::page(&self.service, *stream, offset).await?.ok_or_else(run_deleted)?;
+                    self.service.archive().page(*stream, offset).await?.ok_or_else(run_deleted)?;
                 let page =
                     Page { entries, size: stream.size, ended: stream.ended, whole_from: stream.whole_from() };
                 let evicted = page.entries.first().filter(|entry| entry.reason() == GapReason::Evicted);

@@ -5,14 +5,16 @@ use regex::bytes::{Regex, RegexBuilder};
 use sidelight_proto::v1::Data;
 
 use crate::codec::Piece;
+use crate::codec::output_passage::visible;
 use crate::model::CallError;
 use crate::store::offload;
 
 /// A longer line is cut into pieces of this size, counted from its start.
 pub(super) const MAX_LINE_BYTES: u64 = 128 << 10;
-const MAX_FILTER_BYTES: usize = 4096;
-/// The memory of a compiled filter, and as much again for its cache.
-const MAX_COMPILED_BYTES: usize = 1 << 20;
+pub(super) const MAX_FILTER_BYTES: usize = 4096;
+/// The memory of a compiled pattern. Each `\w` takes 50 KiB, as it stands for the letters of all scripts.
+pub(super) const MAX_COMPILED_BYTES: usize = 8 << 20;
+const MAX_CACHE_BYTES: usize = 1 << 20;
 /// Lines that are cut before the first of them is sent.
 const LINES_AT_ONCE: usize = 1000;
 /// More than this is cut and matched away from the async threads.
@@ -25,7 +27,7 @@ pub(super) async fn compile(filter: String) -> Result<Regex, CallError> {
         )));
     }
     let build = move || {
-        RegexBuilder::new(&filter).size_limit(MAX_COMPILED_BYTES).dfa_size_limit(MAX_COMPILED_BYTES).build()
+        RegexBuilder::new(&filter).size_limit(MAX_COMPILED_BYTES).dfa_size_limit(MAX_CACHE_BYTES).build()
     };
     offload(build).await?.map_err(|error| {
         CallError::invalid_argument(format!(
@@ -83,11 +85,10 @@ impl LineSplitter {
             let line = Data { offset: self.offset, data: self.bytes.split_to(length) };
             self.offset += length as u64;
             let text = line.data.strip_suffix(b"\n").unwrap_or(&line.data);
-            if self
-                .filter
-                .as_ref()
-                .is_none_or(|filter| filter.is_match(text.strip_suffix(b"\r").unwrap_or(text)))
-            {
+            if self.filter.as_ref().is_none_or(|filter| {
+                let text = text.strip_suffix(b"\r").unwrap_or(text);
+                filter.is_match(text) || filter.is_match(&visible(text))
+            }) {
                 return Some(line);
             }
         }

@@ -1,7 +1,6 @@
 //! The calls that read task output.
 
 mod agent_watch;
-mod archive;
 mod attempt;
 mod choose;
 pub(crate) mod cursor;
@@ -13,6 +12,7 @@ pub(crate) mod read;
 pub(crate) mod result;
 mod sandbox_fallback;
 mod scan;
+pub(crate) mod search;
 mod subscribe;
 mod tail;
 mod task_phase;
@@ -28,10 +28,14 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::listing::list_files;
 pub(crate) use self::subscribe::subscribe;
-use crate::model::{CallError, Config, OutputPolicy, Run, StoreError};
+use crate::model::{CallError, Caller, Config, OutputPolicy, Run, STANDARD_FILES, StoreError};
+use crate::state::output::archive::Archive;
+use crate::state::output::paths;
 use crate::state::permits::Permit;
 use crate::state::{Cluster, Live, Output, Peers};
 use crate::store::Store;
+
+const MAX_FILES: usize = 100;
 
 /// What reads and subscriptions are served from.
 pub(crate) struct OutputQueries {
@@ -42,6 +46,24 @@ pub(crate) struct OutputQueries {
     pub(crate) peers: Arc<Peers>,
     pub(crate) output: Arc<Output>,
     pub(crate) shutdown: CancellationToken,
+}
+
+impl OutputQueries {
+    fn archive(&self) -> Archive<'_> {
+        self.output.archive(&self.store)
+    }
+}
+
+/// The archived files that a request names, or else the standard ones.
+fn files_to_read(mut files: Vec<String>, caller: &Caller) -> Result<Vec<String>, CallError> {
+    if files.len() > MAX_FILES {
+        return Err(CallError::invalid_argument(format!("a request may name {MAX_FILES} files; split it")));
+    }
+    files.iter().try_for_each(|file| paths::check_archivable(file))?;
+    if files.is_empty() {
+        files = STANDARD_FILES.map(String::from).into();
+    }
+    files.iter().try_for_each(|file| caller.require_file(file)).map(|()| files)
 }
 
 /// The run's policy, unless that hides its output.

@@ -1,12 +1,14 @@
 //! Gathers the next page of committed output that a subscription selects, in order of sequence.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use sidelight_proto::v1::Source;
+use tokio::sync::OwnedSemaphorePermit;
 
+use super::OutputQueries;
 use super::cursor::Cursor;
-use super::{OutputQueries, archive};
 use crate::codec::{Entry, PAGE_BYTES};
 use crate::model::{OutputPolicy, Result, Run, Selection};
 use crate::state::Origin;
@@ -17,6 +19,9 @@ use crate::store::output_read::{Item, ItemKind};
 
 /// A page from a block is larger, as each page may have to read all of the block again.
 const MAX_BYTES: usize = 4 * PAGE_BYTES;
+/// Of a compacted block, a few subscribers at a time get pages of this fraction, up to the next figure.
+const PAGES_PER_BLOCK: u64 = 16;
+const MAX_LARGE_BYTES: u64 = 32 << 20;
 
 pub(super) enum ScanEvent {
     Entry(Arc<Origin>, Entry),
@@ -33,6 +38,8 @@ pub(super) struct Scan {
     /// A subscriber must go on to here to hear of all that it has lost.
     pub(super) last_loss: Option<i64>,
     bytes: usize,
+    /// The size of a large page, and the right to hold it.
+    large: Option<(usize, OwnedSemaphorePermit)>,
 }
 
 /// It may stop short of `until`, and gets nowhere if output was sealed under its feet.
@@ -47,19 +54,20 @@ pub(super) async fn scan(
     index.items.retain(|item| files.contains(&item.file));
     let late_tasks = index.items.iter().filter(|item| matches!(item.kind, ItemKind::LateTask(_)));
     service.output.feed.forget(late_tasks.map(|item| item.run_key));
-    let mut runs = service
-        .output
-        .feed
-        .runs(&service.store, index.items.iter().map(|item| item.run_key).collect())
-        .await?;
-    for run in runs.values_mut() {
-        if let Some(with_older) = older_tasks::add_selected(&service.store, selection, run).await? {
-            *run = Arc::new(with_older);
+    let runs = shown_runs(service, selection, index.items.iter().map(|item| item.run_key).collect()).await?;
+    let share_of_page = |item: &Item| match &item.kind {
+        ItemKind::Sealed(it) if runs.contains_key(&item.run_key) => {
+            (it.end_offset - it.start_offset).min(PAGE_BYTES as u64) / PAGES_PER_BLOCK
         }
-    }
-    runs.retain(|_, run| is_shown(service, selection, run));
+        _ => 0,
+    };
+    let wanted = index.items.iter().map(share_of_page).sum::<u64>().min(MAX_LARGE_BYTES) as usize;
+    let large = (wanted > MAX_BYTES)
+        .then(|| Some((wanted, service.output.large_pages.clone().try_acquire_owned().ok()?)))
+        .flatten();
 
-    let mut scan = Scan { events: BTreeMap::new(), until: index.until, last_loss: index.last_loss, bytes: 0 };
+    let mut scan =
+        Scan { events: BTreeMap::new(), until: index.until, last_loss: index.last_loss, bytes: 0, large };
     for (sequence, owner) in index.forgotten {
         if owner.as_ref().is_none_or(|owner| selection.matches_owner(owner)) {
             let source = owner.map(|owner| Source {
@@ -85,9 +93,10 @@ pub(super) async fn scan(
             }
             ItemKind::Sealed(segment) => {
                 let lost = |reason| vec![loss(segment.as_gap(reason), segment.first_sequence, cursor)];
-                for entry in archive::load(service, &segment).await?.unwrap_or_else(lost) {
-                    if entry.sequence > cursor.done() {
-                        scan.add(&origin, entry);
+                for entry in service.archive().load(&segment).await?.unwrap_or_else(lost) {
+                    if (cursor.done() + 1..=scan.until).contains(&entry.sequence) {
+                        // A part would keep its whole segment in memory.
+                        scan.add(&origin, Entry { bytes: Bytes::copy_from_slice(&entry.bytes), ..entry });
                     }
                 }
             }
@@ -115,7 +124,7 @@ pub(super) fn filter_cached(
     until: i64,
     chunks: &[Arc<Chunk>],
 ) -> Scan {
-    let mut scan = Scan { events: BTreeMap::new(), until, last_loss: None, bytes: 0 };
+    let mut scan = Scan { events: BTreeMap::new(), until, last_loss: None, bytes: 0, large: None };
     for Chunk { origin, entry } in chunks.iter().map(Arc::as_ref) {
         if entry.sequence > cursor.done()
             && files.contains(&origin.file)
@@ -125,6 +134,22 @@ pub(super) fn filter_cached(
         }
     }
     scan
+}
+
+/// Those of the runs whose output the selection picks.
+pub(super) async fn shown_runs(
+    service: &OutputQueries,
+    selection: &Selection,
+    keys: HashSet<u64>,
+) -> Result<HashMap<u64, Arc<Run>>> {
+    let mut runs = service.output.feed.runs(&service.store, keys).await?;
+    for run in runs.values_mut() {
+        if let Some(with_older) = older_tasks::add_selected(&service.store, selection, run).await? {
+            *run = Arc::new(with_older);
+        }
+    }
+    runs.retain(|_, run| is_shown(service, selection, run));
+    Ok(runs)
 }
 
 fn is_shown(service: &OutputQueries, selection: &Selection, run: &Run) -> bool {
@@ -149,7 +174,7 @@ impl Scan {
         }
         self.bytes += entry.bytes.len() + ENTRY_BYTES;
         self.events.insert(entry.sequence, ScanEvent::Entry(origin.clone(), entry));
-        while self.bytes > MAX_BYTES
+        while self.bytes > self.large.as_ref().map_or(MAX_BYTES, |(bytes, _)| *bytes)
             && self.events.len() > 1
             && let Some((sequence, dropped)) = self.events.pop_last()
         {

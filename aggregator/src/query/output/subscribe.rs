@@ -10,28 +10,27 @@ use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
 use lru::LruCache;
 use regex::bytes::Regex;
-use sidelight_proto::time::to_ms;
+use sidelight_proto::time::{from_ms, to_ms};
 use sidelight_proto::v1::subscribe_output_response::Event;
 use sidelight_proto::v1::{
     Data, EndReason, Gap, GapReason, Source, SubscribeOutputRequest, SubscribeOutputResponse,
 };
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::OutputQueries;
 use super::agent_watch::AgentWatch;
 use super::attempt::{self, Attempt};
 use super::cursor::Cursor;
 use super::file::STATE_WAIT;
 use super::lines::{self, LineSplitter, MAX_LINE_BYTES};
 use super::scan::{ScanEvent, filter_cached, scan};
-use super::{OutputQueries, archive};
 use crate::codec::{Entry, Piece};
-use crate::model::{CallError, Caller, STANDARD_FILES, Selection};
+use crate::model::{CallError, Caller, Selection};
 use crate::state::output::notification::Chunk;
-use crate::state::output::{older_tasks, paths};
+use crate::state::output::older_tasks;
 use crate::state::{Origin, Watcher};
 use crate::store::LateTask;
 
-const MAX_FILES: usize = 100;
 /// A quiet subscription is sent its cursor this often, so that resuming has little to pass over.
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// Data is sent in parts of this size, since a stalled subscriber's connection holds several copies of one.
@@ -48,19 +47,10 @@ pub(crate) async fn subscribe(
     caller: &Caller,
     request: SubscribeOutputRequest,
 ) -> Result<BoxStream<'static, Result<Response, CallError>>, CallError> {
-    let SubscribeOutputRequest { selector, file: mut files, cursor, since, lines, filter, catch_up_only } =
+    let SubscribeOutputRequest { selector, file: files, cursor, since, lines, filter, catch_up_only } =
         request;
     let permit = service.output.admit(caller)?;
-    if files.len() > MAX_FILES {
-        return Err(CallError::invalid_argument(format!(
-            "a subscription may name {MAX_FILES} files; split it"
-        )));
-    }
-    files.iter().try_for_each(|file| paths::check_archivable(file))?;
-    if files.is_empty() {
-        files = STANDARD_FILES.map(String::from).into();
-    }
-    files.iter().try_for_each(|file| caller.require_file(file))?;
+    let files = super::files_to_read(files, caller)?;
     let filter = if filter.is_empty() { None } else { Some(lines::compile(filter).await?) };
     let selection = Selection::new(selector, caller, &service.store).await?;
 
@@ -111,13 +101,20 @@ struct Subscription {
 struct Step {
     offset: u64,
     line_start: u64,
+    archived_ms: Option<i64>,
     event: Event,
 }
 
 impl Step {
     async fn of(entry: Entry, from: u64, until: u64) -> Option<Self> {
-        let (offset, line_start) = (entry.offset, entry.line_start);
-        entry.piece(from, until).await.map(|piece| Self { offset, line_start, event: event(piece) })
+        let (offset, line_start, archived_ms) =
+            (entry.offset, entry.line_start, Some(entry.archived_ms).filter(|ms| *ms > 0));
+        entry.piece(from, until).await.map(|piece| Self {
+            offset,
+            line_start,
+            archived_ms,
+            event: event(piece),
+        })
     }
 }
 
@@ -169,7 +166,12 @@ impl Subscription {
 
     fn respond(&mut self, source: Option<&Source>, event: Option<Event>) -> Response {
         self.last_sent = Instant::now();
-        Response { cursor: self.cursor.to_text(self.service.store.id()), source: source.cloned(), event }
+        Response {
+            cursor: self.cursor.to_text(self.service.store.id()),
+            source: source.cloned(),
+            event,
+            time: None,
+        }
     }
 
     /// The responses for one sequence number, each with the cursor that resumes after it.
@@ -270,6 +272,7 @@ impl Subscription {
         done: Cursor,
     ) -> impl Stream<Item = Result<Response, CallError>> {
         try_stream! {
+            let time = step.archived_ms.map(from_ms);
             let (sequence, sent_until) = (done.sequence, self.sent_until(done.sequence));
             let source = attempt::source(&origin.run, attempt::only_task(&origin.run, &self.selection), &origin.file);
 
@@ -282,7 +285,7 @@ impl Subscription {
                     if let Piece::Gap(gap) = &piece {
                         self.note_damage(origin.stream, gap);
                     }
-                    yield self.respond(Some(&source), Some(event(piece)));
+                    yield Response { time, ..self.respond(Some(&source), Some(event(piece))) };
                     continue;
                 };
                 let is_closed = index + 1 < count || !matches!(step.event, Event::Data(_));
@@ -295,7 +298,7 @@ impl Subscription {
                     splitter = rest;
                     for line in lines {
                         self.cursor = Cursor { sequence, offset: Some(line.offset + line.data.len() as u64) };
-                        yield self.respond(Some(&source), Some(Event::Data(line)));
+                        yield Response { time, ..self.respond(Some(&source), Some(Event::Data(line))) };
                     }
                 }
             }
@@ -309,7 +312,7 @@ impl Subscription {
                         let part = Data { offset: rest.offset, data: rest.data.split_to(MAX_RESPONSE_BYTES) };
                         rest.offset += MAX_RESPONSE_BYTES as u64;
                         self.cursor = Cursor { sequence, offset: Some(rest.offset) };
-                        yield self.respond(Some(&source), Some(Event::Data(part)));
+                        yield Response { time, ..self.respond(Some(&source), Some(Event::Data(part))) };
                     }
                 }
                 Event::Gap(gap) => {
@@ -322,7 +325,7 @@ impl Subscription {
                 }
             }
             self.cursor = done;
-            yield self.respond(Some(&source), Some(last));
+            yield Response { time, ..self.respond(Some(&source), Some(last)) };
         }
     }
 
@@ -338,7 +341,12 @@ impl Subscription {
             return Ok(None);
         };
         let end = attempt.end(&origin.file, stream.size, EndReason::RunEnded, stream.whole_from() > 0);
-        Ok(Some(Step { offset: stream.size, line_start: stream.line_start, event: Event::End(end) }))
+        Ok(Some(Step {
+            offset: stream.size,
+            line_start: stream.line_start,
+            archived_ms: None,
+            event: Event::End(end),
+        }))
     }
 
     /// The last byte can come before the word of how the task ended. The wait for that counts from
@@ -402,7 +410,7 @@ impl Subscription {
 
     /// A stream's next entries. If its run has been deleted, that is a gap up to `until`.
     async fn entries(&self, origin: &Origin, offset: u64, until: u64) -> Result<Vec<Entry>, CallError> {
-        let page = archive::page(&self.service, origin.stream, offset).await?;
+        let page = self.service.archive().page(origin.stream, offset).await?;
         Ok(page.map_or_else(|| vec![Entry::gap(0, GapReason::Expired, Some(until))], |(_, entries)| entries))
     }
 }

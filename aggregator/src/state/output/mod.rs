@@ -1,5 +1,6 @@
 //! What ingest, compaction and readers of task output share: the feed of commits, the sidecars' links, and counts.
 
+pub(crate) mod archive;
 pub(crate) mod counters;
 mod damage;
 pub(crate) mod feed;
@@ -10,14 +11,19 @@ pub(crate) mod paths;
 pub(crate) mod relay;
 mod topics;
 
+use std::sync::Arc;
+
 use sidelight_proto::ingest::v1::sandbox_reply::Result as Answer;
 use sidelight_proto::ingest::v1::sandbox_request::Action;
 use sidelight_proto::ingest::v1::{RunRecord, SandboxRequest};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 
 use super::permits::{Permit, Permits};
 use crate::model::{CallError, Caller, OutputConfig, StoreError};
 use crate::store::Store;
+
+const MAX_SEARCHES: usize = 32;
+const MAX_LARGE_PAGES: usize = 8;
 
 /// What ingest, compaction and readers share.
 pub(crate) struct Output {
@@ -28,6 +34,11 @@ pub(crate) struct Output {
     pub(crate) refused_paths: paths::Refusals,
     pub(crate) counters: parking_lot::Mutex<counters::OutputCounters>,
     reader_permits: Permits,
+    pub(crate) search_permits: Permits,
+    /// Searches take turns on half of the cores.
+    pub(crate) search_turns: Semaphore,
+    /// For subscribers that catch up through a compacted block.
+    pub(crate) large_pages: Arc<Semaphore>,
     /// Held while blocks are added or deleted, so that a new one is never taken for a stray.
     pub(crate) compaction: Mutex<()>,
 }
@@ -70,8 +81,17 @@ impl Output {
                 "reads of output",
                 "close some, or raise --output-max-readers",
             ),
+            search_permits: Permits::new(MAX_SEARCHES, "searches", "try again shortly"),
+            search_turns: Semaphore::new(
+                std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)),
+            ),
+            large_pages: Arc::new(Semaphore::new(MAX_LARGE_PAGES)),
             compaction: Mutex::default(),
         })
+    }
+
+    pub(crate) fn archive<'a>(&'a self, store: &'a Store) -> archive::Archive<'a> {
+        archive::Archive { store, damage: &self.damage }
     }
 
     pub(crate) fn readers(&self, config: &OutputConfig) -> u64 {

@@ -40,8 +40,11 @@ impl Grep {
     /// Ends the line, as a gap or the end of the output does, and gives it if it matches.
     pub(super) fn finish_line(&mut self) -> Option<Data> {
         let text = self.line.strip_suffix(b"\n").unwrap_or(&self.line);
-        let matches =
-            !self.line.is_empty() && self.pattern.is_match(text.strip_suffix(b"\r").unwrap_or(text));
+        let text = text.strip_suffix(b"\r").unwrap_or(text);
+        let matches_visibly = || {
+            text.contains(&0x1b) && self.pattern.is_match(&anstream::adapter::strip_bytes(text).into_vec())
+        };
+        let matches = !self.line.is_empty() && (self.pattern.is_match(text) || matches_visibly());
         let line = matches.then(|| Data { offset: self.line_offset, data: self.line.clone().into() });
         self.line_offset += self.line.len() as u64;
         self.line.clear();

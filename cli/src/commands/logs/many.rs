@@ -6,6 +6,7 @@ use std::io::{self, IsTerminal};
 use anstyle::AnsiColor::{
     Blue, BrightBlue, BrightCyan, BrightGreen, BrightMagenta, Cyan, Green, Magenta, Yellow,
 };
+use sidelight_proto::time::{Timestamp, to_ms};
 use sidelight_proto::v1::subscribe_output_response::Event;
 use sidelight_proto::v1::{Source, SubscribeOutputRequest, SubscribeOutputResponse};
 
@@ -14,16 +15,22 @@ use crate::client::Client;
 use crate::client::retry::{self, Retry};
 use crate::commands::describe;
 use crate::error::Result;
-use crate::terminal::{self, DIM, paint, text};
+use crate::terminal::{self, DIM, paint, text, units};
 
-/// Follows until the user interrupts it, which is a success unless there was a gap.
+pub(super) struct Display {
+    pub(super) json: bool,
+    pub(super) timestamps: bool,
+    pub(super) until: Option<Timestamp>,
+}
+
+/// Follows until it has caught up, if that is all that is asked, or until the user interrupts it, which is a success unless there was a gap.
 pub(super) async fn follow(
     client: &Client,
     request: SubscribeOutputRequest,
     retry: Retry,
-    json: bool,
+    display: Display,
 ) -> Result {
-    let mut follower = Follower { request, retry, json, gaps: 0 };
+    let mut follower = Follower { request, retry, display, gaps: 0 };
     terminal::until_interrupted(follower.run(client)).await?;
     fail_on_gaps(follower.gaps)
 }
@@ -32,7 +39,7 @@ struct Follower {
     /// It always asks for what comes after the last response that was written.
     request: SubscribeOutputRequest,
     retry: Retry,
-    json: bool,
+    display: Display,
     gaps: u64,
 }
 
@@ -44,7 +51,16 @@ impl Follower {
             if self.request.cursor.is_empty() && self.request.since.is_none() && io::stdout().is_terminal() {
                 terminal::note("following new output until Ctrl-C; --since 10m starts earlier");
             }
-            while let Some(response) = self.retry.check(retry::next(stream.get_mut()).await).await? {
+            loop {
+                let next = match self.request.catch_up_only {
+                    true => stream.get_mut().message().await,
+                    false => retry::next(stream.get_mut()).await.map(Some),
+                };
+                let Some(next) = self.retry.check(next).await? else { break };
+                let is_too_new = |it: &SubscribeOutputResponse| {
+                    it.time.zip(self.display.until).is_some_and(|(time, until)| to_ms(time) >= to_ms(until))
+                };
+                let Some(response) = next.filter(|it| !is_too_new(it)) else { return Ok(()) };
                 self.retry.on_message(true);
                 self.print(&response)?;
                 if !response.cursor.is_empty() {
@@ -62,17 +78,24 @@ impl Follower {
             terminal::warn(match source.container_id.as_str() {
                 "" => "runs have passed retention since that cursor or time, and their output with them"
                     .to_owned(),
-                _ => format!("{} {}: {}", name(source), source.file, describe_gap(gap)),
+                _ => format!("{} {}: {}", source_name(source), source.file, describe_gap(gap)),
             });
         }
         match &response.event {
-            _ if self.json => terminal::print_json_line(response),
+            _ if self.display.json => terminal::print_json_line(response),
             Some(Event::Data(data)) => {
-                terminal::write_raw(&line(source, &data.data, io::stdout().is_terminal()))
+                let time = if self.display.timestamps {
+                    units::timestamp(response.time) + " "
+                } else {
+                    String::new()
+                };
+                terminal::write_raw(
+                    &[time.as_bytes(), &line(source, &data.data, io::stdout().is_terminal())].concat(),
+                )
             }
             Some(Event::End(end)) if self.reports_end_of(source) => {
                 let state = describe::end_state(end).map(|state| format!(": {state}")).unwrap_or_default();
-                terminal::note(format!("{} has ended{state}", name(source)));
+                terminal::note(format!("{} has ended{state}", source_name(source)));
                 Ok(())
             }
             _ => Ok(()),
@@ -86,7 +109,7 @@ impl Follower {
     }
 }
 
-fn name(source: &Source) -> &str {
+pub(crate) fn source_name(source: &Source) -> &str {
     text::name_or(&source.task_id, text::name_or(&source.executor_id, &source.container_id))
 }
 
@@ -98,7 +121,7 @@ fn line(source: &Source, bytes: &[u8], on_terminal: bool) -> Vec<u8> {
     let color = colors[hasher.finish() as usize % colors.len()].on_default();
     let file =
         if source.file == "stdout" { String::new() } else { format!(" {}", text::escape(&source.file)) };
-    let prefix = paint(color, text::escape(name(source))) + &paint(DIM, format!("{file} | "));
+    let prefix = paint(color, text::escape(source_name(source))) + &paint(DIM, format!("{file} | "));
 
     let mut line = terminal::strip_unwanted_color(&prefix).into_bytes();
     if on_terminal {

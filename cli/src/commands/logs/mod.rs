@@ -13,6 +13,7 @@ use sidelight_proto::v1::read_output_request::From;
 use sidelight_proto::v1::{ReadOutputRequest, Selector, SubscribeOutputRequest};
 
 pub(crate) use self::gap::describe_gap;
+pub(crate) use self::many::source_name;
 pub(crate) use self::one::advance;
 use crate::client::ServerArgs;
 use crate::client::retry::Retry;
@@ -22,7 +23,7 @@ use crate::select::{self, SelectorArgs};
 use crate::terminal;
 
 const ONE_TASK_HEADING: &str = "One task";
-const MANY_TASKS_HEADING: &str = "Many tasks (-f without a task, executor or run)";
+const MANY_TASKS_HEADING: &str = "Many tasks, or by time";
 
 /// Print a task's output, or follow that of many tasks
 #[derive(clap::Args)]
@@ -34,6 +35,7 @@ Examples:
   sidelight logs -f etl-7 > etl-7.out           wait for it to start, and return when it has ended
   sidelight logs etl-7 --stderr --tail 20       the end of its stderr
   sidelight logs --run 3f2b9c1e                 an earlier attempt, from `sidelight runs`
+  sidelight logs --app /web --since 1h --timestamps   what they printed in the last hour
   sidelight logs -f --app /web --grep ERROR     matching lines of every task, future ones too")]
 pub(crate) struct Args {
     /// A task id, or the start of one
@@ -85,9 +87,15 @@ pub(crate) struct Args {
     /// Follow every task that a prefix fits, and every attempt
     #[arg(long, requires = "follow", help_heading = MANY_TASKS_HEADING)]
     all: bool,
-    /// Start with what was printed since this time [default: now]
+    /// Start with what was printed since this time [default: now, or for one task its start]
     #[arg(long, value_name = "TIME", value_parser = parse_timestamp, help_heading = MANY_TASKS_HEADING)]
     since: Option<Timestamp>,
+    /// End with what was printed before this time
+    #[arg(long, value_name = "TIME", value_parser = parse_timestamp, conflicts_with = "follow", help_heading = MANY_TASKS_HEADING)]
+    until: Option<Timestamp>,
+    /// Begin each line with the time at which it was archived
+    #[arg(long, help_heading = MANY_TASKS_HEADING)]
+    timestamps: bool,
     /// Resume after the JSON line that had this cursor
     #[arg(long, conflicts_with = "since", help_heading = MANY_TASKS_HEADING)]
     cursor: Option<String>,
@@ -106,19 +114,22 @@ impl Args {
         tail.or(self.offset.map(From::Offset))
     }
 
+    fn names_one(&self) -> bool {
+        let selector = self.selector.unresolved();
+        [&selector.task, &selector.executor, &selector.run].iter().any(|ids| ids.len() == 1)
+    }
+
     /// Whether it is many tasks that are wanted. Flags for the other case are refused.
     fn wants_many(&self) -> Result<bool> {
         let selector = self.selector.unresolved();
-        let names_one = [&selector.task, &selector.executor, &selector.run].iter().any(|ids| ids.len() == 1);
-        let many = self.follow && (self.all || !names_one);
+        let is_by_time = self.timestamps || self.since.or(self.until).is_some() || self.cursor.is_some();
+        let many = is_by_time || self.follow && (self.all || !self.names_one());
         let has_flags_for_one = self.start().is_some()
             || self.at.or(self.started_after).is_some()
             || self.state.is_some()
             || self.wait.is_some();
         let problem = if many && has_flags_for_one {
-            "--tail, --offset, --at and the like are for one task; name one, or go back in time with --since"
-        } else if !many && (self.since.is_some() || self.cursor.is_some()) {
-            "--since and --cursor are for many tasks; add -f --all, or start one task's output with --tail or --offset"
+            "--tail, --offset, --at and the like are for one task's bytes; name one, or go by time with --since and --until"
         } else if !many && selector == Selector::default() {
             "name a task, as in `sidelight logs TASK`, or follow them all with -f; `sidelight runs` lists them"
         } else {
@@ -133,6 +144,8 @@ pub(crate) async fn run(mut args: Args) -> Result {
     // A status is of one exact task, which may not have been seen yet or may never be.
     args.selector.exact |= args.state.is_some();
     let many = args.wants_many()?;
+    let is_whole = !args.follow || args.names_one() && !args.all;
+    let since = args.since.or((is_whole && args.cursor.is_none()).then(Timestamp::default));
     let client = args.server.client()?;
     let selector = args.selector.resolve(&client).await?;
     let retry = Retry::new(&client, args.retry_for);
@@ -144,12 +157,18 @@ pub(crate) async fn run(mut args: Args) -> Result {
             selector: Some(selector),
             file: args.file().into_iter().collect(),
             cursor: args.cursor.unwrap_or_default(),
-            since: args.since,
+            since,
+            catch_up_only: !args.follow,
             lines: true,
             filter: args.grep.map(|pattern| pattern.to_string()).unwrap_or_default(),
-            ..Default::default()
         };
-        return many::follow(&client, request, retry, args.json).await;
+        return many::follow(
+            &client,
+            request,
+            retry,
+            many::Display { json: args.json, timestamps: args.timestamps, until: args.until },
+        )
+        .await;
     }
     let advice = "Type more of the id, add --framework, or follow them all with -f --all.";
     select::require_one(&client, &selector, advice).await?;

@@ -49,7 +49,7 @@ pub(super) async fn subscription(url: &str, cursor: &str) -> (Value, String) {
     let mut client = OutputServiceClient::new(channel(url));
     let mut responses = soon(client.subscribe_output(request)).await.unwrap().into_inner();
     let (mut texts, mut last_cursor) = (BTreeMap::<String, String>::new(), String::new());
-    while let Some(SubscribeOutputResponse { cursor, source, event }) =
+    while let Some(SubscribeOutputResponse { cursor, source, event, .. }) =
         soon(responses.message()).await.unwrap()
     {
         last_cursor = cursor;

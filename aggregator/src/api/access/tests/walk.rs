@@ -69,6 +69,8 @@ fn cases() -> Vec<(&'static str, Value, Expect)> {
         ("/sidelight.v1.PlanningService/Advise", json!({}), usage),
         ("/sidelight.v1.OutputService/ReadOutput", job.clone(), output),
         ("/sidelight.v1.OutputService/SubscribeOutput", json!({"since": "2000-01-01T00:00:00Z"}), output),
+        ("/sidelight.v1.OutputService/SearchOutput", json!({"pattern": "."}), output),
+        ("/v1/output/search", json!("?pattern=."), output),
         ("/sidelight.v1.OutputService/ListFiles", job, files),
         (
             "/sidelight.v1.TaskService/GetResult",
