@@ -118,6 +118,19 @@ async fn the_commands_find_what_runs(demo: &Demo) {
         report.starts_with("progress 20%\n") && report.ends_with("progress 100%\nresult 7919 rows\n"),
         "{report}"
     );
+    let found = run(&demo.server, "search -iw RESULT --task report-1 --exact").await.exited(0).stdout;
+    assert!(found.lines().count() == 1 && found.ends_with(" stdout:66 | result 7919 rows\n"), "{found}");
+    assert_eq!(
+        run(&demo.server, "search -l 7919 --task report-1 --exact").await.exited(0).stdout,
+        "report-1\n"
+    );
+    run(&demo.server, "search -c never-printed").await.exited(1);
+    run(&demo.server, "search (").await.exited(2);
+    let lines =
+        run(&demo.server, "logs --app report --since 1h --grep 7919 --timestamps").await.exited(0).stdout;
+    assert!(lines.contains(" report-1 | result 7919 rows\n"), "{lines}");
+    assert_eq!(run(&demo.server, "logs --app report --until 1h").await.exited(0).stdout, "");
+    assert!(run(&demo.server, "cost -g app --csv").await.exited(0).stdout.contains("\n/shop/search,"));
     demo.poll_until("logs shop_sea --grep ^index", "index loaded\n").await;
     demo.poll_until("logs --executor looper --stderr", "fatal: cannot reach the database").await;
     demo.poll_until("files tools_ch", "stdout").await;
