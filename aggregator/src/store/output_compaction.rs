@@ -68,6 +68,14 @@ impl BlockRun {
         }))
     }
 
+    fn is_unchanged(&self, db: &Connection) -> Result<bool> {
+        let range = [self.after, self.last_sequence];
+        let sql = format!("SELECT name FROM output_blocks WHERE {IN_RANGE} ORDER BY last_sequence");
+        let names: Vec<String> = db.query_all(&sql, range, |row| row.get(0))?;
+        let sql = format!("SELECT count(*) FROM output_segments WHERE {IN_RANGE}");
+        Ok(names == self.names && db.query_row(&sql, range, |row| row.get::<i64>(0))? == self.segment_count)
+    }
+
     /// These and the next, unless that passes a limit.
     fn and(&self, next: &Self, limits: &CompactionLimits) -> Option<Self> {
         let both = Self {
@@ -126,9 +134,9 @@ impl Store {
         .await
     }
 
-    /// Leaves blocks as they are for good.
+    /// Leaves blocks as they are for good, unless some have gone meanwhile, which would explain why they could not be read.
     pub(crate) async fn pass_over_output(&self, run: BlockRun) -> Result<()> {
-        self.write(move |db| pass(db, &run)).await
+        self.write(move |db| if run.is_unchanged(db)? { pass(db, &run) } else { Ok(()) }).await
     }
 
     /// Lists a block that has been written in the place of these. False if any of their output has gone meanwhile.
@@ -141,11 +149,7 @@ impl Store {
     ) -> Result<bool> {
         self.write(move |db| {
             let range = [run.after, run.last_sequence];
-            let sql = format!("SELECT name FROM output_blocks WHERE {IN_RANGE} ORDER BY last_sequence");
-            let names: Vec<String> = db.query_all(&sql, range, |row| row.get(0))?;
-            let sql = format!("SELECT count(*) FROM output_segments WHERE {IN_RANGE}");
-            if names != run.names || db.query_row(&sql, range, |row| row.get::<i64>(0))? != run.segment_count
-            {
+            if !run.is_unchanged(db)? {
                 return Ok(false);
             }
             for table in ["output_segments", "output_filters", "output_blocks"] {

@@ -125,6 +125,10 @@ async fn the_commands_find_what_runs(demo: &Demo) {
         "report-1\n"
     );
     run(&demo.server, "search -c never-printed").await.exited(1);
+    assert_eq!(
+        run(&demo.server, "logs -f report-1 --exact --timestamps").await.exited(0).stdout.lines().count(),
+        6
+    );
     run(&demo.server, "search (").await.exited(2);
     let lines =
         run(&demo.server, "logs --app report --since 1h --grep 7919 --timestamps").await.exited(0).stdout;

@@ -1,9 +1,6 @@
 //! Writes aged blocks again with large segments of plain text, each with a filter for searches.
 
-use std::time::Duration;
-
 use bytes::Bytes;
-use sidelight_proto::time::now_ms;
 
 use crate::codec::output_block::{HEADER, write_segment};
 use crate::codec::output_passage::{passages, visible};
@@ -13,8 +10,6 @@ use crate::model::{Result, length_ms};
 use crate::store::background::low_priority;
 use crate::store::output_compaction::{CompactionLimits, Filter};
 
-const CHECK_EVERY: Duration = Duration::from_secs(2);
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
 /// What the blocks that are joined may take. They are in memory meanwhile, and so is the new one.
 const MAX_BYTES: u64 = 96 << 20;
 /// Streams are written in batches of about this much text, between which it can stop.
@@ -29,22 +24,6 @@ type Source = (Bytes, Vec<(Segment, Bytes)>);
 struct NewBlock {
     content: Vec<u8>,
     segments: Vec<(Segment, Filter)>,
-}
-
-pub(super) async fn run(service: &Compactor) {
-    loop {
-        let pause = match compact(service, now_ms()).await {
-            Ok(true) => Duration::ZERO,
-            Ok(false) => CHECK_EVERY,
-            Err(error) => {
-                tracing::warn!(%error, "cannot compact output; trying again in a minute");
-                PAUSE_AFTER_FAILURE
-            }
-        };
-        if service.shutdown.run_until_cancelled(tokio::time::sleep(pause)).await.is_none() {
-            return;
-        }
-    }
 }
 
 /// Compacts the oldest blocks that are due, and says whether there were any.

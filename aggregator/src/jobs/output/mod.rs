@@ -19,12 +19,32 @@ use crate::store::{Store, blocking};
 
 const CHECK_EVERY: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
+const COMPACTION_CHECK_EVERY: Duration = Duration::from_secs(2);
+const PAUSE_AFTER_FAILED_COMPACTION: Duration = Duration::from_secs(60);
 const SWEEP_EVERY: Duration = Duration::from_secs(3600);
 /// Output waits this long for a block to fill.
 const SEAL_AFTER: Duration = Duration::from_secs(300);
 
 pub(crate) async fn run(service: Arc<Compactor>) {
-    tokio::join!(seal_and_expire(&service), compact::run(&service));
+    tokio::join!(seal_and_expire(&service), keep_compacting(&service));
+}
+
+async fn keep_compacting(service: &Compactor) {
+    loop {
+        let pause = match compact::compact(service, now_ms()).await {
+            Ok(true) => Duration::ZERO,
+            Ok(false) => COMPACTION_CHECK_EVERY,
+            Err(error) => {
+                tracing::warn!(%error, "cannot compact output; trying again in a minute");
+                // It may have left a large block unlisted.
+                let _ = sweep(service).await;
+                PAUSE_AFTER_FAILED_COMPACTION
+            }
+        };
+        if service.shutdown.run_until_cancelled(tokio::time::sleep(pause)).await.is_none() {
+            return;
+        }
+    }
 }
 
 async fn seal_and_expire(service: &Arc<Compactor>) {

@@ -48,7 +48,13 @@ impl Archive<'_> {
         let (mut entries, mut left) = (Vec::new(), vec![wanted.clone()]);
         while let Some(segment) = left.pop() {
             if let Some(more) = self.read(segment.clone()).await? {
-                entries.extend(more);
+                let has_moved = segment.block != wanted.block;
+                // A small part would keep all of a compacted segment in memory.
+                let own = |it: Entry| {
+                    if has_moved { Entry { bytes: Bytes::copy_from_slice(&it.bytes), ..it } } else { it }
+                };
+                let sequences = wanted.first_sequence..=wanted.last_sequence;
+                entries.extend(more.into_iter().filter(|it| sequences.contains(&it.sequence)).map(own));
                 continue;
             }
             match self.store.output_successors(segment.clone()).await? {
@@ -63,7 +69,6 @@ impl Archive<'_> {
                 Err(reason) => return Ok(Err(reason)),
             }
         }
-        entries.retain(|entry| (wanted.first_sequence..=wanted.last_sequence).contains(&entry.sequence));
         entries.sort_by_key(|entry| entry.sequence);
         entries.dedup_by_key(|entry| entry.sequence);
         Ok(Ok(entries))

@@ -36,7 +36,7 @@ pub(crate) struct Output {
     reader_permits: Permits,
     pub(crate) search_permits: Permits,
     /// Searches take turns on half of the cores.
-    pub(crate) search_turns: Semaphore,
+    pub(crate) search_turns: Arc<Semaphore>,
     /// For subscribers that catch up through a compacted block.
     pub(crate) large_pages: Arc<Semaphore>,
     /// Held while blocks are added or deleted, so that a new one is never taken for a stray.
@@ -82,9 +82,9 @@ impl Output {
                 "close some, or raise --output-max-readers",
             ),
             search_permits: Permits::new(MAX_SEARCHES, "searches", "try again shortly"),
-            search_turns: Semaphore::new(
+            search_turns: Arc::new(Semaphore::new(
                 std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)),
-            ),
+            )),
             large_pages: Arc::new(Semaphore::new(MAX_LARGE_PAGES)),
             compaction: Mutex::default(),
         })

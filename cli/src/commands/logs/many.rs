@@ -21,6 +21,8 @@ pub(super) struct Display {
     pub(super) json: bool,
     pub(super) timestamps: bool,
     pub(super) until: Option<Timestamp>,
+    /// It ends with that task, and other tasks' losses are not its own.
+    pub(super) is_one_task: bool,
 }
 
 /// Follows until it has caught up, if that is all that is asked, or until the user interrupts it, which is a success unless there was a gap.
@@ -62,7 +64,16 @@ impl Follower {
                 };
                 let Some(response) = next.filter(|it| !is_too_new(it)) else { return Ok(()) };
                 self.retry.on_message(true);
-                self.print(&response)?;
+                let has_run = response.source.as_ref().is_some_and(|it| !it.container_id.is_empty());
+                if has_run || !self.display.is_one_task {
+                    self.print(&response)?;
+                }
+                if self.display.is_one_task
+                    && !self.request.catch_up_only
+                    && matches!(response.event, Some(Event::End(_)))
+                {
+                    return Ok(());
+                }
                 if !response.cursor.is_empty() {
                     (self.request.cursor, self.request.since) = (response.cursor, None);
                 }

@@ -144,7 +144,8 @@ pub(crate) async fn run(mut args: Args) -> Result {
     // A status is of one exact task, which may not have been seen yet or may never be.
     args.selector.exact |= args.state.is_some();
     let many = args.wants_many()?;
-    let is_whole = !args.follow || args.names_one() && !args.all;
+    let is_one_task = args.names_one() && !args.all;
+    let is_whole = !args.follow || is_one_task;
     let since = args.since.or((is_whole && args.cursor.is_none()).then(Timestamp::default));
     let client = args.server.client()?;
     let selector = args.selector.resolve(&client).await?;
@@ -152,10 +153,14 @@ pub(crate) async fn run(mut args: Args) -> Result {
     if args.follow {
         terminal::exit_on_closed_pipe();
     }
+    if is_one_task || !many {
+        let advice = "Type more of the id, add --framework, or follow them all with -f --all.";
+        select::require_one(&client, &selector, advice).await?;
+    }
     if many {
         let request = SubscribeOutputRequest {
             selector: Some(selector),
-            file: args.file().into_iter().collect(),
+            file: args.file().or(is_one_task.then(|| "stdout".into())).into_iter().collect(),
             cursor: args.cursor.unwrap_or_default(),
             since,
             catch_up_only: !args.follow,
@@ -166,12 +171,10 @@ pub(crate) async fn run(mut args: Args) -> Result {
             &client,
             request,
             retry,
-            many::Display { json: args.json, timestamps: args.timestamps, until: args.until },
+            many::Display { json: args.json, timestamps: args.timestamps, until: args.until, is_one_task },
         )
         .await;
     }
-    let advice = "Type more of the id, add --framework, or follow them all with -f --all.";
-    select::require_one(&client, &selector, advice).await?;
     let request = ReadOutputRequest {
         selector: Some(selector),
         file: args.file().unwrap_or_default(),

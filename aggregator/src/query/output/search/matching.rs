@@ -37,7 +37,14 @@ pub(super) fn each_line(passage: &Passage, pattern: &Pattern, is_last: bool, mut
             memrchr(b'\n', &raw).map_or(0, |at| at + 1)
         };
         let (raw, text) = (&raw[..length], visible(&raw[..length]));
-        let lines = pattern.lines(&text);
+        let mut lines = pattern.lines(&text);
+        // The head of an overlong line has been searched with the passage before.
+        if index == 0 && entry.offset.saturating_sub(entry.line_start) > WHOLE_LINE_BYTES {
+            let searched = visible(&passage.head).len();
+            lines.retain(|line| {
+                line.start > 0 || pattern.places(&text[line.clone()]).any(|place| place.end > searched)
+            });
+        }
         if lines.is_empty() {
             continue;
         }

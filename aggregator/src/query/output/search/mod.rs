@@ -16,6 +16,8 @@ use prost::Message;
 use sidelight_proto::time::{from_ms, to_ms};
 use sidelight_proto::v1::{GapReason, Match, SearchOutputRequest, SearchOutputResponse, Source};
 
+use tokio_util::sync::CancellationToken;
+
 use self::findings::Findings;
 use self::matching::Position;
 use self::pattern::Pattern;
@@ -33,6 +35,8 @@ const MAX_PAGE_WITH_CONTEXT: usize = 200;
 const MAX_CONTEXT_LINES: f64 = 50.0;
 /// The output that is searched between two looks at the caller, the page and the clock. The first batch is one page.
 const MAX_BATCH_BYTES: u64 = 16 << 20;
+/// Batches shrink while they take longer than this, so that a slow pattern does not hold up other searches.
+const USUAL_TURN: Duration = Duration::from_millis(100);
 /// The time that a page may spend matching. A page ends only between blocks, and a pattern can be too slow for one.
 const MAX_WORK: Duration = Duration::from_secs(60);
 
@@ -96,7 +100,7 @@ async fn page(
         service,
         selection,
         scope: Arc::new(Scope { files, span: span.clone(), need: pattern.need.clone() }),
-        start: token.is_none().then(|| (last_sequence, HashSet::default())),
+        start: (token.is_none() && request.until.is_none()).then(|| (last_sequence, HashSet::default())),
         batch_bytes: PAGE_BYTES as u64,
         worked: Duration::ZERO,
         unsearched: Unsearched::default(),
@@ -177,7 +181,6 @@ impl Search<'_> {
             if batch.is_empty() {
                 return Ok(findings);
             }
-            self.batch_bytes = MAX_BATCH_BYTES.min(2 * self.batch_bytes);
             let mut loaded = self.load(batch).await?;
             // What could not be read may have been compacted meanwhile.
             while !loaded.is_empty() {
@@ -225,15 +228,20 @@ impl Search<'_> {
         mut loaded: Vec<Loaded>,
         mut findings: Findings,
     ) -> Result<(Findings, Vec<Loaded>), CallError> {
-        let _turn = self.service.output.search_turns.acquire().await;
-        let began = Instant::now();
-        let deadline = began + MAX_WORK.saturating_sub(self.worked);
+        let turn = self.service.output.search_turns.clone().acquire_owned().await;
+        let (began, has_left) = (Instant::now(), CancellationToken::new());
+        let (deadline, _on_leaving) =
+            (began + MAX_WORK.saturating_sub(self.worked), has_left.clone().drop_guard());
         let outcome = low_priority(move || {
-            loaded.retain_mut(|it| it.search(&mut findings, deadline).is_none());
+            let (_turn, may_go_on) = (turn, || Instant::now() < deadline && !has_left.is_cancelled());
+            loaded.retain_mut(|it| it.search(&mut findings, may_go_on).is_none());
             Ok((findings, loaded))
         });
         let outcome = outcome.await?;
         self.worked += began.elapsed();
+        let next_bytes =
+            if began.elapsed() < USUAL_TURN { 2 * self.batch_bytes } else { self.batch_bytes / 2 };
+        self.batch_bytes = next_bytes.clamp(PAGE_BYTES as u64, MAX_BATCH_BYTES);
         if Instant::now() >= deadline {
             return Err(CallError::invalid_argument(
                 "the pattern is too slow for this output; simplify it, or select less",
@@ -244,8 +252,8 @@ impl Search<'_> {
 }
 
 impl Loaded {
-    /// Nothing if it is damaged, or the time is up.
-    fn search(&mut self, findings: &mut Findings, deadline: Instant) -> Option<()> {
+    /// Nothing if it is damaged, or must stop.
+    fn search(&mut self, findings: &mut Findings, may_go_on: impl Fn() -> bool) -> Option<()> {
         let stored = if self.chunks.is_empty() { Some(self.segment.passage(&self.stored)?) } else { None };
         let (compact, chunks) = match stored {
             Some(passage) if passage.is_compact() => (Some(passage), Vec::new()),
@@ -253,7 +261,7 @@ impl Loaded {
             None => (None, std::mem::take(&mut self.chunks)),
         };
         for passage in compact.into_iter().chain(passages(self.head.clone(), chunks.into_iter())) {
-            (Instant::now() < deadline).then_some(())?;
+            may_go_on().then_some(())?;
             let is_last = self.is_last && passage.entries.last()?.end() >= self.segment.end_offset;
             findings.search(self.segment.stream, &self.source, &passage, is_last);
         }

@@ -190,7 +190,7 @@ async fn compacted_output_is_read_only_where_a_word_may_be_and_long_lines_hide_n
     let mut sidecar = Sidecar::connect(&server, "a").await;
     let mut file = sidecar.start(&running("t", "c"), "one\ntwo\n").await;
     let text = [
-        "ab ".repeat(200_000),
+        "ab ".repeat(199_000),
         "\x1b[31mneedle\x1b[0m".into(),
         "cd ".repeat(300_000),
         "\nlast haystack".into(),
