@@ -28,9 +28,9 @@ const BAR_WIDTH: f64 = 40.0;
 As with grep, the exit code is 0 if a line matches, 1 if none does, and 2 or more for a failure.
 
 Examples:
-  sidelight search -i 'out of memory' --since 12h     which tasks printed it last night
+  sidelight search -i outofmemory --since 12h         which tasks printed it last night
   sidelight search -F 'a[0]' --app /web -C 3          with three lines on each side
-  sidelight search 'ERROR|FATAL' -c                   how often, by task and over time")]
+  sidelight search -cw ERROR                          how often, by task and over time")]
 pub(crate) struct Args {
     /// A regular expression, as for grep -E
     pattern: String,
