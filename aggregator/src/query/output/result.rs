@@ -149,7 +149,10 @@ async fn of_run(
         tokio::join!(read(STANDARD_FILES[0]), read(STANDARD_FILES[1]));
     missing.extend(of_stdout.into_iter().chain(of_stderr));
 
-    let Attempt { run, mut task, .. } = attempt;
+    let Attempt { mut run, mut task, .. } = attempt;
+    if run.ended_at_ms().is_none() {
+        service.live.freshen(&mut run);
+    }
     let quotes_stderr = super::readable(service, &run).is_ok();
     if let Some(task) = &mut task {
         status.iter().for_each(|status| add_status(task, status));

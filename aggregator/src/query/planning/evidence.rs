@@ -51,13 +51,7 @@ impl Runs {
         let lender = |run: &Run| run.parent_key().filter(|_| run.lifetime.peak_rss_bytes.is_none());
         let mut parents =
             service.store.runs_by_key(live.iter().chain(&ended).filter_map(lender).collect()).await?;
-        for run in live.iter_mut().chain(&mut parents) {
-            let fresh = service
-                .live
-                .by_id(&run.record.agent_id)
-                .and_then(|it| Some(it.lock().runs.get(&run.key())?.run.lifetime));
-            run.lifetime = fresh.unwrap_or(run.lifetime);
-        }
+        live.iter_mut().chain(&mut parents).for_each(|run| service.live.freshen(run));
         let parents: HashMap<u64, Run> = parents.into_iter().map(|run| (run.key(), run)).collect();
         for run in live.iter_mut().chain(&mut ended) {
             if let Some(parent) = lender(run).and_then(|key| parents.get(&key)) {

@@ -161,6 +161,14 @@ impl Live {
         self.agents.read().by_row.get(&row).cloned()
     }
 
+    /// Gives a stored run the totals that memory has of it, which are newer while it runs.
+    pub(crate) fn freshen(&self, run: &mut crate::model::Run) {
+        let fresh = self
+            .by_id(&run.record.agent_id)
+            .and_then(|it| Some(it.lock().runs.get(&run.key())?.run.lifetime));
+        run.lifetime = fresh.unwrap_or(run.lifetime);
+    }
+
     pub(crate) fn by_id(&self, agent_id: &str) -> Option<SharedAgent> {
         let agents = self.agents.read();
         agents.by_row.get(agents.rows_by_id.get(agent_id)?).cloned()

@@ -129,3 +129,22 @@ async fn a_lost_status_means_an_earlier_attempt_only_if_it_comes_from_reconcilia
         assert_eq!((answer.outcome.unwrap().cause(), &*answer.stdout.unwrap().text), (cause, text));
     }
 }
+
+#[tokio::test]
+async fn a_running_task_has_its_newest_figures() {
+    let (server, start) = (TestServer::start().await, now_ms() - 3000);
+    let (mut sidecar, run) =
+        (Sidecar::connect(&server, "a").await, command_run("a", "batch", "job", "c", start));
+    sidecar.start(&run, "").await;
+    sidecar.output.open(&run, "stderr").await;
+    sidecar
+        .usage
+        .send(start + 2000, vec![], vec![start_sample("c", start), sample("c", start + 2000, 1.5, 9)])
+        .await;
+    let request = GetResultRequest {
+        selector: Some(task_selector("job")),
+        wait_seconds: Some(0.0),
+        ..Default::default()
+    };
+    assert_eq!(result(&server, request).await.unwrap().run.unwrap().cpu_seconds, Some(1.5));
+}
