@@ -23,7 +23,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::DropGuard;
 
 use crate::api::access::Access;
-pub use crate::api::access::{NewToken, add_token};
+pub use crate::api::access::{NewToken, add_token, list_tokens, revoke_token};
 use crate::api::metrics::RoutingLabels;
 use crate::api::services::Services;
 pub use crate::model::caller::Right;

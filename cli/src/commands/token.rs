@@ -1,31 +1,47 @@
-//! `sidelight token`: makes a token and adds it to the aggregator's file.
+//! `sidelight token`: makes, lists and revokes the tokens in the aggregator's file.
 
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 
-use sidelight_aggregator::{NewToken, Right, add_token};
+use sidelight_aggregator::{NewToken, Right, add_token, list_tokens, revoke_token};
 
 use crate::error::{Error, Result};
 use crate::terminal;
+use crate::terminal::table::Table;
 
-/// Make a token, print it, and add its hash to the aggregator's token file
+/// Make, list or revoke tokens
 #[derive(clap::Args)]
-#[command(after_help = "\
-The token is shown only this once. A running aggregator takes it up within a second or two.
-To take a token back, delete its table from the file.
+#[command(
+    override_usage = "\
+sidelight token NAME --tokens FILE --rights RIGHTS [--out FILE] [OPTIONS]
+       sidelight token list --tokens FILE
+       sidelight token revoke NAME --tokens FILE",
+    after_help = "\
+A new token is given only once, as the aggregator's file holds just its hash.
+A running aggregator notices a change within two seconds.
 
 Examples:
-  sidelight token sidecars --tokens tokens.toml --rights push > sidecar.token
-  sidelight token grafana --tokens tokens.toml --rights usage > grafana.token
-  sidelight token etl --tokens tokens.toml --rights usage,output --only-principal etl > etl.token")]
+  sidelight token sidecars --tokens tokens.toml --rights push --out sidecar.token
+  sidelight token etl --tokens tokens.toml --rights usage,output --only-principal etl --out etl.token
+  sidelight token list --tokens tokens.toml
+  sidelight token revoke etl --tokens tokens.toml"
+)]
 pub(crate) struct Args {
-    /// A name that tells it from the others in the file
+    /// The new token's name, or `list`, or `revoke`
     name: String,
+    #[arg(hide = true, value_name = "NAME", conflicts_with = "rights")]
+    revoked: Option<String>,
     /// The file that the aggregator's --tokens names; it is made if it is missing
     #[arg(long, value_name = "FILE")]
     tokens: PathBuf,
     /// Any of: push (as a sidecar), usage, output (stdout and stderr), files (all of a sandbox)
-    #[arg(long, value_name = "RIGHTS", value_delimiter = ',', required = true)]
+    #[arg(long, value_name = "RIGHTS", value_delimiter = ',')]
     rights: Vec<Right>,
+    /// Write the token to this new file, which only its owner can read, and not to stdout
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
     /// Read only the framework with this id (not name); repeat these three flags for more
     #[arg(long, value_name = "ID")]
     only_framework_id: Vec<String>,
@@ -41,6 +57,22 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result {
+    // The first release took any name, so with --rights even `list` names a new token.
+    match (args.name.as_str(), &args.revoked) {
+        _ if !args.rights.is_empty() => make(args),
+        ("list", None) => list(&args.tokens),
+        ("revoke", Some(name)) => {
+            revoke_token(&args.tokens, name).map_err(Error::failure)?;
+            terminal::note(format!("{name} is revoked"));
+            Ok(())
+        }
+        ("revoke", None) => Err(Error::bad_request("name the token, as in `sidelight token revoke etl`")),
+        (_, Some(_)) => Err(Error::bad_request("give one name, or `list`, or `revoke` and a name")),
+        (_, None) => Err(Error::bad_request("a new token needs --rights: any of push, usage, output and files")),
+    }
+}
+
+fn make(args: Args) -> Result {
     let mut token = NewToken::default();
     token.name = args.name;
     token.rights = args.rights;
@@ -48,6 +80,44 @@ pub(crate) fn run(args: Args) -> Result {
     token.principals = args.only_principal;
     token.roles = args.only_role;
     token.host = args.only_host;
+    if let Some(out) = &args.out {
+        return make_in_file(&args.tokens, &token, out);
+    }
     let secret = add_token(&args.tokens, &token).map_err(Error::failure)?;
+    if fs::metadata("/dev/stdout").is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o044 != 0) {
+        terminal::warn("other users can read the file that the token goes to; use --out FILE, or chmod 600 it");
+    }
     terminal::write_raw(format!("{secret}\n").as_bytes())
+}
+
+/// Makes the file first, so that no token is added whose secret has nowhere to go.
+pub(crate) fn make_in_file(tokens: &Path, token: &NewToken, out: &Path) -> Result {
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(out).map_err(|error| {
+        Error::failure(format!("cannot make {}: {error}; give --out a new file that you may write", out.display()))
+    })?;
+    match add_token(tokens, token) {
+        Ok(secret) => Ok(writeln!(file, "{secret}")?),
+        Err(error) => {
+            fs::remove_file(out)?;
+            Err(Error::failure(error))
+        }
+    }
+}
+
+fn list(tokens: &Path) -> Result {
+    let mut table = Table::new(["NAME", "RIGHTS", "LIMITED TO"]);
+    for token in list_tokens(tokens).map_err(Error::failure)? {
+        let rights: Vec<_> = token.rights.iter().map(|right| right.name()).collect();
+        let limits = [
+            ("framework", token.framework_ids),
+            ("principal", token.principals),
+            ("role", token.roles),
+            ("host", Vec::from_iter(token.host)),
+        ];
+        let limits: Vec<_> = (limits.iter())
+            .flat_map(|(kind, values)| values.iter().map(move |value| format!("{kind} {value}")))
+            .collect();
+        table.row([token.name.into(), rights.join(",").into(), limits.join(", ").into()]);
+    }
+    terminal::print(&table.render(terminal::width()))
 }

@@ -7,3 +7,4 @@ mod mock;
 mod queries;
 mod settings;
 mod support;
+mod tokens;

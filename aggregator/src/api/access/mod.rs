@@ -19,7 +19,7 @@ use sidelight_proto::v1::Finding;
 use tokio_rustls::TlsAcceptor;
 
 use self::rate::RateLimit;
-pub use self::token_file::{NewToken, add_token};
+pub use self::token_file::{NewToken, add_token, list_tokens, revoke_token};
 use self::tokens::Tokens;
 use crate::model::{AccessConfig, Error, finding};
 use crate::state::permits::Permits;

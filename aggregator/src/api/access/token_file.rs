@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ pub(crate) struct Entry {
     pub(crate) caller: Caller,
 }
 
-/// A token to make. With no framework id, principal or role, it reads every run.
+/// What a token allows. With no framework id, principal or role, it reads every run.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct NewToken {
@@ -47,8 +47,7 @@ type SyntaxError = (Range<usize>, String);
 
 /// Makes a token, adds its hash to the file, and returns it. A running aggregator takes it up.
 pub fn add_token(path: &Path, token: &NewToken) -> Result<String, Error> {
-    let unwritable =
-        |error| Error(format!("cannot write {}: {error}; check the path and its owner", path.display()));
+    let unwritable = |error| unwritable(path, &error);
     let mut bytes = [0; 32];
     secret_file::crypto()
         .secure_random
@@ -63,18 +62,75 @@ pub fn add_token(path: &Path, token: &NewToken) -> Result<String, Error> {
     if read(path)?.values().any(|entry| entry.name == token.name) {
         let (path, name) = (path.display(), &token.name);
         return Err(Error(format!(
-            "{path} has a token named {name:?}; choose another name, or delete that table"
+            "{path} has a token named {name:?}; choose another name, or revoke that token first"
         )));
     }
-    let saved = std::fs::read(path).map_err(unwritable)?;
-    if saved.contains(&0) {
-        return Err(Error(format!("cannot add to {}, which is UTF-16; save it as UTF-8", path.display())));
-    }
-    let parting = if saved.is_empty() { "" } else { "\n" };
+    let parting = if editable_text(path)?.is_empty() { "" } else { "\n" };
     file.write_all(format!("{parting}{table}").as_bytes())
         .and_then(|()| file.sync_all())
         .map_err(unwritable)?;
     Ok(secret)
+}
+
+/// What each token in the file allows, in order of their names.
+pub fn list_tokens(path: &Path) -> Result<Vec<NewToken>, Error> {
+    let describe = |Entry { name, caller }| {
+        let TokenScope { framework_ids, principals, roles } =
+            caller.token_scope.as_deref().cloned().unwrap_or_default();
+        let host = caller.host.as_deref().map(str::to_owned);
+        NewToken { name, rights: caller.rights, framework_ids, principals, roles, host }
+    };
+    let mut tokens: Vec<_> = read(path)?.into_values().map(describe).collect();
+    tokens.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(tokens)
+}
+
+/// Takes a token's table out of the file, and leaves the rest as it was written. A running aggregator
+/// then refuses the token, and breaks off its streams.
+pub fn revoke_token(path: &Path, name: &str) -> Result<(), Error> {
+    let unwritable = |error| unwritable(path, &error);
+    let file = File::options().write(true).open(path).map_err(unwritable)?;
+    file.lock().map_err(unwritable)?;
+    let (tokens, text) = (read(path)?, editable_text(path)?);
+    if !tokens.values().any(|entry| entry.name == name) {
+        return Err(Error(format!(
+            "{} has no token named {name:?}; `sidelight token list` shows the names",
+            path.display()
+        )));
+    }
+    let others = tokens.len() - 1;
+    let rest = without_table(&text, name).filter(|rest| parse(rest).is_ok_and(|left| left.len() == others));
+    let rest = rest.ok_or_else(|| {
+        Error(format!("the lines of {name:?} in {} are not together; delete them by hand", path.display()))
+    })?;
+    // In place, so that the file keeps its owner and a container's mount of it sees the change. The blank
+    // lines keep it whole until it is cut.
+    let padded = format!("{rest}{}", "\n".repeat(text.len() - rest.len()));
+    file.write_all_at(padded.as_bytes(), 0)
+        .and_then(|()| file.set_len(rest.len() as u64))
+        .and_then(|()| file.sync_all())
+        .map_err(unwritable)
+}
+
+/// Leaves out the lines from a table's heading to its last value.
+fn without_table(text: &str, name: &str) -> Option<String> {
+    let tables = DeTable::parse(text).ok()?;
+    let (heading, table) = tables.get_ref().iter().find(|(key, _)| key.get_ref() == name)?;
+    let last = table.get_ref().as_table()?.values().map(|value| value.span().end).max()?;
+    let start = text[..heading.span().start].rfind('\n').map_or(0, |at| at + 1);
+    let end = text[last..].find('\n').map_or(text.len(), |at| last + at);
+    Some(format!("{}{}", &text[..start], text[end..].trim_start_matches(['\r', '\n'])))
+}
+
+fn editable_text(path: &Path) -> Result<String, Error> {
+    let saved = String::from_utf8(std::fs::read(path).map_err(|error| unwritable(path, &error))?);
+    saved.ok().filter(|text| !text.contains('\0')).ok_or_else(|| {
+        Error(format!("cannot change {}, which is UTF-16 or another encoding; save it as UTF-8", path.display()))
+    })
+}
+
+fn unwritable(path: &Path, error: &std::io::Error) -> Error {
+    Error(format!("cannot write {}: {error}; check the path and its owner", path.display()))
 }
 
 pub(super) fn digest(secret: &str) -> Digest {
