@@ -90,6 +90,7 @@ async fn suggestions_work_as_printed(demo: &Demo) {
     let suggestions = demo.greeting.lines().filter(|line| line.starts_with("  ") && !line.starts_with("  #"));
     let suggestions: Vec<_> = suggestions.filter(|line| !line.contains(" top ")).collect();
     assert!(suggestions.len() >= 5, "{}", demo.greeting);
+    demo.poll_until("logs --app import --since 1h", "fatal").await;
     for line in suggestions {
         // A command that lacked the demo's address would go to the default port, which is not ours.
         assert!(line.ends_with(demo.server.trim_start_matches("http://")), "{line}");
@@ -108,6 +109,11 @@ async fn the_made_up_past_is_labelled_and_is_enough_for_a_forecast_and_advice(de
     demo.poll_until("runs --app /shop/search", "made-up-").await;
     let forecast = run(&demo.server, "forecast --app /shop/web --json").await.exited(0).json();
     assert_eq!(forecast["history_too_short"], false, "{forecast}");
+    let slow = run(&demo.server, "explain made-up-thumbnails --json").await.exited(0).stdout;
+    assert!(slow.contains("BOTTLENECK_KIND_THROTTLED"), "{slow}");
+    demo.poll_until("runs --cause out_of_memory", "made-up-export").await;
+    let costs = demo.poll_until("cost -g label:team --since 2d", "shop").await.stdout;
+    assert!(costs.contains("EUR"), "{costs}");
     let advice = demo.poll_until("advise --app /shop/search --json", "freed").await.json();
     assert!(advice["sizes"][0]["cpu"]["freed"].as_f64().unwrap() > 1.5, "{advice}");
 }

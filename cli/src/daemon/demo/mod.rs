@@ -3,15 +3,13 @@
 mod past;
 
 use std::convert::Infallible;
-use std::io::Write;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use sidelight_aggregator::{Aggregator, NewToken, Right, add_token};
+use sidelight_aggregator::{Aggregator, NewToken, Right};
 use sidelight_demo::{Cluster, Workload};
 use sidelight_proto::dial::Credentials;
 use sidelight_proto::time::now_ms;
@@ -36,14 +34,17 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// The demo's data is thrown away, so a slow drain is not waited for.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
-const SUGGESTIONS: [(&str, &str); 7] = [
-    ("From frameworks to tasks to their output, live", "top"),
+const PRICES: &str = "cpu = 0.031\nmemory = 0.004\ncurrency = 'EUR'\n";
+
+const SUGGESTIONS: [(&str, &str); 8] = [
+    ("What failed, and by which cause?", "runs --failed --since 12h"),
+    ("Why was this task slow?", "explain made-up-thumbnails"),
+    ("Which tasks printed this error?", "search 'fatal|warning'"),
+    ("What does one task print, to its end?", "logs -f report-1"),
     ("Who is allocated more than they use?", "usage -g task --sort cpu-waste"),
-    ("Every attempt of a crash loop, and their total", "runs --executor looper"),
-    ("One task's output, to its end", "logs -f report-1"),
-    ("All instances of an app, live", "logs -f --app /shop/web"),
-    ("Capacity, allocation and real use", "cluster"),
-    ("Use over time", "history --since 24h"),
+    ("What does each team cost?", "cost -g label:team --since 2d"),
+    ("How did use change over time?", "history --since 24h"),
+    ("What is going on now?", "top"),
 ];
 
 /// Run a whole cluster on this machine, with no Mesos and no root
@@ -95,6 +96,9 @@ async fn demo(args: &Args) -> Result {
     credentials.token_file =
         args.tokens.as_ref().map(|tokens| create_token(tokens, folder.path())).transpose()?;
     config.access.token_file = args.tokens.clone();
+    let prices = folder.path().join("prices.toml");
+    fs::write(&prices, PRICES)?;
+    config.prices_file = Some(prices);
     config.graphite = args.graphite.config();
     let past_until_ms = now_ms() - past::ENDS_BEFORE_MS;
     config.made_up_until_ms = Some(past_until_ms);
@@ -143,8 +147,7 @@ fn create_token(tokens: &Path, folder: &Path) -> Result<PathBuf> {
     token.name = format!("demo-{}", now_ms());
     token.rights = vec![Right::Push, Right::Usage, Right::Output, Right::Files];
     let path = folder.join("token");
-    let mut file = fs::File::options().write(true).create_new(true).mode(0o600).open(&path)?;
-    writeln!(file, "{}", add_token(tokens, &token).map_err(Error::failure)?)?;
+    crate::commands::token::make_in_file(tokens, &token, &path)?;
     Ok(path)
 }
 
@@ -164,7 +167,7 @@ async fn print_welcome(
         "{} is running at {} (open it in a browser)\n\
          Its Mesos is a stand-in, with {} agents and a master at {}.\n\
          The tasks are real processes, and the sidecars and the aggregator are the real ones.\n\
-         The {} days of history before now are made up, for the charts, forecasts and advice.\n\n",
+         The {} days of history before now are made up, and so are the prices.\n\n",
         paint(BOLD, "The Sidelight demo"),
         paint(ACCENT, server),
         cluster.agents().len(),

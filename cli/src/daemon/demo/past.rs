@@ -1,6 +1,7 @@
-//! Made-up days before the demo's start, so that charts, forecasts and advice have something to go by.
+//! Made-up days before the demo's start, so that charts, forecasts, advice and costs have something to go by.
 //!
-//! They are pushed as a sidecar would push them, for the demo's own agents, frameworks and apps.
+//! They are pushed as a sidecar would push them, for the demo's own agents, frameworks and apps. They also
+//! hold what needs cgroups, which the stand-in has no right to: a throttled task, and a kill at a memory limit.
 
 use std::f64::consts::TAU;
 
@@ -12,7 +13,7 @@ use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::ingest_service_client::IngestServiceClient;
 use sidelight_proto::ingest::v1::usage_up::Message;
 use sidelight_proto::ingest::v1::{
-    Allocation, Identity, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch, UsageHello, UsageUp,
+    Allocation, Identity, Label, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch, UsageHello, UsageUp,
 };
 use sidelight_proto::time::now_ms;
 
@@ -51,6 +52,37 @@ const INSTANCES: [Instance; 7] = [
     Instance { app: "/shop/checkout", agent: 0, cores: (0.3, 0.014), megabytes: (96.0, 20.0) },
     Instance { app: "report", agent: 1, cores: (0.25, 0.025), megabytes: (64.0, 12.0) },
 ];
+
+/// A short run in the last hours, which has trouble.
+struct Incident {
+    id: &'static str,
+    instance: Instance,
+    /// How long before the end of the past it began and ended.
+    ago_ms: (i64, i64),
+    trouble: Trouble,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Trouble {
+    Throttled,
+    OutOfMemory,
+}
+
+const INCIDENTS: [Incident; 2] = [
+    Incident {
+        id: "made-up-thumbnails",
+        instance: Instance { app: "thumbnails", agent: 0, cores: (0.1, 0.1), megabytes: (64.0, 30.0) },
+        ago_ms: (50 * MINUTE_MS, 10 * MINUTE_MS),
+        trouble: Trouble::Throttled,
+    },
+    Incident {
+        id: "made-up-export",
+        instance: Instance { app: "export", agent: 2, cores: (0.2, 0.03), megabytes: (128.0, 128.0) },
+        ago_ms: (3 * HOUR_MS, 3 * HOUR_MS - 20 * MINUTE_MS),
+        trouble: Trouble::OutOfMemory,
+    },
+];
+const QUOTA_PERIOD_MS: i64 = 100;
 
 /// Returns once it is all stored. The real sidecars must start later, or they would be displaced.
 pub(super) async fn push(
@@ -107,8 +139,50 @@ fn batches(workload: &Workload, agent: &Agent, agent_number: usize, until_ms: i6
         }
         batches.append(&mut steps);
     }
+    for incident in INCIDENTS.iter().filter(|incident| incident.instance.agent == agent_number) {
+        let after = |ago_ms| batches.partition_point(|batch| batch.time_ms <= until_ms - ago_ms);
+        let life = after(incident.ago_ms.0) - 1..after(incident.ago_ms.1);
+        incident.simulate(&mut batches[life], incident.instance.run(incident.id, workload, agent), until_ms);
+    }
     batches.iter_mut().zip(1..).for_each(|(batch, sequence)| batch.sequence = sequence);
     batches
+}
+
+impl Incident {
+    /// Writes a healthy run, and then its trouble over that.
+    fn simulate(&self, batches: &mut [UsageBatch], mut run: RunRecord, until_ms: i64) {
+        let (cores, limit_bytes) = (self.instance.cores, self.instance.megabytes.0 * MEGABYTE);
+        let allocation = run.allocation.get_or_insert_default();
+        (allocation.cpu_limit, allocation.memory_limit_bytes) = (Some(cores.0), Some(limit_bytes));
+        self.instance.simulate(batches, run, until_ms);
+
+        let (started_ms, life_ms) = (until_ms - self.ago_ms.0, self.ago_ms.0 - self.ago_ms.1);
+        let cpu_nanos = |age_ms: i64| Some((cores.1 * age_ms as f64 * 1e6) as u64);
+        for batch in batches.iter_mut() {
+            let (Some(sample), age_ms) = (batch.samples.last_mut(), batch.time_ms - started_ms) else { continue };
+            sample.cpu_nanos = cpu_nanos(age_ms);
+            match self.trouble {
+                Trouble::Throttled => {
+                    let periods = (age_ms / QUOTA_PERIOD_MS) as u64;
+                    (sample.cpu_periods, sample.cpu_throttled_periods) = (Some(periods), Some(periods * 4 / 5));
+                }
+                Trouble::OutOfMemory => {
+                    sample.rss_bytes = Some((limit_bytes * (0.2 + 0.8 * age_ms as f64 / life_ms as f64)) as u64);
+                }
+            }
+        }
+
+        let Some(run) = batches.last_mut().and_then(|batch| batch.runs.last_mut()) else { return };
+        run.end.get_or_insert_default().cpu_nanos = cpu_nanos(life_ms);
+        run.oom_killed = self.trouble == Trouble::OutOfMemory;
+        let (state, reason, exit_code) = match self.trouble {
+            Trouble::Throttled => ("TASK_FINISHED", "", 0),
+            Trouble::OutOfMemory => ("TASK_FAILED", "REASON_CONTAINER_LIMITATION_MEMORY", 137),
+        };
+        for task in &mut run.tasks {
+            (task.state, task.reason, task.exit_code) = (state.into(), reason.into(), Some(exit_code));
+        }
+    }
 }
 
 impl Instance {
@@ -117,7 +191,9 @@ impl Instance {
             true => (&workload.marathon, "marathon", "web"),
             false => (&workload.batch, "batch", "analytics"),
         };
+        let team = self.app.split('/').nth(1).unwrap_or("data");
         let task = TaskRecord {
+            labels: vec![Label { key: "team".to_owned(), value: team.to_owned() }],
             task_id: id.to_owned(),
             name: format!("made-up past of {}", self.app),
             app: self.app.to_owned(),
