@@ -2,5 +2,12 @@ rule_files: [alerts.yml]
 scrape_configs:
   - job_name: sidelight
     scrape_interval: 30s
+    # Leave out the next three keys for an aggregator that has neither TLS nor tokens.
+    scheme: https
+    tls_config:
+      ca_file: sidelight-ca.pem
+    authorization:
+      # sidelight token prometheus --tokens tokens.toml --rights usage --out sidelight.token
+      credentials_file: sidelight.token
     static_configs:
-      - targets: ["127.0.0.1:7450"]
+      - targets: ["monitor:7450"]
