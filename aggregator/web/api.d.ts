@@ -3,12 +3,15 @@ declare namespace Api {
   type Selector = Partial<Record<"framework" | "app" | "executor" | "task" | "run" | "agent", string>>;
   type Resource = "cpu" | "memory";
 
+  type Key = Record<"framework_id" | "app" | "executor_id" | "task_id" | "agent_id", string> & { labels: Record<string, string> };
+
   interface Coverage {
     agents_expected: number;
     agents_reporting: number;
     containers_running: number;
     containers_measured: number;
     containers_starting: number;
+    oldest_sample_age_seconds?: number;
     outage?: "DATABASE_AWAY" | "BLOCKS_AWAY";
   }
   interface Amounts {
@@ -28,8 +31,9 @@ declare namespace Api {
     gpus?: Amounts;
   }
   interface UsageRow extends Resources {
-    key: Record<"framework_id" | "app" | "executor_id" | "task_id" | "agent_id", string>;
+    key: Key;
     name: string;
+    framework_name: string;
     containers: number;
     shared: boolean;
     cpu_throttled_percent?: number;
@@ -55,14 +59,16 @@ declare namespace Api {
     master?: { leader: string; connected: boolean; last_heard_at?: string; cluster_name: string };
     next_page_token: string;
   }
+  interface Outcome {
+    cause: string;
+    failed: boolean;
+    summary: string;
+  }
   interface Task {
     task_id: string;
     name: string;
     app: string;
-    state: string;
-    reason: string;
-    message: string;
-    exit_code?: number;
+    outcome?: Outcome;
     labels: Record<string, string>;
   }
   interface Run {
@@ -76,7 +82,7 @@ declare namespace Api {
     role: string;
     started_at?: string;
     ended_at?: string;
-    executor_exit_code?: number;
+    outcome?: Outcome;
     tasks: Task[];
     cpu_seconds?: number;
     cpu_accuracy: string;
@@ -85,7 +91,8 @@ declare namespace Api {
     peak_rss_bytes?: number;
     allocated_memory_bytes?: number;
     oom_killed: boolean;
-    oom_unknown: boolean;
+    peak_working_set_bytes?: number;
+    peak_is_lower_bound: boolean;
     crash_looping: boolean;
     agent_silent: boolean;
   }
@@ -93,7 +100,45 @@ declare namespace Api {
     runs: Run[];
     totals: { runs: number; failed_runs: number; cpu_seconds?: number; cpu_accuracy: string; peak_rss_bytes?: number; partial: boolean };
     crash_loops: { executor_id: string; app: string; failures: number }[];
+    causes: { cause: string; runs: number }[];
+    groups: RunGroup[];
+    groups_left_out: number;
     next_page_token: string;
+  }
+  interface RunGroup {
+    key: Key;
+    cause: string;
+    runs: number;
+    last_ended_at?: string;
+    framework_name: string;
+  }
+  interface Bottlenecks {
+    since?: string;
+    until?: string;
+    summary: string;
+    missing: string[];
+    bottlenecks: {
+      kind: string;
+      percent_of_time: number;
+      summary: string;
+      remedy: string;
+      neighbours: { container_id: string; name: string; cores: number }[];
+    }[];
+  }
+  type Charge = Partial<Record<"core_hours" | "memory_gib_hours" | "money", number>>;
+  interface CostRow extends Partial<Record<"allocated" | "used" | "idle" | "unmeasured" | "unallocated", Charge>> {
+    key: Key;
+    name: string;
+    framework_name: string;
+  }
+  interface Costs {
+    rows: CostRow[];
+    total?: CostRow;
+    since: string;
+    until: string;
+    currency: string;
+    warnings: string[];
+    row_count: number;
   }
   interface Point extends Resources {
     time: string;
@@ -147,9 +192,25 @@ declare namespace Api {
     offset: string;
     reason: string;
   }
+  type Source = Record<"container_id" | "executor_id" | "task_id" | "file", string> & { shared: boolean };
+  interface Match {
+    source: Source;
+    offset: string;
+    time: string;
+    line: string;
+    highlights: { start: number; end: number }[];
+  }
+  interface Search {
+    matches: Match[];
+    counts: { source: Source; count: number; first_time: string }[];
+    counts_by_time: { time: string; count: number }[];
+    count_left_out: number;
+    not_searched: { summary: string }[];
+    searched_back_to?: string;
+    next_page_token: string;
+  }
   interface OutputEvent {
-    source?: { container_id: string };
-    start?: { offset: string; size: string; source: { shared: boolean } };
+    start?: { offset: string; size: string; source: Source };
     data?: { offset: string; data: string };
     gap?: Gap;
     end?: End;

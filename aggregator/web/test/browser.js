@@ -43,3 +43,9 @@ export async function download(page) {
   const [file] = await Promise.all([page.waitForEvent("download"), press(page, "Download")]);
   return { name: file.suggestedFilename(), path: await file.path() };
 }
+
+export async function find(page, words) {
+  await page.getByLabel("Find anything").fill(words);
+  await page.keyboard.press("Enter");
+  await page.getByRole("heading", { name: words }).waitFor();
+}

@@ -24,3 +24,8 @@ test("an endless line comes in pieces that split no character", () => {
   assert.equal(pieces.length, 4);
   assert.equal(pieces.map((piece) => piece.text).join(""), text);
 });
+
+test("a line that is redrawn shows its last state, however long it went on", () => {
+  const bytes = Buffer.from(`${Array.from({ length: 5000 }, (_, step) => `\rstep ${step}`).join("")}\r\nnext\n`);
+  assert.deepEqual(cut(bytes, 999).filter((line) => !line.isRedrawn).map((line) => line.text), ["step 4999", "next"]);
+});

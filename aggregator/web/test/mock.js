@@ -26,7 +26,7 @@ const agents = Array.from({ length: AGENTS }, (_, index) => ({
   reporting: index < 4000 || index >= 4100, active: true, containers: 10,
   ...resources(1, 0.3 + 0.25 * Math.sin(index / 700) + ((index * index * 7919) % 1009) / 2500),
 }));
-const run = {
+export const run = {
   container_id: "big", framework_id: "f", framework_name: "mock", executor_id: "big", agent_id: "S0", hostname: "host-00000",
   started_at: "2026-01-01T00:00:00Z", tasks: [], cpu_accuracy: "UNMEASURED",
 };
@@ -38,11 +38,18 @@ const ANSWERS = {
     return { ...resources(AGENTS, 0.5), coverage, agents: agents.slice(start, end), next_page_token: end < AGENTS ? String(end) : "" };
   },
   usage: () => ({ rows: [], coverage, row_count: 0, next_page_token: "" }),
-  runs: () => ({ runs: [run], totals: { runs: 1 }, crash_loops: [], next_page_token: "" }),
+  runs: () => ({ runs: [run], totals: { runs: 1 }, crash_loops: [], causes: [], groups: [], groups_left_out: 0, next_page_token: "" }),
   history: () => ({ series: [], step_seconds: 60, warnings: [] }),
   forecast: () => ({ points: [], note: "There is no history to go by." }),
   advice: () => ({ sizes: [], instances: [], declined: [] }),
   diagnosis: () => ({ findings: [], findings_left_out: 0 }),
+  bottlenecks: () => ({ bottlenecks: [], summary: "Nothing shows that it was held back.", missing: [] }),
+  /** Finds only `line N`. */
+  "output/search"(query) {
+    const number = Number(/\d+/.exec(query.get("pattern")));
+    const match = { source: run, offset: String(number * LINE_BYTES), time: run.started_at, line: line(number), highlights: [{ start: 0, end: 4 }] };
+    return { matches: [match], not_searched: [], next_page_token: "" };
+  },
 };
 
 export const line = (number) => `line ${number} `.padEnd(LINE_BYTES - 1, ".");
@@ -69,18 +76,11 @@ function* read(query) {
   yield { end: { offset: String(size), reason: "RUN_ENDED" } };
 }
 
-/** Finds only `line N`. */
-function* search(query) {
-  const offset = LINE_BYTES * /\d+/.exec(query.get("filter"))[0];
-  yield { source: run, data: { offset: String(offset), data: bytesBetween(offset, offset + LINE_BYTES).toString("base64") } };
-}
-
 async function answer(request, response) {
   const { pathname, searchParams } = new URL(request.url, "http://mock");
   const route = pathname.replace("/v1/", "");
-  const stream = { "output/read": read, "output/events": search }[route];
-  if (stream) {
-    const frames = Readable.from(stream(searchParams), { highWaterMark: 1 }).map((event) => `data: ${JSON.stringify(event)}\n\n`, { highWaterMark: 1 });
+  if (route === "output/read") {
+    const frames = Readable.from(read(searchParams), { highWaterMark: 1 }).map((event) => `data: ${JSON.stringify(event)}\n\n`, { highWaterMark: 1 });
     return pipeline(frames, response).catch(() => "the page has read enough");
   }
   if (route === "output") return response.writeHead(409).end(JSON.stringify({ error: { code: "DATA_LOSS", message: "the output has a gap" } }));

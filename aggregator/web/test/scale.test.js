@@ -36,6 +36,8 @@ test("the heat map holds 10,000 agents and works by keyboard", (t) =>
       await shows(agents, "10,000");
     });
     await measure("recolour", () => press(agents, "Memory"));
+    const shares = (await agents.locator(".ranked li > span:not(.bar)").allTextContents()).map(parseFloat);
+    assert.ok(shares.length === 5 && shares.every((share) => share > 90), `the busiest are listed: ${shares}`);
     await agents.getByRole("application").press("End");
     await shows(agents, "host-09999");
     assert.ok((await page.locator("*").count()) < 500);
@@ -77,7 +79,7 @@ test("a log of 1 GiB is shown through a bounded window that skips and repeats no
     await assertUnbroken();
 
     const found = GAPS[0].length / LINE_BYTES + 1500;
-    await page.getByRole("searchbox").fill(`line ${found}`);
+    await panel(page, "Output").getByRole("searchbox").fill(`line ${found}`);
     await page.locator(".found-lines button").click();
     assert.equal(await page.locator(".found").textContent(), line(found));
     await step("Load earlier");

@@ -76,6 +76,19 @@ export function moment(ms, withSeconds = true) {
   return isToday ? clock(ms, withSeconds) : `${day(ms)}, ${clock(ms, withSeconds)}`;
 }
 
+const SHORT_NAME = 14;
+
+/** Long host names without the words that they all share, at either end. @param {string[]} hostnames */
+export function shortHostnames(hostnames) {
+  let names = hostnames.map((hostname) => hostname.split(/(?=[.-])/));
+  const canDrop = (/** @type {number} */ end) =>
+    names.some((words) => words.join("").length > SHORT_NAME) && names.every((words) => words.length > 1 && words.at(end) === names[0].at(end));
+  while (canDrop(-1) && names[0].at(-1)?.startsWith(".")) names = names.map((words) => words.slice(0, -1));
+  while (canDrop(0)) names = names.map((words) => words.slice(1));
+  while (canDrop(-1)) names = names.map((words) => words.slice(0, -1));
+  return names.map((words) => words.join("").replace(/^[.-]/, "…"));
+}
+
 /** @param {string} words */
 export function sentence(words) {
   return words.charAt(0).toUpperCase() + words.slice(1) + (/[.!?]$/.test(words) ? "" : ".");
@@ -86,3 +99,7 @@ export const RESOURCES = {
   memory: { title: "Memory", show: bytes },
 };
 export const RESOURCE_NAMES = /** @type {const} */ (["cpu", "memory"]);
+
+/** For the values of a choice of periods. @type {Record<string, string>} */
+export const LAST = { "1h": "the last hour", "12h": "the last 12 hours", "24h": "the last 24 hours", "7d": "the last 7 days" };
+export const LAST_OPTIONS = Object.fromEntries(Object.keys(LAST).map((period) => [period, period]));

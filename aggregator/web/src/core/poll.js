@@ -1,11 +1,15 @@
 // Repeats a load for as long as its view is shown, without crowding a slow aggregator.
 
 import { hasCode } from "./api.js";
+import { loads } from "./freshness.js";
 
-/** The pause after a load is at least this many times as long as the load took. */
+/** The pause after a load is this many times as long as loads take, up to a limit. */
 const REST_FACTOR = 5;
+const LONGEST_REST_MS = 10_000;
+/** Figures are stale once their refresh is overdue by this much, or by twice as long as loads take. */
+const PATIENCE_MS = 3000;
 const FIRST_RETRY_MS = 1000;
-const LONGEST_RETRY_MS = 15_000;
+const LONGEST_RETRY_MS = 4000;
 
 /** Whether asking again cannot help. @param {unknown} error */
 export function isFinal(error) {
@@ -51,23 +55,40 @@ export function turns(parent) {
  */
 export function poll(signal, panel, load) {
   const nextTurn = turns(signal);
+  const figures = { loadedAt: 0, staleAt: 0 };
+  let lastMs = Infinity;
+  signal.addEventListener("abort", () => loads.delete(figures));
+
+  /** Gives the pause until the next load. @param {AbortSignal} turn */
+  const loadOnce = async (turn) => {
+    const askedAt = Date.now();
+    const dueMs = await load(turn);
+    turn.throwIfAborted();
+    // One stall says nothing about the next load, so the quicker of the last two counts.
+    const usualMs = Math.min(lastMs, (lastMs = Date.now() - askedAt));
+    const restMs = Math.max(dueMs, Math.min(REST_FACTOR * usualMs, LONGEST_REST_MS));
+    [figures.loadedAt, figures.staleAt] = [Date.now(), Date.now() + restMs + Math.max(PATIENCE_MS, 2 * usualMs)];
+    if (restMs < Infinity) loads.add(figures);
+    else loads.delete(figures);
+    return restMs;
+  };
+
   const restart = async () => {
     const turn = nextTurn();
     for (let failures = 0; !turn.aborted; ) {
-      const started = performance.now();
-      let dueMs;
+      let restMs;
       try {
-        dueMs = await load(turn);
+        restMs = await loadOnce(turn);
         failures = 0;
         panel.report();
       } catch (error) {
         if (turn.aborted) return;
         panel.report(error);
         if (isFinal(error)) return;
-        dueMs = retryMs(++failures);
+        restMs = retryMs(++failures);
       }
-      if (dueMs === Infinity) return;
-      await rest(Math.max(dueMs, REST_FACTOR * (performance.now() - started)), turn);
+      if (restMs === Infinity) return;
+      await rest(restMs, turn);
     }
   };
   void restart();

@@ -4,12 +4,13 @@ import { bytes } from "../core/format.js";
 
 /**
  * A line, or a gap, from `offset` up to `end`.
- * @typedef {{ offset: number, end: number, text: string, gap?: Api.Gap }} Line
+ * @typedef {{ offset: number, end: number, text: string, gap?: Api.Gap, isRedrawn?: boolean }} Line
  */
 
 /** A longer line is shown in pieces. */
 const MAX_LINE_BYTES = 16 << 10;
 const NEWLINE = 10;
+const CARRIAGE_RETURN = 13;
 
 /** @type {Record<string, string>} */
 const GAP_REASONS = {
@@ -27,14 +28,18 @@ const GAP_REASONS = {
 
 const decoder = new TextDecoder();
 /* eslint-disable no-control-regex -- control characters are what these look for */
-const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]|\r?\n$/g;
+const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 const CONTROLS = /[\x00-\x08\x0b-\x1f]/g;
 /* eslint-enable no-control-regex */
 
-/** Without colour codes, and with other control characters as their symbols. @param {Uint8Array} data */
-export function readable(data) {
-  const symbol = (/** @type {string} */ control) => String.fromCharCode(0x2400 + control.charCodeAt(0));
-  return decoder.decode(data).replace(TERMINAL_CODES, "").replace(CONTROLS, symbol);
+/** Control characters as their symbols. @param {string} text */
+export function withSymbols(text) {
+  return text.replace(CONTROLS, (control) => String.fromCharCode(0x2400 + control.charCodeAt(0)));
+}
+
+/** A line as a terminal would leave it: without colour codes, and in its last state if it was redrawn. @param {Uint8Array} data */
+function readable(data) {
+  return withSymbols(decoder.decode(data).replace(TERMINAL_CODES, "").split(/[\r\n]/).findLast(Boolean) ?? "");
 }
 
 /** @param {string} base64 */
@@ -86,7 +91,9 @@ export class Cutter {
     /** @type {Line[]} */
     const lines = [];
     for (let length; (length = lineLength(data)) > 0; data = data.subarray(length)) {
-      lines.push({ offset: this.offset, end: (this.offset += length), text: readable(data.subarray(0, length)) });
+      // A piece that ends where the line is redrawn has only past states.
+      const isRedrawn = data[length - 1] === CARRIAGE_RETURN;
+      lines.push({ offset: this.offset, end: (this.offset += length), text: isRedrawn ? "" : readable(data.subarray(0, length)), isRedrawn });
     }
     this.#rest = data;
     return lines;
@@ -97,6 +104,8 @@ export class Cutter {
 function lineLength(data) {
   const newline = data.subarray(0, MAX_LINE_BYTES).indexOf(NEWLINE);
   if (newline >= 0 || data.length <= MAX_LINE_BYTES) return newline + 1;
+  const redrawn = data.subarray(0, MAX_LINE_BYTES - 1).findLastIndex((byte, at) => byte === CARRIAGE_RETURN && ![CARRIAGE_RETURN, NEWLINE].includes(data[at + 1]));
+  if (redrawn >= 0) return redrawn + 1;
   // Back to the start of a UTF-8 character.
   let length = MAX_LINE_BYTES;
   while (length > MAX_LINE_BYTES - 3 && (data[length] & 0xc0) === 0x80) length--;

@@ -12,31 +12,28 @@ import { Viewer } from "./viewer.js";
 
 export class OutputPanel {
   #selector;
-  #startedAt;
   #nextFile;
   #nextSearch;
   #nextDownload;
   /** @type {Viewer | undefined} */
   #viewer;
 
-  #files = choice({ name: "file", label: "File", options: { stdout: "stdout", stderr: "stderr" } }, () => {
-    saveSetting("at", "");
-    this.#open();
-  });
+  #files;
   #follow = h("button", { type: "button", class: "follow", click: () => (this.#viewer?.isFollowing ? this.#viewer.pause() : this.#viewer?.follow()) }, "Follow");
-  #panel = new Panel("Output",
-    searchField("search", "Search: text or /regex/", () => this.#search()),
-    this.#files.element,
-    this.#follow,
-    button("Download", () => this.#download()));
+  #panel;
   #saving = h("p", { class: "status", role: "status" });
   #results = h("div");
-  element = this.#panel.element;
 
-  /** @param {Api.Selector} selector @param {AbortSignal} signal @param {string} [startedAt] */
-  constructor(selector, signal, startedAt) {
+  /** @param {Api.Selector} selector @param {AbortSignal} signal @param {string} [firstFile] Unless the reader has chosen one. */
+  constructor(selector, signal, firstFile) {
     this.#selector = selector;
-    this.#startedAt = startedAt;
+    this.#files = choice({ name: "file", label: "File", options: { stdout: "stdout", stderr: "stderr" }, fallback: firstFile }, () => {
+      this.#keepPlace();
+      this.#open();
+    });
+    const search = searchField("search", "Search: text or /regex/", () => this.#search());
+    this.#panel = new Panel("Output", search, this.#files.element, this.#follow, button("Download", () => this.#download()));
+    this.element = this.#panel.element;
     this.#nextFile = turns(signal);
     this.#nextSearch = turns(signal);
     this.#nextDownload = turns(signal);
@@ -56,21 +53,30 @@ export class OutputPanel {
       this.#follow.setAttribute("aria-pressed", String(viewer.isFollowing && !viewer.hasEnded));
       this.#follow.disabled = viewer.hasEnded;
       update(this.#panel.subtitle, viewer.summary);
-      if (viewer.isFollowing && setting("at")) saveSetting("at", "");
+      if (viewer.isFollowing && setting("at")) this.#keepPlace();
     });
     this.#viewer = viewer;
     this.#panel.body.replaceChildren(this.#saving, this.#results, viewer.element);
-    void (/^\d{1,15}$/.test(setting("at")) ? viewer.goTo(Number(setting("at"))) : viewer.follow());
+    void (/^\d{1,15}$/.test(setting("at")) ? viewer.goTo(Number(setting("at")), setting("mark")) : viewer.follow());
     this.#search();
+  }
+
+  /** Writes a place in the file into the address, or takes it out. @param {number} [offset] @param {string} [words] */
+  #keepPlace(offset, words = "") {
+    saveSetting("at", String(offset ?? ""));
+    saveSetting("mark", words);
+    // An offset means nothing in another attempt or file.
+    saveSetting("of", offset === undefined ? "" : (this.#selector.run ?? ""));
+    if (offset !== undefined) saveSetting("file", this.#file.file);
   }
 
   #search() {
     const [signal, words] = [this.#nextSearch(), setting("search")];
-    const open = (/** @type {number} */ offset) => {
-      saveSetting("at", String(offset));
-      void this.#viewer?.goTo(offset);
+    const open = (/** @type {number} */ offset, /** @type {string} */ found) => {
+      this.#keepPlace(offset, found);
+      void this.#viewer?.goTo(offset, found);
     };
-    this.#results.replaceChildren(words && searchResults({ file: this.#file, words, startedAt: this.#startedAt }, signal, open));
+    this.#results.replaceChildren(words && searchResults(this.#file, words, signal, open));
   }
 
   async #download() {

@@ -1,67 +1,42 @@
-// Searches a whole file on the aggregator, so that only the matches travel.
+// Searches one file on the aggregator, so that only the matches travel.
 
-import { events } from "../core/api.js";
 import { h, update } from "../core/dom.js";
-import { bytes, number } from "../core/format.js";
+import { count, moment } from "../core/format.js";
 import { explain } from "../parts/controls.js";
-import { decode, gapLine, readable } from "./lines.js";
+import { excerpt, patternOf, searchPages } from "./matches.js";
 
 /** @import { File } from "./read.js" */
 
 const MAX_MATCHES = 500;
-/** Of a matching line, this many characters are shown. */
-const EXCERPT = 400;
-/** Output is archived by the aggregator's clock, and runs start by their agent's. */
-const CLOCK_SLACK_MS = 3_600_000;
 
-/** Words between slashes are a regular expression. Others match as they are, in either case. @param {string} words */
-function filterOf(words) {
-  return /^\/(.+)\/$/.exec(words)?.[1] ?? `(?i)${words.replace(/[\\.+*?()|[\]{}^$]/g, "\\$&")}`;
-}
-
-/**
- * @param {{ file: File, words: string, startedAt?: string }} search
- * @param {AbortSignal} signal
- * @param {(offset: number) => void} open
- */
-export function searchResults({ file, words, startedAt }, signal, open) {
+/** @param {File} file @param {string} words @param {AbortSignal} signal @param {(offset: number, found: string) => void} open */
+export function searchResults(file, words, signal, open) {
   const [status, list] = [h("p", { class: "status", role: "status" }, "Searching…"), h("div", "found-lines")];
-  const since = new Date(startedAt ? Date.parse(startedAt) - CLOCK_SLACK_MS : 0).toISOString();
-  let [matches, hasGap] = [0, false];
 
-  /** @param {number} offset @param {string} text */
-  const match = (offset, text) => {
+  /** @param {Api.Match} match */
+  const row = (match) => {
+    const { element, found } = excerpt(match);
     const click = () => {
       list.querySelector("[aria-current]")?.removeAttribute("aria-current");
-      row.setAttribute("aria-current", "true");
-      open(offset);
+      button.setAttribute("aria-current", "true");
+      open(Number(match.offset), found);
     };
-    const row = h("button", { type: "button", click }, h("span", "offset", bytes(offset)), h("span", {}, excerpt(text, words)));
-    return row;
+    const button = h("button", { type: "button", click }, h("span", "time", moment(Date.parse(match.time))), element);
+    return button;
   };
-  const found = () => `${number(matches)} matching ${matches === 1 ? "line" : "lines"}`;
   const search = async () => {
-    const query = { ...file, filter: filterOf(words), since, catch_up_only: true };
-    for await (const { source, data, gap } of events("output/events", query, signal)) {
+    const lines = () => count(list.children.length, "matching line");
+    const missing = [];
+    for await (const page of searchPages({ ...file, ...patternOf(words), page_size: MAX_MATCHES }, signal)) {
       // A container id also selects the containers nested in it.
-      if (file.run && source && source.container_id !== file.run) continue;
-      hasGap ||= gap !== undefined;
-      if (gap && source) list.append(h("div", "gap", gapLine(gap).text));
-      if (!data) continue;
-      list.append(match(Number(data.offset), readable(decode(data.data))));
-      if (++matches === MAX_MATCHES) return `The first ${found()}. Narrow the search to see later ones.`;
-      update(status, `Searching… ${found()} so far`);
+      const own = page.matches.filter(({ source }) => !file.run || source.container_id === file.run);
+      list.append(...own.slice(0, MAX_MATCHES - list.children.length).map(row));
+      missing.push(...page.not_searched.map(({ summary }) => summary));
+      if (list.children.length === MAX_MATCHES) return `The newest ${lines()}. Narrow the search to see earlier ones.`;
+      update(status, `Searching… ${lines()} so far`);
     }
-    return `${matches ? found() : "No line matches"} in all of the archived ${file.file}.${hasGap ? " What is missing could not be searched." : ""}`;
+    return [`${list.children.length ? lines() : "No line matches"} in all of the archived ${file.file}.`, ...missing].join(" ");
   };
   search().catch((error) => `The search stopped. ${explain(error)}`).then((words) => update(status, words));
   return h("div", "results", status, list);
-}
-
-/** The part of a line around the words, with them marked. @param {string} text @param {string} words */
-function excerpt(text, words) {
-  const at = text.toLowerCase().indexOf(words.toLowerCase());
-  if (at < 0) return [text.slice(0, EXCERPT)];
-  const [start, end] = [Math.max(0, at - EXCERPT / 5), at + words.length];
-  return [(start ? "…" : "") + text.slice(start, at), h("mark", {}, text.slice(at, end)), text.slice(end, start + EXCERPT)];
 }

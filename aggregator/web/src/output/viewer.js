@@ -16,6 +16,8 @@ import { LineWindow, lineElement } from "./window.js";
 const DRAW_EVERY_MS = 100;
 /** Scrolling further than this from the end stops following. */
 const SLACK_PIXELS = 24;
+/** A piece with fewer characters than this is the last of its line. */
+const LONG_PIECE = 2048;
 
 export class Viewer {
   #window = new LineWindow();
@@ -112,18 +114,36 @@ export class Viewer {
     this.#draw();
   }
 
-  /** Shows the lines around an offset, and marks its line unless that is the first. @param {number} offset */
-  goTo(offset) {
+  /** Shows the lines around an offset, and marks the words that were found there. @param {number} offset @param {string} [words] */
+  goTo(offset, words = "") {
     return this.#step(async (signal) => {
       const [before, after] = [await linesBefore(this.#file, offset, signal), await linesAfter(this.#file, offset, signal)];
+      // The offset is not one of this file's.
+      if (offset > 0 && !after.lines.length && !after.unfinished.length) return this.follow();
       this.#window.reset(offset);
       this.#window.append([...before, ...after.lines]);
       this.#end = after.end;
       this.#draw(after.unfinished);
-      const line = offset > 0 ? this.#window.elementAt(offset) : null;
-      line?.classList.add("found");
-      this.#scrollTo(line instanceof HTMLElement ? line.offsetTop - this.element.clientHeight / 2 : 0);
+      const found = offset > 0 || words ? this.#mark(offset, words) : undefined;
+      const top = (/** @type {Element} */ element) => element.getBoundingClientRect().top;
+      this.#scrollTo(found ? this.element.scrollTop + top(found) - top(this.element) - this.element.clientHeight / 2 : 0);
+      found?.scrollIntoView({ block: "nearest" });
     });
+  }
+
+  /** A long line is in several pieces, so the words may be in a later one. @param {number} offset @param {string} words */
+  #mark(offset, words) {
+    const all = [...this.#window.element.children, ...this.#unfinished.children];
+    const first = this.#window.elementAt(offset) ?? this.#unfinished.firstElementChild;
+    const pieces = first ? all.slice(all.indexOf(first)).filter((line) => !line.hasAttribute("hidden")) : [];
+    const lastPiece = pieces.findIndex((line) => line.textContent.length < LONG_PIECE);
+    const line = pieces.slice(0, lastPiece < 0 ? undefined : lastPiece + 1).find((line) => words && line.textContent.includes(words)) ?? pieces[0];
+    line?.classList.add("found");
+    const [text, at] = [line?.textContent ?? "", words ? (line?.textContent.indexOf(words) ?? -1) : -1];
+    if (at < 0) return line;
+    const mark = h("mark", {}, words);
+    line.replaceChildren(text.slice(0, at), mark, text.slice(at + words.length));
+    return mark;
   }
 
   #earlier() {

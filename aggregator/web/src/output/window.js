@@ -8,8 +8,8 @@ const MAX_LINES = 3000;
 const MAX_CHARACTERS = 1 << 20;
 
 /** @param {Line} line */
-export function lineElement({ text, gap }) {
-  return h("div", gap ? "gap" : {}, text);
+export function lineElement({ text, gap, isRedrawn }) {
+  return h("div", { class: gap && "gap", hidden: isRedrawn }, text);
 }
 
 export class LineWindow {

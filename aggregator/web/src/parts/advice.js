@@ -22,7 +22,8 @@ export function advicePanel(selector, signal) {
     const byGain = advice.sizes.toSorted((a, b) => Math.abs(b.cpu?.freed ?? 0) - Math.abs(a.cpu?.freed ?? 0));
     const sizes = selector.framework ? byGain : byGain.slice(0, APPS_IN_BRIEF);
     const isOpen = selector.app !== undefined;
-    const declined = advice.declined.filter(({ app }) => selector.framework || !app);
+    const declined = selector.framework ? advice.declined : advice.declined.slice(0, Math.max(1, APPS_IN_BRIEF - sizes.length));
+    const left = byGain.length - sizes.length + advice.declined.length - declined.length;
     const items = [
       advice.agents && h("li", {}, h("p", "about", "The cluster"), change("Agents", advice.agents, number, false)),
       ...sizes.map((size) => appItem(size, advice, isOpen)),
@@ -31,8 +32,8 @@ export function advicePanel(selector, signal) {
         h("p", "muted", withCode(about.reason)))),
     ].filter(Boolean);
     panel.show(
-      items.length ? h("ul", "items advice", items) : empty("There is no running app to advise on."),
-      byGain.length > sizes.length && h("p", "note", `The frameworks' pages have advice on ${count(byGain.length - sizes.length, "more app")}.`),
+      items.length ? h("ul", "items advice", items) : empty("No app has been seen in the last week, so there is nothing to advise on."),
+      left > 0 && h("p", "note", `The frameworks' pages cover ${count(left, "more app")}.`),
     );
     return sizes.length ? EVERY_MS : WITHOUT_ADVICE_EVERY_MS;
   });

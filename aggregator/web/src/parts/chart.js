@@ -22,6 +22,7 @@ export class Chart {
   #anchor;
   #withAllocated = true;
   #resource;
+  #zoom;
 
   #picture = h("div");
   #rule = h("div", { class: "rule", hidden: true }, h("i"));
@@ -33,13 +34,14 @@ export class Chart {
   /** @param {Api.Resource} resource @param {AbortSignal} signal @param {(from: number, to: number) => void} zoom */
   constructor(resource, signal, zoom) {
     this.#resource = resource;
+    this.#zoom = zoom;
     const { title } = RESOURCES[resource];
     this.panel = new Panel(`${title} over time`, this.#key);
     this.frame = h("div", {
       class: "chart",
       tabindex: 0,
       role: "application",
-      "aria-label": `Chart of ${title}. Arrow keys read its values.`,
+      "aria-label": `Chart of ${title}. Arrow keys read its values, and Enter zooms in.`,
       pointermove: (event) => this.#point(event),
       pointerdown: (event) => {
         if (event.pointerType === "mouse" && event.button === 0) this.#anchor = this.#pixel(event);
@@ -102,6 +104,10 @@ export class Chart {
     /** @type {Record<string, number>} */
     const moves = { ArrowLeft: -stride, ArrowRight: stride, Home: -steps.length, End: steps.length };
     if (event.key === "Escape") this.#read(undefined);
+    if (event.key === "Enter" && this.#time !== undefined && steps.length) {
+      const [first, last] = [steps[0].from, steps[steps.length - 1].to];
+      this.#zoom(Math.max(first, this.#time - (last - first) / 8), Math.min(last, this.#time + (last - first) / 8));
+    }
     if (!(event.key in moves) || event.altKey) return;
     event.preventDefault();
     const time = this.#time;

@@ -63,10 +63,11 @@ export class Heading {
   }
 }
 
-/** @param {string} name @param {Api.Selector} selector */
-export function link(name, selector) {
+/** @param {string} name @param {Api.Selector} selector @param {import("../core/route.js").Settings} [settings] */
+export function link(name, selector, settings) {
   // The ends of long ids tell them apart more often than the rest of the UUID in their middle does.
-  return h("a", { href: href(selector), title: name }, name.replace(/([0-9a-f]{8})(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.?/g, "$1…"));
+  const short = name.replace(/([0-9a-f]{8})(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.?/g, "$1…");
+  return h("a", { href: href(selector, settings), title: name }, short);
 }
 
 /** @param {string} label @param {() => unknown} click @param {string} [kind] */
@@ -93,7 +94,7 @@ export function choice({ name, label, options, fallback = Object.keys(options)[0
   const element = h("div", { class: "choice", role: "group", "aria-label": label });
   const value = () => (Object.hasOwn(options, setting(name)) ? setting(name) : fallback);
   const choose = (/** @type {string} */ option) => {
-    saveSetting(name, option === fallback ? "" : option);
+    saveSetting(name, option);
     mark(option);
     onChange();
   };
@@ -135,7 +136,14 @@ export function table(headings, rows, kind) {
   return h("div", "scrolls", h("table", kind, h("thead", {}, h("tr", {}, cells)), h("tbody", {}, rows)));
 }
 
-/** Rows must not move while someone is about to pick one. @param {Element} container */
+/** Rows must not move while someone is about to pick one, or has selected text in them. @param {Element} container */
 export function isBeingPicked(container) {
-  return container.querySelector("tbody:hover, tbody :focus-visible") !== null;
+  const selection = getSelection();
+  const isSelected = selection !== null && !selection.isCollapsed && container.contains(selection.anchorNode);
+  return isSelected || container.querySelector("tbody:hover, tbody :focus-visible") !== null;
+}
+
+/** What the aggregator says is missing from an answer. @param {string[]} sentences */
+export function warnings(sentences) {
+  return h("div", {}, sentences.map((words) => h("p", "caution", sentence(words))));
 }

@@ -38,19 +38,27 @@ function tally(severities) {
   });
 }
 
-/** The first of some findings of one kind, and the agents that they are about. @param {Api.Finding[]} alike */
+/** Findings of one kind. Agents are listed together only where their problem reads the same. @param {Api.Finding[]} alike */
 function item(alike) {
-  const [{ severity, problem, remedy }] = alike;
-  const agents = alike.filter((finding) => finding.agent_id || finding.hostname);
-  const name = (/** @type {Api.Finding} */ { agent_id, hostname }) =>
-    agent_id ? link(hostname || agent_id, { agent: agent_id }) : h("span", {}, hostname);
+  const problems = [...Map.groupBy(alike, (finding) => finding.problem).values()];
+  const listed = problems.slice(0, AGENTS_NAMED);
+  const others = alike.length - listed.flat().length;
   return h("li", {},
-    h("p", "about",
-      badge(...(SEVERITIES[severity] ?? SEVERITIES.INFO)),
-      agents.slice(0, AGENTS_NAMED).map(name),
-      agents.length > AGENTS_NAMED && h("span", "muted", `and ${number(agents.length - AGENTS_NAMED)} more`)),
-    h("p", {}, withCode(sentence(problem))),
-    h("p", "muted", withCode(sentence(remedy))));
+    listed.flatMap((same, index) => [
+      h("p", "about", index === 0 && badge(...(SEVERITIES[same[0].severity] ?? SEVERITIES.INFO)), agentsOf(same)),
+      h("p", {}, withCode(sentence(same[0].problem))),
+    ]),
+    others > 0 && h("p", "muted", `There ${others === 1 ? "is" : "are"} ${number(others)} more of this kind.`),
+    [...new Set(listed.map(([{ remedy }]) => remedy))].map((remedy) => h("p", "muted", withCode(sentence(remedy)))));
+}
+
+/** @param {Api.Finding[]} findings */
+function agentsOf(findings) {
+  const agents = findings.filter((finding) => finding.agent_id || finding.hostname);
+  return [
+    ...agents.slice(0, AGENTS_NAMED).map(({ agent_id, hostname }) => (agent_id ? link(hostname || agent_id, { agent: agent_id }) : h("span", {}, hostname))),
+    agents.length > AGENTS_NAMED && h("span", "muted", `and ${number(agents.length - AGENTS_NAMED)} more`),
+  ];
 }
 
 /** Sets what stands between backticks, and flags, as code. @param {string} words */

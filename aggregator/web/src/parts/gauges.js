@@ -1,7 +1,8 @@
 // The headline figures: what is used, out of what, and how much of it is measured.
 
 import { h } from "../core/dom.js";
-import { RESOURCES, RESOURCE_NAMES, bytes, number, percent } from "../core/format.js";
+import { RESOURCES, RESOURCE_NAMES, bytes, duration, number, percent } from "../core/format.js";
+import { hasOldSamples } from "../core/freshness.js";
 import { Panel, badge, bar } from "./controls.js";
 
 /** @import { Child } from "../core/dom.js" */
@@ -44,7 +45,8 @@ function coverageGauge(coverage) {
       part < all ? badge("warning", `${number(all - part)} missing`) : all > 0 && badge("good", "All"));
   return [
     line(coverage.agents_reporting, coverage.agents_expected, "agents reporting"),
-    line(coverage.containers_measured, coverage.containers_running - coverage.containers_starting, "containers measured"),
+    coverage.agents_reporting + coverage.containers_running > 0 && line(coverage.containers_measured, coverage.containers_running - coverage.containers_starting, "containers measured"),
+    hasOldSamples(coverage) && h("p", "covered", badge("warning", `Some figures are ${duration(coverage.oldest_sample_age_seconds)} old`)),
     coverage.outage !== undefined &&
       h("p", "covered", badge("warning", `${coverage.outage === "DATABASE_AWAY" ? "PostgreSQL" : "S3"} is out of reach`)),
   ];

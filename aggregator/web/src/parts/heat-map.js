@@ -2,10 +2,10 @@
 
 import { callPages } from "../core/api.js";
 import { h, onResize, update } from "../core/dom.js";
-import { RESOURCES, RESOURCE_NAMES, count, number, percent, percentOf } from "../core/format.js";
+import { RESOURCES, RESOURCE_NAMES, count, number, percent, percentOf, shortHostnames } from "../core/format.js";
 import { poll } from "../core/poll.js";
 import { href, setting } from "../core/route.js";
-import { Panel, choice, empty, searchField } from "./controls.js";
+import { Panel, bar, choice, empty, link, searchField } from "./controls.js";
 
 const EVERY_MS = 3000;
 /** The list is large, so it is asked for less often the longer it is: every 30 s for 10,000 agents. */
@@ -18,6 +18,8 @@ const CELL = { smallest: 4, largest: 32 };
 const PREFERRED_HEIGHT = 320;
 /** Each shade is a fifth of capacity. */
 const SHADES = 5;
+/** Cells have no names, so the busiest are listed below them. */
+const BUSIEST = 5;
 
 export class HeatMap {
   /** @type {Api.Agent[]} */
@@ -45,6 +47,7 @@ export class HeatMap {
   #map = h("div", "map", this.#canvas, this.#ring);
   #nothing = empty();
   #readout = h("p", { class: "readout", "aria-live": "polite" });
+  #busiest = h("ol", { class: "ranked", "aria-label": "Busiest agents" });
   #swatches = Array.from({ length: SHADES }, (_, shade) => h("i", `shade-${shade}`));
   #unknown = h("i", "unknown");
   element = this.#panel.element;
@@ -59,7 +62,7 @@ export class HeatMap {
       /** @type {Api.Cluster} */
       const cluster = await callPages("cluster", {}, signal, { list: "agents", most: MAX_AGENTS, pageSize: 2500 });
       this.#all = cluster.agents;
-      if (!this.#map.isConnected) this.#panel.body.append(h("div", "heat", this.#nothing, this.#map, scale, this.#readout));
+      if (!this.#map.isConnected) this.#panel.body.append(h("div", "heat", this.#nothing, this.#map, scale, this.#readout, this.#busiest));
       this.#draw();
       return Math.max(EVERY_MS, MS_PER_AGENT * this.#all.length);
     });
@@ -74,6 +77,7 @@ export class HeatMap {
     this.#nothing.hidden = total > 0;
     update(this.#nothing, words ? "No host name or attribute matches." : "No agent is known yet. Start a sidecar on one, or give the aggregator --master.");
     update(this.#panel.subtitle, total > 0 && number(total));
+    this.#rank();
 
     const room = this.#map.clientWidth;
     const context = this.#canvas.getContext("2d");
@@ -87,16 +91,30 @@ export class HeatMap {
     this.#pick(Math.min(this.#picked, total - 1));
   }
 
+  /** Of its capacity. @param {Api.Agent} agent */
+  #share(agent) {
+    const amounts = agent[/** @type {Api.Resource} */ (this.#resource.value())];
+    return agent.reporting ? percentOf(amounts?.used, amounts?.capacity) : undefined;
+  }
+
+  #rank() {
+    if (this.#busiest.matches(":hover") || this.#busiest.querySelector(":focus-visible")) return;
+    const shares = this.#agents.length > MAX_TILES ? this.#agents.map((agent) => ({ agent, share: this.#share(agent) ?? -1 })) : [];
+    const busiest = shares.filter(({ share }) => share >= 0).sort((a, b) => b.share - a.share).slice(0, BUSIEST);
+    update(this.#busiest, busiest.map(({ agent, share }) =>
+      h("li", {}, link(agent.hostname, { agent: agent.agent_id }), h("span", {}, percent(share)), bar({ used: share }, 100))));
+  }
+
   /** @param {CanvasRenderingContext2D} context @param {number} gap */
   #paint(context, gap) {
     const { columns, width, height } = this.#grid;
-    const resource = /** @type {Api.Resource} */ (this.#resource.value());
+    const names = this.#agents.length > MAX_TILES ? [] : shortHostnames(this.#agents.map((agent) => agent.hostname));
     const [unknown, ...shades] = [this.#unknown, ...this.#swatches].map((swatch) => {
       const { backgroundColor, color, fontFamily } = getComputedStyle(swatch);
       return { backgroundColor, color, fontFamily };
     });
     this.#agents.forEach((agent, index) => {
-      const share = agent.reporting ? percentOf(agent[resource]?.used, agent[resource]?.capacity) : undefined;
+      const share = this.#share(agent);
       const shade = share === undefined ? unknown : shades[Math.min(SHADES - 1, Math.floor((share / 100) * SHADES))];
       const [x, y] = [(index % columns) * width, Math.floor(index / columns) * height];
       context.fillStyle = shade.backgroundColor;
@@ -108,7 +126,7 @@ export class HeatMap {
       context.clip();
       context.fillStyle = shade.color;
       context.font = `12px ${shade.fontFamily}`;
-      context.fillText(agent.hostname, x + 10, y + 20);
+      context.fillText(names[index], x + 10, y + 20, width - gap - 16);
       context.font = `600 15px ${shade.fontFamily}`;
       context.fillText(share === undefined ? "No figures" : percent(share), x + 10, y + 40);
       context.restore();

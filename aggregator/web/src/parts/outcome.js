@@ -1,38 +1,62 @@
 // How a run is doing, or how it ended, in words.
 
-import { UNKNOWN, duration } from "../core/format.js";
+import { UNKNOWN, bytes, duration } from "../core/format.js";
 
 /** @type {Record<string, string>} */
-const TONES = { TASK_FINISHED: "good", TASK_KILLED: "", TASK_FAILED: "error", TASK_ERROR: "error" };
-const UNDER_WAY = ["", "TASK_STAGING", "TASK_STARTING", "TASK_RUNNING"];
+const CAUSES = {
+  CAUSE_SUCCEEDED: "Finished",
+  CAUSE_EXIT_CODE: "Exit code",
+  CAUSE_SIGNAL: "Signal",
+  CAUSE_OUT_OF_MEMORY: "Out of memory",
+  CAUSE_DISK_LIMIT: "Disk limit",
+  CAUSE_HEALTH_CHECK: "Health check",
+  CAUSE_FETCH_FAILED: "Fetch failed",
+  CAUSE_LAUNCH_FAILED: "Launch failed",
+  CAUSE_KILLED: "Killed",
+  CAUSE_AGENT_LOST: "Agent lost",
+  CAUSE_REJECTED: "Rejected",
+};
 
-/** `TASK_GONE_BY_OPERATOR` becomes "Gone by operator". @param {string} name */
-function plain(name) {
-  const words = name.replace(/^(TASK|REASON)_/, "").replaceAll("_", " ");
-  return words.charAt(0) + words.slice(1).toLowerCase();
+/** @param {string} cause */
+export function causeName(cause) {
+  return Object.hasOwn(CAUSES, cause) ? CAUSES[cause] : "Unknown cause";
 }
 
-/** @param {Api.Run} run @param {string} [taskId] Default: the run's newest task. */
+/** A task that was asked for by id is never replaced by another. @param {Api.Run} run @param {string} [taskId] Default: the newest. */
 export function taskOf(run, taskId) {
-  return run.tasks.findLast((task) => task.task_id === taskId) ?? run.tasks.at(-1);
+  return run.tasks.findLast((task) => !taskId || task.task_id === taskId);
+}
+
+/** The address of a run, or of one of its several tasks. @param {Api.Run} run @param {Api.Task} [task] @returns {Api.Selector} */
+export function addressOf(run, task) {
+  return { run: run.container_id, task: run.tasks.length > 1 ? task?.task_id : undefined };
 }
 
 /** @param {Api.Run} run @param {string} [taskId] @returns {{ tone: string, label: string, detail: string }} */
 export function outcome(run, taskId) {
-  const task = taskOf(run, taskId);
+  const task = taskId ? taskOf(run, taskId) : undefined;
   // A custom executor outlives its tasks, so the end of one says nothing about the run.
-  const speaksForRun = run.ended_at !== undefined || task?.task_id === taskId;
-  const ended = task && speaksForRun && !UNDER_WAY.includes(task.state) ? task : undefined;
-  const exit = ended?.exit_code !== undefined ? `Exit code ${ended.exit_code}`
-    : run.executor_exit_code ? `Executor's exit code ${run.executor_exit_code}` : "";
-  const why = ended?.message.startsWith("Command exited") && exit ? "" : ended?.message || plain(ended?.reason ?? "");
-  const doubt = run.oom_unknown && ended?.state === "TASK_FAILED" && ended.exit_code === 137 ? "Perhaps out of memory" : "";
-  const detail = [exit, why, doubt].filter(Boolean).join(" · ");
-  if (run.oom_killed && run.ended_at) return { tone: "error", label: "Out of memory", detail };
-  if (ended) return { tone: TONES[ended.state] ?? "warning", label: plain(ended.state), detail };
-  if (run.ended_at) return run.executor_exit_code ? { tone: "error", label: "Failed", detail } : { tone: "", label: "Ended", detail };
-  if (run.agent_silent) return { tone: "warning", label: "Agent silent", detail: "It may have ended since" };
-  return { tone: "info", label: "Running", detail: run.oom_killed ? "A process ran out of memory" : "" };
+  const speaksForRun = run.ended_at !== undefined || run.tasks.length <= 1;
+  const known = task?.outcome ?? (speaksForRun && (task || !taskId || !run.tasks.length) ? run.outcome : undefined);
+  if (known) {
+    const isPlain = known.cause === "CAUSE_EXIT_CODE" || !Object.hasOwn(CAUSES, known.cause);
+    const label = isPlain ? (known.failed ? "Failed" : "Ended") : causeName(known.cause);
+    return { tone: known.failed ? "error" : known.cause === "CAUSE_SUCCEEDED" ? "good" : "", label, detail: known.summary };
+  }
+  if (taskId && !task) return { tone: "", label: "Not known", detail: "`sidelight explain` can tell how this task ended." };
+  if (run.ended_at) return { tone: "", label: "Ended", detail: "" };
+  if (run.agent_silent) return { tone: "warning", label: "Agent silent", detail: "Its agent has stopped reporting, so it may have ended since." };
+  return { tone: "info", label: "Running", detail: run.oom_killed ? "One of its processes ran out of memory." : "" };
+}
+
+/** The working set where that is known, and otherwise RSS. @param {Api.Run} run */
+export function peakBytes(run) {
+  return run.peak_working_set_bytes ?? run.peak_rss_bytes;
+}
+
+/** @param {Api.Run} run */
+export function peakMemory(run) {
+  return `${run.peak_is_lower_bound ? "≥ " : ""}${bytes(peakBytes(run))}`;
 }
 
 /** @param {Api.Run} run */

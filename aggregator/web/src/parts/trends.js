@@ -7,7 +7,6 @@ import { poll } from "../core/poll.js";
 import { saveSetting, setting } from "../core/route.js";
 import { Chart } from "./chart.js";
 import { choice, explain } from "./controls.js";
-import { lifeSeconds } from "./outcome.js";
 
 /** @import { Step } from "./plot.js" */
 
@@ -40,10 +39,11 @@ export class Trends {
     const [options, fallback] = run ? [{ run: "Whole run", "15m": "15m", "1h": "1h", "24h": "24h" }, "run"] : [ranges, DEFAULT_RANGE];
     this.#range = choice({ name: "range", label: "Time range", options, fallback }, () => this.#reload());
     const zoom = (/** @type {number} */ from, /** @type {number} */ to) => {
-      const until = Math.min(to, Date.now());
-      saveSetting("range", [Math.min(from, until - SHORTEST_ZOOM_MS), until].map((ms) => Math.round(ms / 1000)).join("-"));
+      const range = [Math.min(from, to - SHORTEST_ZOOM_MS), to].map((ms) => Math.round(ms / 1000)).join("-");
+      saveSetting("range", range, { canGoBack: true });
       this.#reload();
     };
+    addEventListener("rangechange", () => this.#reload(), { signal });
     this.#charts = { cpu: new Chart("cpu", signal, zoom), memory: new Chart("memory", signal, zoom) };
     const panels = Object.values(this.#charts).map((chart) => chart.panel);
     this.picker = h("div", "range", this.#zoomed, this.#range.element);
@@ -63,24 +63,22 @@ export class Trends {
   #markZoom() {
     const zoom = this.#zoom();
     update(this.#zoomed, zoom?.map((seconds) => moment(seconds * 1000)).join(" to "));
-    if (zoom) this.#range.mark("");
+    this.#range.mark(zoom && "");
   }
 
   #reload() {
-    this.#forecasts = {};
+    if (!this.#zoom()) this.#forecasts = {};
     this.#markZoom();
     this.#reloads.forEach((reload) => void reload());
   }
 
   #span() {
     const [zoom, run] = [this.#zoom(), this.#run?.()];
-    if (zoom) return { since: zoom[0], until: zoom[1] };
+    // A zoom can reach into the forecast, or lie wholly within it.
+    if (zoom) return { since: Math.min(zoom[0], Math.floor((Date.now() - SHORTEST_ZOOM_MS) / 1000)), until: zoom[1] * 1000 < Date.now() ? zoom[1] : undefined };
     if (this.#range.value() !== "run") return { since: this.#range.value() };
     const second = (/** @type {string} */ time) => Math.floor(Date.parse(time) / 1000);
-    // The seconds in which it began and ended are only partly its own, and would show as dips.
-    const trim = run && (lifeSeconds(run) ?? 0) > 5 ? 1 : 0;
-    const until = run?.ended_at ? second(run.ended_at) + 1 - trim : undefined;
-    return { since: run?.started_at && second(run.started_at) + trim, until };
+    return { since: run?.started_at && second(run.started_at), until: run?.ended_at && second(run.ended_at) + 1 };
   }
 
   /** @param {Api.Selector} selector @param {AbortSignal} signal */
@@ -96,10 +94,12 @@ export class Trends {
 
   /** @param {Api.Selector} selector @param {AbortSignal} signal */
   async #loadForecasts(selector, signal) {
-    if (this.#run || this.#zoom()) return Infinity;
+    const aheadSeconds = (this.#zoom()?.[1] ?? NaN) - Date.now() / 1000;
+    if (this.#run || aheadSeconds <= 0) return Infinity;
+    const horizon_seconds = Object.values(HORIZONS).find((horizon) => horizon >= aheadSeconds) ?? HORIZONS[this.#range.value()];
     const lists = Object.fromEntries(Object.entries(selector).map(([field, id]) => [field, [id]]));
     for (const resource of RESOURCE_NAMES) {
-      const request = { selector: lists, resource, horizon_seconds: HORIZONS[this.#range.value()] };
+      const request = { selector: lists, resource, horizon_seconds };
       this.#forecasts[resource] = await call("forecast", {}, signal, request).catch((error) => {
         if (signal.aborted || hasCode(error, "UNREACHABLE")) throw error;
         return `No forecast. ${explain(error)}`;
@@ -114,8 +114,10 @@ export class Trends {
     if (!history) return;
     for (const resource of RESOURCE_NAMES) {
       const [chart, forecast] = [this.#charts[resource], this.#forecasts[resource]];
-      const past = pastSteps(history, resource);
-      chart.show(typeof forecast === "object" ? [...past, ...stepsAhead(forecast, past.at(-1)?.to ?? 0)] : past);
+      const [run, [from, to] = [0, Infinity]] = [this.#run?.(), this.#zoom()];
+      const past = run ? withinLife(pastSteps(history, resource), run, resource) : pastSteps(history, resource);
+      const ahead = typeof forecast === "object" ? stepsAhead(forecast, past.at(-1)?.to ?? 0) : [];
+      chart.show([...past, ...ahead].filter((step) => step.to > from * 1000 && step.from < to * 1000));
       const shared = history.series[0]?.shared && "These are the figures of a container that other tasks share.";
       const step = this.#run && `Each point is the mean over ${duration(history.step_seconds)}.`;
       update(chart.note, [...history.warnings, step, shared, verdict(forecast, resource)].filter(Boolean).join(" "));
@@ -132,6 +134,24 @@ function pastSteps({ series, step_seconds }, resource) {
   // The newest steps are empty until the agents have reported them, which is no hole.
   const isPending = (/** @type {Step} */ step) => step.used === undefined && step.to > Date.now() - 3000;
   return steps.filter((step, index) => index === 0 || !isPending(step));
+}
+
+/**
+ * History's means are over whole steps. This makes those at a run's edges means over its part of them.
+ * @param {Step[]} steps @param {Api.Run} run @param {Api.Resource} resource @returns {Step[]}
+ */
+export function withinLife(steps, run, resource) {
+  const [start, end] = [run.started_at ? Date.parse(run.started_at) : 0, run.ended_at ? Date.parse(run.ended_at) : Infinity];
+  const own = resource === "cpu" ? run.allocated_cpus : run.allocated_memory_bytes;
+  return steps.filter(({ from, to }) => to > start && from < end).map((step) => {
+    if (step.from >= start && step.to <= end) return step;
+    const [from, to] = [Math.max(step.from, start), Math.min(step.to, end)];
+    // The allocation was thinned out over the same time as the use.
+    const share = own && step.allocated ? Math.min(1, step.allocated / own) : (to - from) / (step.to - step.from);
+    const used = step.used === undefined ? undefined : step.used / share;
+    const ceiling = resource === "memory" ? (run.peak_rss_bytes ?? Infinity) : Infinity;
+    return { ...step, from, to, peak: undefined, allocated: own, used: used && Math.min(used, ceiling) };
+  });
 }
 
 /** @param {Api.Forecast} forecast @param {number} after @returns {Step[]} */

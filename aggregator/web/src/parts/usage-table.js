@@ -1,8 +1,9 @@
-// Frameworks, apps or tasks, ranked by what they use or waste now.
+// Frameworks, apps, tasks or agents, ranked by what they use or waste now.
 
 import { callPages } from "../core/api.js";
 import { h, update } from "../core/dom.js";
 import { RESOURCES, RESOURCE_NAMES, bytes, count, number, percent } from "../core/format.js";
+import { noteCoverage } from "../core/freshness.js";
 import { poll } from "../core/poll.js";
 import { saveSetting, setting } from "../core/route.js";
 import { Panel, badge, bar, button, empty, isBeingPicked, link, searchField, table } from "./controls.js";
@@ -23,7 +24,7 @@ const RANKINGS = {
 };
 
 /** @typedef {{ title: string, groupBy: string, name: (row: Api.UsageRow) => string, target: (row: Api.UsageRow) => Api.Selector | false }} Kind */
-/** @type {Record<"framework" | "app" | "task", Kind>} */
+/** @type {Record<"framework" | "app" | "task" | "agent", Kind>} */
 const KINDS = {
   framework: {
     title: "Frameworks",
@@ -43,13 +44,19 @@ const KINDS = {
     name: ({ key }) => key.task_id || `Executor ${key.executor_id}`,
     target: ({ key }) => key.task_id !== "" && { framework: key.framework_id, task: key.task_id },
   },
+  agent: {
+    title: "Agents",
+    groupBy: "agent",
+    name: (row) => row.name || row.key.agent_id,
+    target: ({ key }) => ({ agent: key.agent_id }),
+  },
 };
 
 /** @param {keyof typeof KINDS} noun @param {Api.Selector} selector @param {AbortSignal} signal */
-export function usageTable(noun, selector, signal) {
+export function usageTable(noun, selector, signal, firstRows = FIRST_ROWS) {
   const kind = KINDS[noun];
   const [sortName, findName] = [`${noun}-sort`, `${noun}-find`];
-  let shown = FIRST_ROWS;
+  let shown = firstRows;
   /** The place of each row as it was last drawn. @type {Map<string, number>} */
   let places = new Map();
   const reload = () => {
@@ -101,10 +108,11 @@ export function usageTable(noun, selector, signal) {
     const matches = usage.rows.filter((row) => `${kind.name(row)}\n${row.name}`.toLowerCase().includes(words));
     const [rows, total] = [arrange(matches), words ? matches.length : usage.row_count];
     const headings = [heading("name", "Name"), ...Object.entries(RANKINGS).map(([column, { title }]) => heading(column, title))];
-    const nothing = words ? `No ${noun} matches “${setting(findName)}”.` : `No ${noun} is running.`;
+    const nothing = words ? `No ${noun} matches “${setting(findName)}”.` : whyNone(noun, usage.coverage, selector);
+    noteCoverage(usage.coverage);
     update(panel.subtitle, total > rows.length ? `${number(rows.length)} of ${number(total)}` : total > 0 && number(total));
     panel.show(
-      rows.length ? table(headings, tableRows(rows, kind), "usage") : empty(nothing),
+      rows.length ? table(headings, tableRows(rows, kind, !selector.framework), "usage") : empty(nothing),
       total > rows.length && button("Show more", showMore, "more"),
       needsAll && usage.next_page_token !== "" && h("p", "note", `Only ${count(usage.rows.length, noun)} were looked at.`),
     );
@@ -113,8 +121,16 @@ export function usageTable(noun, selector, signal) {
   return panel.element;
 }
 
-/** @param {Api.UsageRow[]} rows @param {Kind} kind */
-function tableRows(rows, kind) {
+/** An empty list means that nothing runs only if every agent has said so. @param {string} noun @param {Api.Coverage} coverage @param {Api.Selector} selector */
+function whyNone(noun, { agents_expected, agents_reporting }, { agent }) {
+  if (agents_reporting > 0 && agents_reporting >= agents_expected) return `No ${noun} is running.`;
+  if (agent) return "No sidecar reports for this agent, so what runs on it is not known.";
+  if (agents_reporting === 0) return "No sidecar is reporting, so what runs is not known.";
+  return `No ${noun} is running on the ${count(agents_reporting, "agent")} of ${number(agents_expected)} that report.`;
+}
+
+/** @param {Api.UsageRow[]} rows @param {Kind} kind @param {boolean} spansFrameworks */
+function tableRows(rows, kind, spansFrameworks) {
   /** @param {Api.Amounts} amounts @param {Api.Resource} name */
   const cells = (amounts, name) => {
     const [{ show }, unmeasured] = [RESOURCES[name], amounts.unmeasured_allocated ?? 0];
@@ -125,17 +141,19 @@ function tableRows(rows, kind) {
     ];
   };
   return rows.map((row) =>
-    h("tr", {}, nameCell(row, kind), RESOURCE_NAMES.flatMap((name) => cells(row[name] ?? {}, name))));
+    h("tr", {}, nameCell(row, kind, spansFrameworks), RESOURCE_NAMES.flatMap((name) => cells(row[name] ?? {}, name))));
 }
 
-/** @param {Api.UsageRow} row @param {Kind} kind */
-function nameCell(row, kind) {
+/** @param {Api.UsageRow} row @param {Kind} kind @param {boolean} spansFrameworks */
+function nameCell(row, kind, spansFrameworks) {
   const [name, target, throttled] = [kind.name(row), kind.target(row), row.cpu_throttled_percent ?? 0];
   const isTask = kind === KINDS.task;
   const isUnreported = row.containers === 0 && Boolean(row.cpu?.unmeasured_allocated);
   return h("th", { scope: "row" },
     target ? link(name, target) : h("span", "name", name),
     h("span", "detail",
+      kind === KINDS.app && spansFrameworks && `${row.framework_name} · `,
+      isUnreported && badge("warning", "Not measured"),
       isTask ? row.name !== name && row.name : !isUnreported && count(row.containers, "container"),
       isTask && row.containers === 0 && badge("", "Ended"),
       row.shared && badge("", "Shared", "The figures are those of a container that serves other tasks too"),

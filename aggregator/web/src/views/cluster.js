@@ -6,6 +6,7 @@ import { moment } from "../core/format.js";
 import { poll } from "../core/poll.js";
 import { advicePanel } from "../parts/advice.js";
 import { Heading, badge } from "../parts/controls.js";
+import { failuresPanel } from "../parts/failures.js";
 import { findingsPanel } from "../parts/findings.js";
 import { Gauges, otherResources } from "../parts/gauges.js";
 import { HeatMap } from "../parts/heat-map.js";
@@ -13,6 +14,7 @@ import { Trends } from "../parts/trends.js";
 import { usageTable } from "../parts/usage-table.js";
 
 const EVERY_MS = 2000;
+const FAILURES_IN_BRIEF = 3;
 
 /** @param {AbortSignal} signal */
 export function clusterView(signal) {
@@ -54,7 +56,8 @@ export function clusterView(signal) {
     }
     return EVERY_MS;
   });
-  return [heading.element, gauges.element, trends.element, h("div", "columns", wide, narrow)];
+  const failures = failuresPanel({ selector: {}, since: "24h", most: FAILURES_IN_BRIEF }, signal);
+  return [heading.element, gauges.element, failures, trends.element, h("div", "columns", wide, narrow)];
 }
 
 /** @param {Api.Cluster["master"]} master */
