@@ -1,4 +1,4 @@
-# Three aggregators behind HAProxy, on PostgreSQL and MinIO. docs/deploy.md has the steps.
+# Three aggregators behind HAProxy, on PostgreSQL and MinIO. deploy/README.md has the steps.
 name: sidelight
 
 x-aggregator: &aggregator

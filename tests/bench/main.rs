@@ -1,4 +1,4 @@
-//! The benchmark. `docs/performance.md` says what each row measures.
+//! The benchmark. `README.md` says what each row measures.
 
 mod agent_side;
 mod audit;

@@ -1,4 +1,4 @@
-//! Holds the source to the layers of docs/architecture.md, and keeps every crate free of import cycles.
+//! Holds the source to the layers of ARCHITECTURE.md, and keeps every crate free of import cycles.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

@@ -2,7 +2,7 @@
 //!
 //! One thread, the [`tailer`], owns all state and does all file work. The [`session`] carries its
 //! messages over gRPC. The sidecar stores nothing: the files are the spool, and the aggregator
-//! keeps the checkpoints. `docs/tailing.md` says what can be lost, and how that shows.
+//! keeps the checkpoints. `README.md` says what can be lost, and how that shows.
 
 mod backlog;
 mod checkpoint;

@@ -1,4 +1,4 @@
-//! Checks against a real Mesos, whose installation prefix is in `SIDELIGHT_MESOS`. See docs/conformance.md.
+//! Checks against a real Mesos, whose installation prefix is in `SIDELIGHT_MESOS`. See README.md.
 
 mod advice;
 mod authentication;

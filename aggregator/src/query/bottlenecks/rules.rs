@@ -1,4 +1,4 @@
-//! Turns a run's figures into the reasons for its slowness. `docs/slow-tasks.md` lists the rules.
+//! Turns a run's figures into the reasons for its slowness. `README.md` lists the rules.
 
 use std::ops::AddAssign;
 

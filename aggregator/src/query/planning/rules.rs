@@ -1,4 +1,4 @@
-//! Turns evidence into recommendations and their reasons. `docs/forecast.md` lists the rules.
+//! Turns evidence into recommendations and their reasons. `README.md` lists the rules.
 
 use sidelight_mesos::resources::MEGABYTE;
 use sidelight_proto::v1::Resize;

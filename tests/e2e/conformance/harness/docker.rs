@@ -52,7 +52,7 @@ impl Docker {
         cgroups::cpu_seconds(self.parent.trim_start_matches('/'))
     }
 
-    /// Runs a sidecar from Sidelight's image with the options of docs/deploy.md.
+    /// Runs a sidecar from Sidelight's image with the options of deploy/README.md.
     pub(crate) fn run_sidecar(&self, image: &str, host: &Host, agent: &Agent, aggregator: &str) {
         assert_is_local(image);
         let runtime_dir = agent.work_dir.with_file_name("runtime");

@@ -1,4 +1,4 @@
-//! Continues a series, with an 80% band and a back-test. `docs/forecast.md` describes the method.
+//! Continues a series, with an 80% band and a back-test. `../README.md` describes the method.
 
 mod backtest;
 mod features;
