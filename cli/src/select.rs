@@ -17,15 +17,15 @@ const MAX_VALUES: usize = 1_000;
 const MAX_CANDIDATES_SHOWN: usize = 20;
 
 #[derive(clap::Args, Default)]
-#[command(next_help_heading = "Selecting (repeat a flag for alternatives; a prefix will do)")]
+#[command(next_help_heading = "Selecting (the start of a value is enough; repeat a flag to allow several)")]
 pub(crate) struct SelectorArgs {
     /// A framework's id or name
     #[arg(long, value_name = "NAME")]
     framework: Vec<String>,
-    /// The role that is charged
+    /// The Mesos role that the resources were allocated to
     #[arg(long)]
     role: Vec<String>,
-    /// A Marathon app, a Chronos or Aurora job, or a task's name
+    /// An app, such as a Marathon app or a job, as `sidelight usage -g app` lists them
     #[arg(long)]
     app: Vec<String>,
     /// An executor id
@@ -44,7 +44,7 @@ pub(crate) struct SelectorArgs {
     /// A task's label, as KEY=VALUE or KEY
     #[arg(long)]
     label: Vec<String>,
-    /// Take no value as a prefix
+    /// Match whole values only, as scripts should
     #[arg(long)]
     pub(crate) exact: bool,
 }

@@ -17,7 +17,7 @@ use crate::terminal::{self, DIM, WARNING, paint};
 Examples:
   sidelight cluster            totals, agents and frameworks
   sidelight cluster --summary  only the totals
-  sidelight cluster --json | jq .cpu.unallocated")]
+  sidelight cluster --json     every figure, for a script")]
 pub(crate) struct Args {
     /// Leave out the agents and frameworks
     #[arg(long)]

@@ -21,7 +21,7 @@ Examples:
   sidelight cost -g label:team --month last             each team, last month
   sidelight cost -g role,app --month 2026-03 --csv > march.csv")]
 pub(crate) struct Args {
-    /// One row for each: framework, framework_name, role, app, label:KEY or none
+    /// Give a row for each framework, framework_name, role, app, label:KEY or none
     #[arg(long, short, value_name = "WORDS", value_parser = parse_grouping, value_delimiter = ',', default_value = "framework_name")]
     group_by: Vec<Grouping>,
     /// A calendar month: 2026-03, this or last

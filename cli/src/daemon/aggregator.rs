@@ -16,7 +16,8 @@ use crate::parsers::{parse_headroom, parse_nonzero_duration, parse_size};
 #[command(after_help = "\
 Examples:
   sidelight aggregator --data-dir /var/lib/sidelight
-  sidelight aggregator --data-dir data --listen 0.0.0.0:7450 --master zk://zk1:2181,zk2:2181/mesos
+  sidelight aggregator --data-dir data --master zk://zk1:2181,zk2:2181/mesos
+  sidelight aggregator --data-dir data --listen 0.0.0.0:7450 --tokens tokens.toml
   sidelight aggregator --data-dir data --output-retention 30d --output-policy vault=off
   sidelight aggregator --store postgres://sidelight@db/sidelight --blocks s3://bucket/sidelight")]
 pub(crate) struct Args {
@@ -29,10 +30,10 @@ pub(crate) struct Args {
     /// The Mesos masters, as URL,URL or zk://HOST:PORT,HOST:PORT/PATH
     #[arg(long, value_name = "MASTERS", hide_env_values = true)]
     master: Vec<String>,
-    /// How long a silent agent goes on lowering the coverage
+    /// How long to wait for a silent agent before answers stop counting it as missing
     #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "1h")]
     forget_agents_after: Duration,
-    /// How often sidecars send samples and new lines of output, up to 5s [default: it follows the load]
+    /// How often sidecars send samples and new lines of output, up to 5s [default: longer as the load grows]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     flush_interval: Option<Duration>,
     /// How long to keep every sample of usage
@@ -60,7 +61,7 @@ pub(crate) struct Args {
     /// A TOML file of the prices of an hour of CPU, memory, disk and GPUs
     #[arg(long, value_name = "FILE")]
     prices: Option<PathBuf>,
-    /// Keep costs by these labels alone, whatever their values [default: by all labels]
+    /// The only labels that costs can be grouped by [default: all labels]
     #[arg(long, value_name = "KEYS", value_delimiter = ',')]
     cost_label: Vec<String>,
     /// The percent that advice adds to the measured need

@@ -15,7 +15,7 @@ pub(super) struct OutputArgs {
     /// When output is compacted, which makes it smaller and quicker to search
     #[arg(long, value_name = "DURATION", value_parser = parse_nonzero_duration, default_value = "15m")]
     output_compact_after: Duration,
-    /// The oldest output expires once all of it takes this much disk
+    /// The most disk that all output may take; past it, the largest runs give way first
     #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "10GiB")]
     output_max_bytes: u64,
     /// What one run may archive before compression, or none for no cap

@@ -11,7 +11,7 @@ pub(crate) struct StoreArgs {
     /// PostgreSQL, as postgres://USER@HOST,HOST/DATABASE?sslmode=verify-full&sslrootcert=FILE
     #[arg(long, value_name = "URL", requires = "blocks")]
     store: Option<String>,
-    /// S3, as s3://BUCKET/PREFIX?region=REGION&endpoint=URL&ca_file=FILE; credentials come from AWS's usual places
+    /// S3, as s3://BUCKET/PREFIX?region=REGION&endpoint=URL&ca_file=FILE; credentials come from the AWS_* variables or the instance's role
     #[arg(long, value_name = "URL", requires = "store")]
     blocks: Option<String>,
     /// A file that holds PostgreSQL's password, if neither the URL nor PGPASSWORD does

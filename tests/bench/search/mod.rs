@@ -116,7 +116,7 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
         );
 
         if lines_per_chunk == 1 {
-            let alone = follow(address, "alone").await?;
+            let before = follow(address, "before").await?;
             let search_on = async |client: Client| -> Result<f64> {
                 loop {
                     count(client.clone(), NO_LITERAL).await?;
@@ -125,6 +125,8 @@ pub(crate) async fn run(binary: &Path, settings: &Settings, report: &mut Report)
             let searches = try_join_all((0..8).map(|_| search_on(client.clone())));
             let beside =
                 tokio::select! { p99 = follow(address, "beside") => p99?, failed = searches => failed?[0] };
+            // The better of two, or one slow moment would make any figure look good beside it.
+            let alone = before.min(follow(address, "after").await?);
             add(
                 "A follower's p99 beside eight searches",
                 format!("{beside:.1} ms"),

@@ -12,7 +12,7 @@ use sidelight_proto::ingest::v1::RunRecord;
 pub struct OutputConfig {
     /// Output expires this long after it was archived. Default 7 days.
     pub retention: Duration,
-    /// The oldest output expires once all of it takes this much disk. Default 10 GiB.
+    /// The most disk that all output may take. Past it, the largest runs give way first. Default 10 GiB.
     pub max_bytes: u64,
     /// What one run may archive over all its files, before compression. Default 4 GiB.
     pub run_cap_bytes: Option<u64>,

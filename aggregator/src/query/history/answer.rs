@@ -47,7 +47,7 @@ pub(crate) async fn get(
 pub(crate) fn check_range(service: &Queries, range: Span) -> Result<Span, CallError> {
     if range.is_empty() {
         let (since, until) = (show(range.start), show(range.end));
-        return Err(CallError::invalid_argument(format!("since ({since}) must be before until ({until})")));
+        return Err(CallError::invalid_argument(format!("since ({since}) must be before until ({until}); swap them")));
     }
     let most_ms = round_up(MAX_RANGE_MS.max(service.config.history.keep_ms(Tier::Hours)), DAY_MS);
     // The caller worked out `since` a moment ago, by its own clock.
@@ -290,6 +290,6 @@ pub(crate) fn describe_limit(refusal: QueryError, with_remedy: bool) -> Result<S
         QueryError::Runs => format!("that covers more runs than the limit of {MAX_RUNS}"),
         QueryError::Rows => format!("that would read more stored figures than the limit of about {MAX_ROWS}"),
     };
-    let remedy = "; ask for a shorter time, or select and group only by framework and app, or only by agent";
+    let remedy = "; ask for a shorter time, or select and group only by framework and app, or only by agent; for long periods by label or role, use `sidelight cost`";
     Ok(problem + if with_remedy { remedy } else { "" })
 }

@@ -27,9 +27,9 @@ Examples:
   sidelight usage                               each framework, now
   sidelight usage --framework marathon -g task  the tasks of one framework
   sidelight usage -g app --sort cpu-waste -n 5  the five apps that leave most CPU unused
-  sidelight usage -g label:team --since 30d     core-hours and GiB-hours for chargeback")]
+  sidelight usage -g label:team --since 24h     what each team used in the last day")]
 pub(crate) struct Args {
-    /// One row for each: framework, framework_name, role, app, executor, task, run, agent, label:KEY or none
+    /// Give a row for each framework, framework_name, role, app, executor, task, run, agent, label:KEY or none
     #[arg(long, short, value_name = "WORDS", value_parser = parse_grouping, value_delimiter = ',', default_value = "framework")]
     group_by: Vec<Grouping>,
     /// The time that CPU use is averaged over; past 1m, memory and allocations are means too [default: 10s]

@@ -89,7 +89,7 @@ async fn page(
     );
     let span = request.since.map_or(0, to_ms)..request.until.map_or(i64::MAX, to_ms);
     if span.is_empty() {
-        return Err(CallError::invalid_argument("since must be before until"));
+        return Err(CallError::invalid_argument("since must be before until; swap them"));
     }
     let token: Option<Position> = paging::parse_token(&request.page_token)?;
     let (pattern, request) = offload(move || (Pattern::new(&request), request)).await?;
