@@ -68,7 +68,9 @@ pub(crate) fn run(args: Args) -> Result {
         }
         ("revoke", None) => Err(Error::bad_request("name the token, as in `sidelight token revoke etl`")),
         (_, Some(_)) => Err(Error::bad_request("give one name, or `list`, or `revoke` and a name")),
-        (_, None) => Err(Error::bad_request("a new token needs --rights: any of push, usage, output and files")),
+        (_, None) => {
+            Err(Error::bad_request("a new token needs --rights: any of push, usage, output and files"))
+        }
     }
 }
 
@@ -84,8 +86,11 @@ fn make(args: Args) -> Result {
         return make_in_file(&args.tokens, &token, out);
     }
     let secret = add_token(&args.tokens, &token).map_err(Error::failure)?;
-    if fs::metadata("/dev/stdout").is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o044 != 0) {
-        terminal::warn("other users can read the file that the token goes to; use --out FILE, or chmod 600 it");
+    if fs::metadata("/dev/stdout").is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o044 != 0)
+    {
+        terminal::warn(
+            "other users can read the file that the token goes to; use --out FILE, or chmod 600 it",
+        );
     }
     terminal::write_raw(format!("{secret}\n").as_bytes())
 }
@@ -93,7 +98,10 @@ fn make(args: Args) -> Result {
 /// Makes the file first, so that no token is added whose secret has nowhere to go.
 pub(crate) fn make_in_file(tokens: &Path, token: &NewToken, out: &Path) -> Result {
     let mut file = File::options().write(true).create_new(true).mode(0o600).open(out).map_err(|error| {
-        Error::failure(format!("cannot make {}: {error}; give --out a new file that you may write", out.display()))
+        Error::failure(format!(
+            "cannot make {}: {error}; give --out a new file that you may write",
+            out.display()
+        ))
     })?;
     match add_token(tokens, token) {
         Ok(secret) => Ok(writeln!(file, "{secret}")?),

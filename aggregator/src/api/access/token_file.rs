@@ -125,7 +125,10 @@ fn without_table(text: &str, name: &str) -> Option<String> {
 fn editable_text(path: &Path) -> Result<String, Error> {
     let saved = String::from_utf8(std::fs::read(path).map_err(|error| unwritable(path, &error))?);
     saved.ok().filter(|text| !text.contains('\0')).ok_or_else(|| {
-        Error(format!("cannot change {}, which is UTF-16 or another encoding; save it as UTF-8", path.display()))
+        Error(format!(
+            "cannot change {}, which is UTF-16 or another encoding; save it as UTF-8",
+            path.display()
+        ))
     })
 }
 

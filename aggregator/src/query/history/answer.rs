@@ -47,7 +47,9 @@ pub(crate) async fn get(
 pub(crate) fn check_range(service: &Queries, range: Span) -> Result<Span, CallError> {
     if range.is_empty() {
         let (since, until) = (show(range.start), show(range.end));
-        return Err(CallError::invalid_argument(format!("since ({since}) must be before until ({until}); swap them")));
+        return Err(CallError::invalid_argument(format!(
+            "since ({since}) must be before until ({until}); swap them"
+        )));
     }
     let most_ms = round_up(MAX_RANGE_MS.max(service.config.history.keep_ms(Tier::Hours)), DAY_MS);
     // The caller worked out `since` a moment ago, by its own clock.

@@ -13,7 +13,8 @@ use sidelight_proto::ingest::run_key;
 use sidelight_proto::ingest::v1::ingest_service_client::IngestServiceClient;
 use sidelight_proto::ingest::v1::usage_up::Message;
 use sidelight_proto::ingest::v1::{
-    Allocation, Identity, Label, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch, UsageHello, UsageUp,
+    Allocation, Identity, Label, RunEnd, RunKind, RunRecord, Sample, TaskRecord, UsageBatch, UsageHello,
+    UsageUp,
 };
 use sidelight_proto::time::now_ms;
 
@@ -159,15 +160,19 @@ impl Incident {
         let (started_ms, life_ms) = (until_ms - self.ago_ms.0, self.ago_ms.0 - self.ago_ms.1);
         let cpu_nanos = |age_ms: i64| Some((cores.1 * age_ms as f64 * 1e6) as u64);
         for batch in batches.iter_mut() {
-            let (Some(sample), age_ms) = (batch.samples.last_mut(), batch.time_ms - started_ms) else { continue };
+            let (Some(sample), age_ms) = (batch.samples.last_mut(), batch.time_ms - started_ms) else {
+                continue;
+            };
             sample.cpu_nanos = cpu_nanos(age_ms);
             match self.trouble {
                 Trouble::Throttled => {
                     let periods = (age_ms / QUOTA_PERIOD_MS) as u64;
-                    (sample.cpu_periods, sample.cpu_throttled_periods) = (Some(periods), Some(periods * 4 / 5));
+                    (sample.cpu_periods, sample.cpu_throttled_periods) =
+                        (Some(periods), Some(periods * 4 / 5));
                 }
                 Trouble::OutOfMemory => {
-                    sample.rss_bytes = Some((limit_bytes * (0.2 + 0.8 * age_ms as f64 / life_ms as f64)) as u64);
+                    sample.rss_bytes =
+                        Some((limit_bytes * (0.2 + 0.8 * age_ms as f64 / life_ms as f64)) as u64);
                 }
             }
         }
