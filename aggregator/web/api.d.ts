@@ -64,7 +64,11 @@ declare namespace Api {
     failed: boolean;
     summary: string;
   }
-  interface Task {
+  interface Life {
+    started_at?: string;
+    ended_at?: string;
+  }
+  interface Task extends Life {
     task_id: string;
     name: string;
     app: string;

@@ -188,6 +188,15 @@ test("a failed task of an idle framework is found, and a search leads to a match
   });
 });
 
+test("output is counted over every period that the page offers", () =>
+  signedIn(async (page) => {
+    for (const since of ["1h", "12h", "24h", "7d", "all"]) {
+      await page.goto(`${origin}/#/cost`);
+      await page.goto(`${origin}/#/find?q=stock+service&since=${since}`);
+      await shows(panel(page, "Output"), /\d+ lines? of \d+ runs? in/);
+    }
+  }));
+
 test("a task that restarts takes away nothing, and offers its newer attempt", async (t) => {
   const launchTask = await scheduler(t, "retrying");
   const framework = await launchTask({ id: "retried", command: "echo the first try >&2; exit 1" });

@@ -54,6 +54,8 @@ test("a stalled aggregator makes the page stale, and its return makes it live", 
     t.diagnostic(`stale after ${Date.now() - stoppedAt} ms`);
     await shows(page.getByRole("alert"), "Some figures are from");
     await shows(panel(page, "Frameworks"), "marathon");
+    await page.getByRole("link", { name: "Cost", exact: true }).click();
+    await says(page, "Waiting");
     await sleep(stoppedAt + 30_000 - Date.now());
     aggregator.kill("SIGCONT");
     const resumedAt = Date.now();
@@ -72,4 +74,9 @@ test("stopped sidecars are each told with their own age, and their figures are n
     const finding = panel(page, "Findings").locator("li", { hasText: /not connected/ }).filter({ hasText: agents[0].hostname }).filter({ hasText: agents[1].hostname });
     const ages = (await finding.innerText()).match(/\d+ ?(s|seconds|min)\b/g);
     assert.equal(new Set(ages).size, 2, await finding.innerText());
+    for (const view of ["Failures", "Cost"]) {
+      await page.getByRole("link", { name: view, exact: true }).click();
+      await page.getByRole("heading", { name: view, exact: true }).waitFor();
+      await page.locator("#connection").getByText(/Partly stale|Incomplete/).waitFor();
+    }
   }));

@@ -50,3 +50,25 @@ test("attempts are numbered, and opening one keeps the file and the rows", () =>
     await page.getByRole("button", { name: "stderr", pressed: true }).waitFor();
     assert.equal(await panel(page, "Attempts").locator("tbody tr").count(), 20);
   }));
+
+test("a task that shares its executor has its own times, and not the executor's end", () =>
+  withPage(browser, mock.origin, {}, async (page) => {
+    const times = { started_at: "2026-03-01T10:00:00Z", ended_at: "2026-03-01T10:00:42Z" };
+    const outcome = { cause: "CAUSE_OUT_OF_MEMORY", failed: true, summary: "The executor was killed." };
+    await playRuns(page, [{ ...run, started_at: "2026-03-01T08:00:00Z", ended_at: "2026-03-01T12:00:00Z", outcome, tasks: [{ ...task("stage-1"), ...times }, task("stage-2")] }]);
+    await page.goto(`${mock.origin}/#/framework/f/task/stage-1`);
+    await shows(panel(page, "Summary"), /Ran for\s*42 s/);
+    assert.doesNotMatch(await page.locator(".outcome").innerText(), /killed/);
+  }));
+
+test("a run's own address offers the attempt that followed it", () =>
+  withPage(browser, mock.origin, {}, async (page) => {
+    const runs = [{ ...run, container_id: "c1", started_at: "2026-03-01T10:00:00Z", tasks: [task("same")] }];
+    await playRuns(page, runs);
+    await page.goto(`${mock.origin}/#/run/c1`);
+    await shows(page.locator(".outcome"), "Running");
+    runs[0].ended_at = "2026-03-01T10:01:00Z";
+    runs.unshift({ ...run, container_id: "c2", started_at: "2026-03-01T10:01:05Z", tasks: [task("same")] });
+    await page.getByRole("link", { name: "Open the newer attempt" }).click();
+    await page.waitForURL(/run\/c2/);
+  }));

@@ -1,8 +1,9 @@
 //! `sidelight token`: makes, lists and revokes the tokens in the aggregator's file.
 
+use std::env;
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use sidelight_aggregator::{NewToken, Right, add_token, list_tokens, revoke_token};
@@ -31,7 +32,7 @@ Examples:
 pub(crate) struct Args {
     /// The new token's name, or `list`, or `revoke`
     name: String,
-    #[arg(hide = true, value_name = "NAME", conflicts_with = "rights")]
+    #[arg(hide = true, value_name = "NAME")]
     revoked: Option<String>,
     /// The file that the aggregator's --tokens names; it is made if it is missing
     #[arg(long, value_name = "FILE")]
@@ -57,9 +58,11 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result {
-    // The first release took any name, so with --rights even `list` names a new token.
+    // The first release took any name, so with --rights even `list` names a new token. The flag's
+    // variable may have been set for other commands.
+    let has_rights_flag = env::args_os().any(|arg| arg.as_encoded_bytes().starts_with(b"--rights"));
     match (args.name.as_str(), &args.revoked) {
-        _ if !args.rights.is_empty() => make(args),
+        (_, None) if has_rights_flag => make(args),
         ("list", None) => list(&args.tokens),
         ("revoke", Some(name)) => {
             revoke_token(&args.tokens, name).map_err(Error::failure)?;
@@ -68,9 +71,10 @@ pub(crate) fn run(args: Args) -> Result {
         }
         ("revoke", None) => Err(Error::bad_request("name the token, as in `sidelight token revoke etl`")),
         (_, Some(_)) => Err(Error::bad_request("give one name, or `list`, or `revoke` and a name")),
-        (_, None) => {
+        (_, None) if args.rights.is_empty() => {
             Err(Error::bad_request("a new token needs --rights: any of push, usage, output and files"))
         }
+        (_, None) => make(args),
     }
 }
 
@@ -86,7 +90,11 @@ fn make(args: Args) -> Result {
         return make_in_file(&args.tokens, &token, out);
     }
     let secret = add_token(&args.tokens, &token).map_err(Error::failure)?;
-    if fs::metadata("/dev/stdout").is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o044 != 0)
+    // A warning must not land in the token's file.
+    if let (Ok(out), Ok(err)) = (fs::metadata("/dev/stdout"), fs::metadata("/dev/stderr"))
+        && out.is_file()
+        && out.permissions().mode() & 0o044 != 0
+        && (out.dev(), out.ino()) != (err.dev(), err.ino())
     {
         terminal::warn(
             "other users can read the file that the token goes to; use --out FILE, or chmod 600 it",
@@ -103,13 +111,16 @@ pub(crate) fn make_in_file(tokens: &Path, token: &NewToken, out: &Path) -> Resul
             out.display()
         ))
     })?;
-    match add_token(tokens, token) {
-        Ok(secret) => Ok(writeln!(file, "{secret}")?),
-        Err(error) => {
-            fs::remove_file(out)?;
-            Err(Error::failure(error))
-        }
+    let made = add_token(tokens, token).map_err(Error::failure).and_then(|secret| {
+        writeln!(file, "{secret}").and_then(|()| file.sync_all()).or_else(|error| {
+            revoke_token(tokens, &token.name).map_err(Error::failure)?;
+            Err(Error::failure(format!("cannot write {}: {error}; no token was made", out.display())))
+        })
+    });
+    if made.is_err() {
+        fs::remove_file(out)?;
     }
+    made
 }
 
 fn list(tokens: &Path) -> Result {

@@ -46,3 +46,16 @@ async fn revoking_takes_out_one_token_and_leaves_the_rest_as_written() {
     let rows: Vec<Vec<_>> = listed.lines().skip(1).map(|line| line.split_whitespace().collect()).collect();
     assert_eq!(rows, [vec!["c", "usage"], vec!["list", "output", "role", "web"]]);
 }
+
+#[tokio::test]
+async fn rights_in_the_environment_do_not_make_a_token_named_list() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |args: &str| {
+        let mut command = sidelight("", &format!("token {args} --tokens tokens.toml"));
+        finish(command.env("SIDELIGHT_RIGHTS", "usage").current_dir(folder.path()).spawn().unwrap())
+    };
+    run("a").await.exited(0);
+    assert_eq!(run("list").await.exited(0).stdout.lines().count(), 2);
+    run("revoke a").await.exited(0);
+    assert_eq!(run("list").await.exited(0).stdout.lines().count(), 1);
+}

@@ -98,8 +98,13 @@ pub fn revoke_token(path: &Path, name: &str) -> Result<(), Error> {
             path.display()
         )));
     }
-    let others = tokens.len() - 1;
-    let rest = without_table(&text, name).filter(|rest| parse(rest).is_ok_and(|left| left.len() == others));
+    let keeps_the_others = |left: HashMap<Digest, Entry>| {
+        let is_unchanged = |(digest, entry): (&Digest, &Entry)| {
+            tokens.get(digest).is_some_and(|old| old.name != name && old.caller == entry.caller)
+        };
+        left.len() == tokens.len() - 1 && left.iter().all(is_unchanged)
+    };
+    let rest = without_table(&text, name).filter(|rest| parse(rest).is_ok_and(keeps_the_others));
     let rest = rest.ok_or_else(|| {
         Error(format!("the lines of {name:?} in {} are not together; delete them by hand", path.display()))
     })?;

@@ -6,6 +6,9 @@ const OLD_SAMPLE_SECONDS = 20;
 /** @type {Set<{ loadedAt: number, staleAt: number }>} */
 export const loads = new Set();
 
+/** Loads that have had no answer at all, and when each becomes overdue. @type {Set<{ staleAt: number }>} */
+export const firstLoads = new Set();
+
 /** What the aggregator itself says is wrong with its figures. @type {{ label: string }} */
 export const caveat = { label: "" };
 
@@ -13,6 +16,10 @@ export const caveat = { label: "" };
 export function staleSince() {
   const overdue = [...loads.values()].filter(({ staleAt }) => staleAt < Date.now());
   return overdue.length ? Math.min(...overdue.map(({ loadedAt }) => loadedAt)) : undefined;
+}
+
+export function isWaiting() {
+  return [...firstLoads].some(({ staleAt }) => staleAt < Date.now());
 }
 
 /** @param {Api.Coverage} coverage */

@@ -1,13 +1,14 @@
 // Repeats a load for as long as its view is shown, without crowding a slow aggregator.
 
 import { hasCode } from "./api.js";
-import { loads } from "./freshness.js";
+import { firstLoads, loads } from "./freshness.js";
 
 /** The pause after a load is this many times as long as loads take, up to a limit. */
 const REST_FACTOR = 5;
 const LONGEST_REST_MS = 10_000;
 /** Figures are stale once their refresh is overdue by this much, or by twice as long as loads take. */
 const PATIENCE_MS = 3000;
+const FIRST_PATIENCE_MS = 8000;
 const FIRST_RETRY_MS = 1000;
 const LONGEST_RETRY_MS = 4000;
 
@@ -55,9 +56,11 @@ export function turns(parent) {
  */
 export function poll(signal, panel, load) {
   const nextTurn = turns(signal);
-  const figures = { loadedAt: 0, staleAt: 0 };
+  const figures = { loadedAt: 0, staleAt: Date.now() + FIRST_PATIENCE_MS };
   let lastMs = Infinity;
-  signal.addEventListener("abort", () => loads.delete(figures));
+  const forget = () => [loads, firstLoads].forEach((set) => set.delete(figures));
+  if (!signal.aborted) firstLoads.add(figures);
+  signal.addEventListener("abort", forget);
 
   /** Gives the pause until the next load. @param {AbortSignal} turn */
   const loadOnce = async (turn) => {
@@ -68,8 +71,8 @@ export function poll(signal, panel, load) {
     const usualMs = Math.min(lastMs, (lastMs = Date.now() - askedAt));
     const restMs = Math.max(dueMs, Math.min(REST_FACTOR * usualMs, LONGEST_REST_MS));
     [figures.loadedAt, figures.staleAt] = [Date.now(), Date.now() + restMs + Math.max(PATIENCE_MS, 2 * usualMs)];
+    forget();
     if (restMs < Infinity) loads.add(figures);
-    else loads.delete(figures);
     return restMs;
   };
 
@@ -84,7 +87,7 @@ export function poll(signal, panel, load) {
       } catch (error) {
         if (turn.aborted) return;
         panel.report(error);
-        if (isFinal(error)) return;
+        if (isFinal(error)) return forget();
         restMs = retryMs(++failures);
       }
       if (restMs === Infinity) return;

@@ -18,8 +18,7 @@ export function patternOf(words) {
 }
 
 /** @param {import("../core/api.js").Query} query @param {AbortSignal} signal @returns {AsyncGenerator<Api.Search, void>} */
-export async function* searchPages(query, signal) {
-  let page_token = "";
+export async function* searchPages(query, signal, page_token = "") {
   do {
     /** @type {Api.Search} */
     const page = await call("output/search", { ...query, time_limit_seconds: PAGE_SECONDS, page_token }, signal);

@@ -13,7 +13,7 @@ import { excerpt, patternOf, searchPages } from "./matches.js";
 const PAGE_LINES = 50;
 const TASKS_RANKED = 6;
 /** The finest step that counts are asked for in. @type {Record<string, number>} */
-const STEP_SECONDS = { "1h": 5, "12h": 30, "24h": 60, "7d": 300, all: 3600 };
+const STEP_SECONDS = { "1h": 10, "12h": 30, "24h": 60, "7d": 300, all: 3600 };
 
 /** @param {string} words @param {AbortSignal} signal */
 export function outputSearch(words, signal) {
@@ -25,7 +25,7 @@ export function outputSearch(words, signal) {
     const [turn, since] = [nextTurn(), period.value()];
     const query = { ...patternOf(words), since: since === "all" ? undefined : since };
     const [counts, lines] = [h("div"), h("div")];
-    const report = (/** @type {unknown} */ error) => turn.aborted || panel.report(error);
+    const report = (/** @type {unknown} */ error = undefined) => turn.aborted || panel.report(error);
     panel.body.replaceChildren(counts, lines);
     panel.report();
     update(panel.subtitle, "Searching…");
@@ -66,21 +66,25 @@ async function countLines(query, since, { counts, status }, signal) {
   }
 }
 
-/** @param {Query} query @param {Element} place @param {AbortSignal} signal @param {(error: unknown) => void} report */
+/** @param {Query} query @param {Element} place @param {AbortSignal} signal @param {(error?: unknown) => void} report */
 function listLines(query, place, signal, report) {
-  const pages = searchPages({ ...query, page_size: PAGE_LINES }, signal);
   const list = h("div", "matches");
+  let token = "";
   const load = async () => {
     const wanted = list.children.length + PAGE_LINES;
     more.disabled = true;
-    for (let page; (page = (await pages.next()).value); ) {
-      list.append(...page.matches.map(matchLink));
-      more.hidden = !page.next_page_token || !list.children.length;
-      if (list.children.length >= wanted) break;
+    try {
+      for await (const page of searchPages({ ...query, page_size: PAGE_LINES }, signal, token)) {
+        list.append(...page.matches.map(matchLink));
+        token = page.next_page_token;
+        more.hidden = !token || !list.children.length;
+        if (list.children.length >= wanted) break;
+      }
+    } finally {
+      more.disabled = false;
     }
-    more.disabled = false;
   };
-  const more = button("Show more", () => load().catch(report), "more");
+  const more = button("Show more", () => load().then(() => report(), report), "more");
   more.hidden = true;
   place.append(list, more);
   load().catch(report);

@@ -14,6 +14,8 @@ const EVERY_MS = 5000;
 export function failuresPanel({ selector, since, most }, signal) {
   const panel = new Panel("Recent failures");
   const address = (/** @type {Record<string, string>} */ narrowed) => pageHref("failures", { ...selector, since, ...narrowed });
+  /** @type {Api.RunGroup[]} */
+  let latest = [];
   panel.element.classList.add("failures");
 
   const row = (/** @type {Api.RunGroup} */ { key, cause, runs, last_ended_at, framework_name }) =>
@@ -31,8 +33,11 @@ export function failuresPanel({ selector, since, most }, signal) {
     const amount = `${totals.partial ? "at least " : ""}${number(totals.runs)}`;
     update(panel.subtitle, `${totals.runs ? amount : "None is known"} in ${LAST[since]}`);
     update(panel.tools, causes.map(({ cause, runs }) => h("a", { class: "badge error", href: address({ cause }) }, `${causeName(cause)}: ${number(runs)}`)));
-    if (isBeingPicked(panel.body)) return EVERY_MS;
-    const latest = groups.toSorted((a, b) => Date.parse(b.last_ended_at ?? "") - Date.parse(a.last_ended_at ?? "")).slice(0, most);
+    // Rows that are held keep their places, and still get their new figures.
+    const id = (/** @type {Api.RunGroup} */ { key, cause }) => JSON.stringify([key, cause]);
+    latest = isBeingPicked(panel.body)
+      ? latest.flatMap((held) => groups.find((group) => id(group) === id(held)) ?? [])
+      : groups.toSorted((a, b) => Date.parse(b.last_ended_at ?? "") - Date.parse(a.last_ended_at ?? "")).slice(0, most);
     const others = groups.length - latest.length + groups_left_out;
     panel.show(h("div", {},
       latest.length > 0 && table(["App", "Cause", "Failed", "Last failure"], latest.map(row), "groups"),

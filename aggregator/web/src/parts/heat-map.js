@@ -26,6 +26,8 @@ export class HeatMap {
   #all = [];
   /** Those that match the search. @type {Api.Agent[]} */
   #agents = [];
+  /** The ids of the busiest, as they were last listed. @type {string[]} */
+  #ranked = [];
   #picked = -1;
   #grid = { columns: 1, width: 1, height: 1 };
 
@@ -98,9 +100,12 @@ export class HeatMap {
   }
 
   #rank() {
-    if (this.#busiest.matches(":hover") || this.#busiest.querySelector(":focus-visible")) return;
-    const shares = this.#agents.length > MAX_TILES ? this.#agents.map((agent) => ({ agent, share: this.#share(agent) ?? -1 })) : [];
-    const busiest = shares.filter(({ share }) => share >= 0).sort((a, b) => b.share - a.share).slice(0, BUSIEST);
+    const isHeld = this.#busiest.matches(":hover") || this.#busiest.querySelector(":focus-visible");
+    const shares = this.#agents.length > MAX_TILES ? this.#agents.map((agent) => ({ agent, share: this.#share(agent) })) : [];
+    const busiest = isHeld
+      ? this.#ranked.flatMap((id) => shares.find(({ agent }) => agent.agent_id === id) ?? [])
+      : shares.filter(({ share }) => share !== undefined).sort((a, b) => (b.share ?? 0) - (a.share ?? 0)).slice(0, BUSIEST);
+    this.#ranked = busiest.map(({ agent }) => agent.agent_id);
     update(this.#busiest, busiest.map(({ agent, share }) =>
       h("li", {}, link(agent.hostname, { agent: agent.agent_id }), h("span", {}, percent(share)), bar({ used: share }, 100))));
   }

@@ -36,7 +36,7 @@ export function addressOf(run, task) {
 export function outcome(run, taskId) {
   const task = taskId ? taskOf(run, taskId) : undefined;
   // A custom executor outlives its tasks, so the end of one says nothing about the run.
-  const speaksForRun = run.ended_at !== undefined || run.tasks.length <= 1;
+  const speaksForRun = run.tasks.length <= 1 || (run.ended_at !== undefined && !task);
   const known = task?.outcome ?? (speaksForRun && (task || !taskId || !run.tasks.length) ? run.outcome : undefined);
   if (known) {
     const isPlain = known.cause === "CAUSE_EXIT_CODE" || !Object.hasOwn(CAUSES, known.cause);
@@ -59,7 +59,12 @@ export function peakMemory(run) {
   return `${run.peak_is_lower_bound ? "≥ " : ""}${bytes(peakBytes(run))}`;
 }
 
-/** @param {Api.Run} run */
+/** A task that shares its executor has a start and an end of its own. @param {Api.Run} run @param {Api.Task} [task] @returns {Api.Life} */
+export function lifeOf(run, task) {
+  return task && run.tasks.length > 1 ? { started_at: task.started_at, ended_at: task.ended_at ?? run.ended_at } : run;
+}
+
+/** @param {Api.Life} life */
 export function lifeSeconds({ started_at, ended_at }) {
   if (!started_at) return undefined;
   return Math.max(0, (ended_at ? Date.parse(ended_at) : Date.now()) - Date.parse(started_at)) / 1000;

@@ -6,7 +6,7 @@ import { UNKNOWN, count, duration, moment, number } from "../core/format.js";
 import { poll } from "../core/poll.js";
 import { saveSetting, setting } from "../core/route.js";
 import { Panel, badge, bar, button, choice, empty, isBeingPicked, link, searchField, table } from "./controls.js";
-import { addressOf, cpuTime, lifeSeconds, outcome, peakBytes, peakMemory } from "./outcome.js";
+import { addressOf, cpuTime, lifeOf, lifeSeconds, outcome, peakBytes, peakMemory } from "./outcome.js";
 
 const EVERY_MS = 3000;
 const FIRST_ROWS = 8;
@@ -21,7 +21,7 @@ const STATES = { all: {}, live: { live: true }, ended: { live: false }, failed: 
  * @param {Api.Selector} runs.selector
  * @param {{ failed: true, since: string, cause?: string }} [runs.only] In place of the reader's choice of states.
  * @param {string} [runs.scope] Says whose runs they are.
- * @param {string} [runs.current] The container id of the attempt on show. The runs are then numbered.
+ * @param {string} [runs.current] The container id of the attempt on show. The runs are then numbered, unless they only share an app.
  * @param {AbortSignal} signal
  */
 export function runTable({ title, selector, only, scope, current }, signal) {
@@ -54,7 +54,7 @@ export function runTable({ title, selector, only, scope, current }, signal) {
     const fresh = new Map(runs.map((run, index) => [run.container_id, { run, number: totals.runs - index }]));
     listed = isHeld ? listed.map((row) => fresh.get(row.run.container_id) ?? row) : [...fresh.values()];
     drawn = asked;
-    const isNumbered = current !== undefined && filter === STATES.all && !totals.partial;
+    const isNumbered = current !== undefined && !selector.app && filter === STATES.all && !totals.partial;
     const summary = [
       count(totals.runs, "run") + (scope ? ` of ${scope}` : ""),
       totals.failed_runs > 0 && `${number(totals.failed_runs)} failed`,
@@ -89,8 +89,9 @@ function rows(listed, { isWanted, isNumbered, current }) {
     const largest = Math.max(...listed.map(({ run }) => size(run) ?? 0));
     return (/** @type {Api.Run} */ run) => h("td", {}, words(run), bar({ used: size(run) }, largest));
   };
+  const life = (/** @type {Api.Run} */ run) => lifeOf(run, run.tasks.findLast(isWanted));
   const figures = [
-    column(lifeSeconds, (run) => duration(lifeSeconds(run))),
+    column((run) => lifeSeconds(life(run)), (run) => duration(lifeSeconds(life(run)))),
     column((run) => run.cpu_seconds, cpuTime),
     column(peakBytes, peakMemory),
   ];
@@ -99,11 +100,12 @@ function rows(listed, { isWanted, isNumbered, current }) {
   return listed.map(({ run, number }) => {
     const task = run.tasks.findLast(isWanted);
     const { tone, label, detail } = outcome(run, task?.task_id);
+    const { started_at } = life(run);
     const name = link(task?.task_id ?? `Executor ${run.executor_id}`, addressOf(run, task), place);
     return h("tr", { "aria-current": run.container_id === current && "true" },
       h("th", { scope: "row" }, name, h("span", "detail", isNumbered && `Attempt ${number} · `, run.hostname)),
       h("td", "words", badge(tone, label), h("span", { class: "detail", title: detail }, detail)),
-      h("td", {}, run.started_at ? moment(Date.parse(run.started_at)) : UNKNOWN),
+      h("td", {}, started_at ? moment(Date.parse(started_at)) : UNKNOWN),
       figures.map((cell) => cell(run)));
   });
 }

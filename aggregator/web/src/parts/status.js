@@ -1,11 +1,21 @@
 // The word in the header that says how far the view can be trusted, and the banner when it cannot.
 
-import { connection } from "../core/api.js";
+import { call, connection } from "../core/api.js";
 import { update } from "../core/dom.js";
 import { moment } from "../core/format.js";
-import { caveat, loads, staleSince } from "../core/freshness.js";
+import { caveat, isWaiting, loads, noteCoverage, staleSince } from "../core/freshness.js";
+import { poll } from "../core/poll.js";
 
 const EVERY_MS = 500;
+const COVERAGE_EVERY_MS = 5000;
+
+/** For a view whose own answers do not say whether the agents report. @param {Api.Selector} selector @param {AbortSignal} signal */
+export function watchCoverage(selector, signal) {
+  poll(signal, { report() {} }, async (turn) => {
+    noteCoverage((await call("usage", { ...selector, page_size: 1 }, turn)).coverage);
+    return COVERAGE_EVERY_MS;
+  });
+}
 
 /** @param {HTMLElement} word @param {HTMLElement} banner */
 export function showStatusIn(word, banner) {
@@ -17,6 +27,7 @@ export function showStatusIn(word, banner) {
       isSignedOut ? ["idle", "Signed out"]
       : isLost ? ["lost", "Disconnected"]
       : since ? ["stale", "Stale"]
+      : isWaiting() ? ["doubtful", "Waiting"]
       : caveat.label ? ["doubtful", caveat.label]
       : loads.size ? ["live", "Live"]
       : ["idle", ""];

@@ -1,6 +1,6 @@
 // Frameworks, apps, tasks or agents, ranked by what they use or waste now.
 
-import { callPages } from "../core/api.js";
+import { callPages, token } from "../core/api.js";
 import { h, update } from "../core/dom.js";
 import { RESOURCES, RESOURCE_NAMES, bytes, count, number, percent } from "../core/format.js";
 import { noteCoverage } from "../core/freshness.js";
@@ -123,7 +123,7 @@ export function usageTable(noun, selector, signal, firstRows = FIRST_ROWS) {
 
 /** An empty list means that nothing runs only if every agent has said so. @param {string} noun @param {Api.Coverage} coverage @param {Api.Selector} selector */
 function whyNone(noun, { agents_expected, agents_reporting }, { agent }) {
-  if (agents_reporting > 0 && agents_reporting >= agents_expected) return `No ${noun} is running.`;
+  if (agents_reporting > 0 && agents_reporting >= agents_expected) return `No ${noun} is running${token.get() ? " that this token may see" : ""}.`;
   if (agent) return "No sidecar reports for this agent, so what runs on it is not known.";
   if (agents_reporting === 0) return "No sidecar is reporting, so what runs is not known.";
   return `No ${noun} is running on the ${count(agents_reporting, "agent")} of ${number(agents_expected)} that report.`;

@@ -6,6 +6,7 @@ import { UNKNOWN, clock, day, number } from "../core/format.js";
 import { poll } from "../core/poll.js";
 import { setting } from "../core/route.js";
 import { Heading, Panel, bar, choice, empty, link, searchField, table, warnings } from "../parts/controls.js";
+import { watchCoverage } from "../parts/status.js";
 
 const EVERY_MS = 60_000;
 const MAX_ROWS = 50_000;
@@ -37,6 +38,7 @@ export function costView(signal) {
   const labelField = searchField("label", `Label: ${DEFAULT_LABEL}`, () => refresh());
   const [heading, panel] = [new Heading(h("div", "range", period.element)), new Panel("Costs", labelField, grouping.element, unit.element)];
   heading.show("Cost", []);
+  watchCoverage({}, signal);
 
   const refresh = poll(signal, panel, async (signal) => {
     const label = grouping.value() === "label" ? setting("label").trim() || DEFAULT_LABEL : "";

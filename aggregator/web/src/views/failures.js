@@ -8,6 +8,7 @@ import { Heading, badge, choice } from "../parts/controls.js";
 import { failuresPanel } from "../parts/failures.js";
 import { causeName } from "../parts/outcome.js";
 import { runTable } from "../parts/run-table.js";
+import { watchCoverage } from "../parts/status.js";
 
 const MAX_GROUPS = 20;
 
@@ -29,5 +30,6 @@ export function failuresView(signal) {
     );
   };
   build();
+  watchCoverage(selector, signal);
   return [heading.element, body];
 }

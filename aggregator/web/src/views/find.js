@@ -52,8 +52,13 @@ async function findHits(words, signal) {
   const orNone = (/** @type {unknown} */ error) => (hasCode(error, "INVALID_ARGUMENT") ? [] : Promise.reject(error));
   const byId = (/** @type {import("../core/api.js").Query} */ query) => runs({ ...query, page_size: RUNS.byPrefix }).then((found) => found.runs, orNone);
 
+  // An idle agent is in no row of usage, and a limited token is refused the list of agents.
+  /** @type {Promise<Api.Agent[]>} */
+  const known = callPages("cluster", {}, signal, { list: "agents", most: MAX_ROWS, pageSize: 2500 })
+    .then((cluster) => cluster.agents, (error) => (hasCode(error, "PERMISSION_DENIED") ? [] : Promise.reject(error)));
+
   const [recent, frameworks, apps, agents, ...named] = await Promise.all([
-    runs({ page_size: RUNS.recent, group_by: "framework,app" }), rows("framework"), rows("framework,app"), rows("agent"),
+    runs({ page_size: RUNS.recent, group_by: "framework,app" }), rows("framework"), rows("framework,app"), known,
     byId({ task: words }),
     ...["task", "run", "executor", "app", "framework", "agent"].map((field) => byId({ [field]: words, match_prefixes: true })),
   ]);
@@ -70,7 +75,7 @@ async function findHits(words, signal) {
   const hits = [
     ...earlier,
     ...frameworks.flatMap(({ key, name }) => framework(key.framework_id, name)),
-    ...agents.flatMap(({ key, name }) => agent(key.agent_id, name)),
+    ...agents.flatMap(({ agent_id, hostname }) => agent(agent_id, hostname)),
     ...[...apps, ...recent.groups].flatMap(({ key, framework_name }) => [...framework(key.framework_id, framework_name), ...app(key.framework_id, framework_name, key.app)]),
     ...found.flatMap((run) => [
       ...framework(run.framework_id, run.framework_name),

@@ -10,11 +10,12 @@ import { OutputPanel } from "../output/panel.js";
 import { bottlenecksPanel } from "../parts/bottlenecks.js";
 import { Heading, Panel, badge, empty, link } from "../parts/controls.js";
 import { withCode } from "../parts/findings.js";
-import { cpuTime, lifeSeconds, outcome, peakMemory, taskOf } from "../parts/outcome.js";
+import { cpuTime, lifeOf, lifeSeconds, outcome, peakMemory, taskOf } from "../parts/outcome.js";
 import { runTable } from "../parts/run-table.js";
 import { Trends } from "../parts/trends.js";
 
 /** @import { Child } from "../core/dom.js" */
+/** @typedef {{ selector: Api.Selector, scope: string }} Attempts */
 
 const EVERY_MS = 2000;
 /** Of an executor's other tasks. */
@@ -26,31 +27,35 @@ export function runView(selector, signal) {
   const newer = h("p", { class: "offer", role: "status" });
   /** @type {Api.Run | undefined} */
   let shown;
+  /** @type {Attempts | undefined} */
+  let attempts;
   facts.element.classList.add("summary");
   heading.show(selector.task ?? "Run", [["Cluster", {}]]);
 
   poll(signal, facts, async (turn) => {
-    const newest = await findRun(selector, turn).catch(async (error) => {
+    const named = await findRun(selector, turn).catch(async (error) => {
       // A token can have the right to output without the right to usage.
       if (hasCode(error, "PERMISSION_DENIED")) details.replaceChildren(new OutputPanel(await pinByOutput(selector, turn), signal).element);
       throw error;
     });
     const pinned = shown?.container_id ?? setting("of");
-    const isOlder = pinned !== "" && pinned !== newest?.container_id;
-    const run = isOlder ? ((await findRun({ run: pinned }, turn)) ?? shown ?? newest) : newest;
+    const isOlder = pinned !== "" && pinned !== named?.container_id;
+    const run = isOlder ? ((await findRun({ run: pinned }, turn)) ?? shown ?? named) : named;
     if (!run) {
       facts.show(empty(`No such ${selector.task ? "task" : "run"} is known. It may not have started yet, it may have passed retention, or your token may not see it. This page will show it if it appears.`));
       return EVERY_MS;
     }
     await addEarlierTask(run, selector.task, turn);
-    if (!shown) details.replaceChildren(...detailsOf(() => shown ?? run, selector.task, await attemptsOf(run, selector.task, turn), signal));
+    attempts ??= await attemptsOf(run, selector.task, turn);
+    const newest = selector.run ? await newestAttempt(run, selector.task, turn) : named;
+    if (!shown) details.replaceChildren(...detailsOf(() => shown ?? run, selector.task, attempts, signal));
     shown = run;
     caveat.label = run.agent_silent ? "Partly stale" : "";
     showHeading(heading, run, selector.task);
     facts.show(verdictOf(run, selector.task), h("dl", "facts", factsOf(run, selector.task)), otherTasks(run, selector.task));
     update(newer, newest && newest.container_id !== run.container_id && [
       `A newer attempt began${newest.started_at ? ` at ${moment(Date.parse(newest.started_at))}` : ""}. `,
-      link("Open the newer attempt", { run: newest.container_id, task: selector.task }, { file: setting("file") }),
+      link("Open the newer attempt", { run: newest.container_id, task: taskOf(newest, selector.task) && selector.task }, { file: setting("file") }),
     ]);
     return EVERY_MS;
   });
@@ -94,7 +99,7 @@ async function findRun(selector, signal) {
 /**
  * Schedulers retry under the same task id, the same executor id or only the same app. The attempts are
  * the runs of the narrowest of those that has more than one.
- * @param {Api.Run} run @param {string | undefined} taskId @param {AbortSignal} signal
+ * @param {Api.Run} run @param {string | undefined} taskId @param {AbortSignal} signal @returns {Promise<Attempts>}
  */
 async function attemptsOf(run, taskId, signal) {
   const task = taskOf(run, taskId);
@@ -112,8 +117,20 @@ async function attemptsOf(run, taskId, signal) {
 }
 
 /**
+ * The newest run that began after this one ended. Others of its app that ran beside it are its siblings.
+ * @param {Api.Run} run @param {string | undefined} taskId @param {AbortSignal} signal
+ */
+async function newestAttempt(run, taskId, signal) {
+  if (!run.ended_at) return undefined;
+  const { selector } = await attemptsOf(run, taskId, signal);
+  const newest = await findRun(selector, signal);
+  const after = Date.parse((selector.app ? run.ended_at : run.started_at) ?? "");
+  return Date.parse(newest?.started_at ?? "") >= after ? newest : undefined;
+}
+
+/**
  * @param {() => Api.Run} latest @param {string | undefined} task
- * @param {{ selector: Api.Selector, scope: string }} attempts @param {AbortSignal} signal
+ * @param {Attempts} attempts @param {AbortSignal} signal
  */
 function detailsOf(latest, task, attempts, signal) {
   const run = latest().container_id;
@@ -158,9 +175,10 @@ function factsOf(run, taskId) {
   const task = taskOf(run, taskId);
   /** @param {string} term @param {Child | Child[]} value @param {Child} [detail] */
   const fact = (term, value, detail) => h("div", {}, h("dt", {}, term), h("dd", {}, value), h("dd", "detail", detail));
+  const life = lifeOf(run, taskId ? task : undefined);
   const labels = Object.entries(task?.labels ?? {}).map(([key, value]) => badge("", `${key}=${value}`));
   return [
-    fact(run.ended_at ? "Ran for" : run.agent_silent ? "Since its start" : "Running for", duration(lifeSeconds(run)), run.started_at && `from ${moment(Date.parse(run.started_at))}`),
+    fact(life.ended_at ? "Ran for" : run.agent_silent ? "Since its start" : "Running for", duration(lifeSeconds(life)), life.started_at && `from ${moment(Date.parse(life.started_at))}`),
     fact("CPU time", cpuTime(run), run.allocated_cpus !== undefined && `${percent(run.cpu_percent_of_allocated)} of ${cores(run.allocated_cpus)}`),
     fact("Peak memory", peakMemory(run), [
       run.allocated_memory_bytes !== undefined && `of ${bytes(run.allocated_memory_bytes)} allocated`,
