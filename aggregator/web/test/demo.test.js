@@ -162,7 +162,7 @@ test("the keyboard finds an ended task, whose view says why it was slow", () =>
     await page.keyboard.type("made-up-thumbnails\n");
     await shows(panel(page, "Names and ids"), "Finished");
     for (const key of ["Tab", "Enter"]) await page.keyboard.press(key);
-    await shows(panel(page, "Why it is slow"), "held it back in 80% of quota periods");
+    await shows(panel(page, "What slowed it"), "held it back in 80% of quota periods");
     for (const [words, kind] of [["CHECKOUT", "App"], ["marat", "Framework"], ["agent-2", "Agent"]]) {
       await find(page, words);
       await panel(page, "Names and ids").getByText(kind, { exact: true }).first().waitFor();
@@ -192,7 +192,7 @@ test("output is counted over every period that the page offers", () =>
   signedIn(async (page) => {
     for (const since of ["1h", "12h", "24h", "7d", "all"]) {
       await page.goto(`${origin}/#/cost`);
-      await page.goto(`${origin}/#/find?q=stock+service&since=${since}`);
+      await page.goto(`${origin}/#/find?q=cannot+reach&since=${since}`);
       await shows(panel(page, "Output"), /\d+ lines? of \d+ runs? in/);
     }
   }));

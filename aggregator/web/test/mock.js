@@ -18,7 +18,7 @@ export const GAPS = [
 ];
 const FILES = { stdout: { size: GIB, gaps: GAPS }, stderr: { size: 3 * LINE_BYTES, gaps: [{ offset: LINE_BYTES, length: LINE_BYTES, reason: "ROTATED" }] } };
 
-const coverage = { agents_expected: AGENTS, agents_reporting: AGENTS - 100, containers_running: 99_000, containers_measured: 99_000 };
+export const coverage = { agents_expected: AGENTS, agents_reporting: AGENTS - 100, containers_running: 99_000, containers_measured: 99_000 };
 const amounts = (capacity, share) => ({ capacity, allocated: capacity * Math.min(1, share + 0.2), used: capacity * share });
 const resources = (count, share) => ({ cpu: amounts(32 * count, share), memory: amounts(128 * GIB * count, share) });
 const agents = Array.from({ length: AGENTS }, (_, index) => ({

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { after, before, test } from "node:test";
 
 import { launch, panel, shows, withPage } from "./browser.js";
-import { startMock } from "./mock.js";
+import { coverage, startMock } from "./mock.js";
 
 let browser, mock;
 
@@ -18,7 +18,7 @@ test("an unmeasured allocation is marked, and is not ranked as waste", () =>
       row("busy", { used: 0.8, allocated: 6, waste: 0.2, unmeasured_allocated: 5 }),
       row("lazy", { used: 0.1, allocated: 1, waste: 0.9, unmeasured_allocated: 0 }),
     ];
-    await page.route("**/v1/usage?*", (route) => route.fulfill({ json: { rows, row_count: 2, next_page_token: "" } }));
+    await page.route("**/v1/usage?*", (route) => route.fulfill({ json: { rows, coverage, row_count: 2, next_page_token: "" } }));
     await page.goto(`${mock.origin}/#/?framework-sort=cpu_waste`);
     const frameworks = panel(page, "Frameworks");
     await shows(frameworks, "busy");

@@ -4,8 +4,7 @@ import { call } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { bytes, cores, count, number } from "../core/format.js";
 import { poll } from "../core/poll.js";
-import { Panel, badge, empty, link } from "./controls.js";
-import { withCode } from "./findings.js";
+import { Panel, badge, empty, link, withCode } from "./controls.js";
 
 const EVERY_MS = 60_000;
 /** A task that has only just started, or an agent that has only just come back, soon changes the answer. */

@@ -4,8 +4,7 @@ import { call } from "../core/api.js";
 import { h, update } from "../core/dom.js";
 import { cores, moment, percent } from "../core/format.js";
 import { poll } from "../core/poll.js";
-import { Panel, badge, link } from "./controls.js";
-import { withCode } from "./findings.js";
+import { Panel, badge, link, withCode } from "./controls.js";
 
 const EVERY_MS = 15_000;
 /** @type {Record<string, string>} */
@@ -18,11 +17,16 @@ const KINDS = {
 
 /** @param {string} run A container id. @param {AbortSignal} signal */
 export function bottlenecksPanel(run, signal) {
-  const panel = new Panel("Why it is slow");
+  const panel = new Panel("What slowed it");
   panel.element.classList.add("bottlenecks");
   poll(signal, panel, async (signal) => {
     /** @type {Api.Bottlenecks} */
     const { bottlenecks, summary, missing, since, until } = await call("bottlenecks", { run }, signal);
+    const isTooShort = !bottlenecks.length && Date.parse(until ?? "") - Date.parse(since ?? "") < 1000;
+    if (isTooShort) {
+      panel.show(h("p", "verdict", "It has run too briefly to tell."));
+      return EVERY_MS;
+    }
     update(panel.subtitle, since && until && `${moment(Date.parse(since))} to ${moment(Date.parse(until))}`);
     panel.show(
       bottlenecks.length ? h("ul", "items", bottlenecks.map(item)) : h("p", "verdict", summary),

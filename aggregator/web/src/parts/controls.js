@@ -145,5 +145,10 @@ export function isBeingPicked(container) {
 
 /** What the aggregator says is missing from an answer. @param {string[]} sentences */
 export function warnings(sentences) {
-  return h("div", {}, sentences.map((words) => h("p", "caution", sentence(words))));
+  return h("div", {}, sentences.map((words) => h("p", "caution", withCode(sentence(words)))));
+}
+
+/** Sets what stands between backticks, and flags, as code. @param {string} words */
+export function withCode(words) {
+  return words.split(/(`[^`]+`|(?<=\s)--[a-z]\S*\w)/).map((part, index) => (index % 2 ? h("code", {}, part.replaceAll("`", "")) : part));
 }

@@ -4,7 +4,7 @@ import { call } from "../core/api.js";
 import { h, update } from "../core/dom.js";
 import { count, number, sentence } from "../core/format.js";
 import { poll } from "../core/poll.js";
-import { Panel, badge, empty, link } from "./controls.js";
+import { Panel, badge, empty, link, withCode } from "./controls.js";
 
 const EVERY_MS = 10_000;
 /** Of the agents that share a finding. */
@@ -59,9 +59,4 @@ function agentsOf(findings) {
     ...agents.slice(0, AGENTS_NAMED).map(({ agent_id, hostname }) => (agent_id ? link(hostname || agent_id, { agent: agent_id }) : h("span", {}, hostname))),
     agents.length > AGENTS_NAMED && h("span", "muted", `and ${number(agents.length - AGENTS_NAMED)} more`),
   ];
-}
-
-/** Sets what stands between backticks, and flags, as code. @param {string} words */
-export function withCode(words) {
-  return words.split(/(`[^`]+`|(?<=\s)--[a-z]\S*\w)/).map((part, index) => (index % 2 ? h("code", {}, part.replaceAll("`", "")) : part));
 }

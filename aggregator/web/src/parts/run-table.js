@@ -6,7 +6,7 @@ import { UNKNOWN, count, duration, moment, number } from "../core/format.js";
 import { poll } from "../core/poll.js";
 import { saveSetting, setting } from "../core/route.js";
 import { Panel, badge, bar, button, choice, empty, isBeingPicked, link, searchField, table } from "./controls.js";
-import { addressOf, cpuTime, lifeOf, lifeSeconds, outcome, peakBytes, peakMemory } from "./outcome.js";
+import { addressOf, cpuTime, lifeOf, lifeSeconds, outcome, peakBytes, peakMemory, taskOf } from "./outcome.js";
 
 const EVERY_MS = 3000;
 const FIRST_ROWS = 8;
@@ -54,10 +54,11 @@ export function runTable({ title, selector, only, scope, current }, signal) {
     const fresh = new Map(runs.map((run, index) => [run.container_id, { run, number: totals.runs - index }]));
     listed = isHeld ? listed.map((row) => fresh.get(row.run.container_id) ?? row) : [...fresh.values()];
     drawn = asked;
-    const isNumbered = current !== undefined && !selector.app && filter === STATES.all && !totals.partial;
+    const areAttempts = !selector.app || (!next_page_token && new Set(runs.map((run) => taskOf(run)?.task_id)).size === 1);
+    const isNumbered = current !== undefined && areAttempts && filter === STATES.all && !totals.partial;
     const summary = [
       count(totals.runs, "run") + (scope ? ` of ${scope}` : ""),
-      totals.failed_runs > 0 && `${number(totals.failed_runs)} failed`,
+      !filter.failed && totals.failed_runs > 0 && `${number(totals.failed_runs)} failed`,
       totals.cpu_seconds !== undefined && `${cpuTime(totals)} of CPU in all`,
       totals.partial && "older runs are not counted",
     ];

@@ -8,8 +8,7 @@ import { poll } from "../core/poll.js";
 import { setting } from "../core/route.js";
 import { OutputPanel } from "../output/panel.js";
 import { bottlenecksPanel } from "../parts/bottlenecks.js";
-import { Heading, Panel, badge, empty, link } from "../parts/controls.js";
-import { withCode } from "../parts/findings.js";
+import { Heading, Panel, badge, empty, link, withCode } from "../parts/controls.js";
 import { cpuTime, lifeOf, lifeSeconds, outcome, peakMemory, taskOf } from "../parts/outcome.js";
 import { runTable } from "../parts/run-table.js";
 import { Trends } from "../parts/trends.js";
@@ -49,11 +48,13 @@ export function runView(selector, signal) {
     attempts ??= await attemptsOf(run, selector.task, turn);
     const newest = selector.run ? await newestAttempt(run, selector.task, turn) : named;
     if (!shown) details.replaceChildren(...detailsOf(() => shown ?? run, selector.task, attempts, signal));
+    const isReplaced = newest !== undefined && newest.container_id !== run.container_id;
+    if (!isReplaced) newer.classList.add("late");
     shown = run;
     caveat.label = run.agent_silent ? "Partly stale" : "";
     showHeading(heading, run, selector.task);
     facts.show(verdictOf(run, selector.task), h("dl", "facts", factsOf(run, selector.task)), otherTasks(run, selector.task));
-    update(newer, newest && newest.container_id !== run.container_id && [
+    update(newer, isReplaced && [
       `A newer attempt began${newest.started_at ? ` at ${moment(Date.parse(newest.started_at))}` : ""}. `,
       link("Open the newer attempt", { run: newest.container_id, task: taskOf(newest, selector.task) && selector.task }, { file: setting("file") }),
     ]);
