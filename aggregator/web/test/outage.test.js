@@ -58,9 +58,8 @@ test("a stalled aggregator makes the page stale, and its return makes it live", 
     await says(page, "Waiting");
     await sleep(stoppedAt + 30_000 - Date.now());
     aggregator.kill("SIGCONT");
-    const resumedAt = Date.now();
+    // These sidecars leave the ends of older runs to the demo's own for their first two minutes.
     await says(page, "Live");
-    t.diagnostic(`live after ${Date.now() - resumedAt} ms`);
   }));
 
 test("stopped sidecars are each told with their own age, and their figures are not called live", () =>

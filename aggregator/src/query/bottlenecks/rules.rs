@@ -165,7 +165,7 @@ impl Evidence {
             checks.iter().filter(|(detail, _)| self.details.known_ms(*detail) == 0).map(|it| it.1).collect();
         let of_unknown = (!unknown.is_empty()).then(|| {
             format!(
-                "Nothing shows whether it waited for {}. That takes a few seconds of the run, cgroups, and a sidecar that reads them in detail.",
+                "Whether it waited for {} was not measured. That takes cgroups, a current sidecar and a few seconds of the run.",
                 unknown.join(" or ")
             )
         });

@@ -53,7 +53,7 @@ export class Viewer {
     const { start, end } = this.#window;
     const isAtEnd = this.isFollowing || this.#end !== undefined;
     const part = start === 0 && isAtEnd ? bytes(end) : isAtEnd ? `the last ${bytes(end - start)} of ${bytes(end)}` : `${bytes(end - start)} from ${start ? bytes(start) : "the start"}`;
-    return [end > 0 && part, this.#isShared && "shared with the executor's other tasks"].filter(Boolean).join(" · ");
+    return [end > 0 && this.#window.hasKnownSize && part, this.#isShared && "shared with the executor's other tasks"].filter(Boolean).join(" · ");
   }
 
   /** Shows the end of the file, and what is added to it. */

@@ -30,6 +30,11 @@ export class LineWindow {
     return this.#lines.length === 0;
   }
 
+  /** A gap of unknown length takes up one offset, which is not its size. */
+  get hasKnownSize() {
+    return !this.#lines.some(({ gap }) => gap && gap.length === undefined);
+  }
+
   /** Adds lines at the end, and drops what no longer fits from the start. @param {Line[]} lines */
   append(lines) {
     const all = this.#lines.concat(lines);
