@@ -157,7 +157,9 @@ impl Link {
     pub(crate) fn status_error(&self, status: &Status) -> LinkError {
         let remedy = match status.code() {
             Code::Aborted => "run only one sidecar for each agent",
-            Code::Unauthenticated | Code::PermissionDenied => "give --token-file a token with the right push",
+            Code::Unauthenticated | Code::PermissionDenied => {
+                "the sidecar needs the right push, and takes its token from --token-file, else SIDELIGHT_TOKEN_FILE, else --config"
+            }
             Code::Unimplemented => "check that --aggregator names Sidelight's port, 7450 by default",
             _ if status.source().is_some() => {
                 "if this lasts, check that --aggregator names Sidelight's port (7450 by default) and not \

@@ -109,7 +109,7 @@ impl Caller {
         match self.token_scope {
             None => Ok(()),
             Some(_) => Err(CallError::permission_denied(
-                "this call is about the whole cluster, and this token is limited to some frameworks; use one that is not",
+                "this call is about the whole cluster, and this token is limited to some frameworks or roles; use one that is not",
             )),
         }
     }

@@ -143,11 +143,11 @@ fn render(answer: &GetCostsResponse, keys: &[Grouping]) -> String {
         ],
         false => vec![
             ("CORE-HOURS", of_allocated, cores),
-            ("USED", used, cores),
-            ("UNALLOCATED", unallocated, cores),
+            ("CPU-USED", used, cores),
+            ("CPU-UNALLOCATED", unallocated, cores),
             ("GIB-HOURS", of_allocated, memory),
-            ("USED", used, memory),
-            ("UNALLOCATED", unallocated, memory),
+            ("MEM-USED", used, memory),
+            ("MEM-UNALLOCATED", unallocated, memory),
         ],
     };
     let rare = [("DISK-GIB-HOURS", of_allocated, disk), ("GPU-HOURS", of_allocated, gpus)];

@@ -59,7 +59,7 @@ pub(crate) async fn run(mut args: Args) -> Result {
         ));
     }
     let (client, selector) = args.query.connect().await?;
-    select::require_one(&client, &selector, "Type more of the id, or add --framework.").await?;
+    select::require_one(&client, &selector, "Type more of the id, or add a --framework id or --run.").await?;
     let (mut retry, began) = (Retry::new(&client, RETRY_FOR.min(args.wait)), std::time::Instant::now());
     retry.on_message(true);
     let answer = loop {
@@ -193,6 +193,7 @@ fn last_lines(name: &str, tail: &OutputTail, most: usize) -> String {
     let shown = &lines[lines.len().saturating_sub(most)..];
     let title = match shown.len() {
         0 if tail.complete => format!("{name} is empty."),
+        0 if tail.gaps.is_empty() => format!("Nothing of {name} has arrived so far."),
         0 => format!("Nothing of {name} is known."),
         count if count == lines.len() && tail.offset == 0 => format!("{name}:"),
         _ => format!("The end of {name}:"),

@@ -38,7 +38,7 @@ pub(crate) async fn run(mut args: Args) -> Result {
         ));
     }
     let (client, selector) = args.query.connect().await?;
-    select::require_one(&client, &selector, "Type more of the id, or add --framework.").await?;
+    select::require_one(&client, &selector, "Type more of the id, or add a --framework id or --run.").await?;
     let path = args.directory.or(args.path).unwrap_or_default();
     let mut request = ListFilesRequest { selector: Some(selector), path, ..Default::default() };
     let mut answer = client.call(client.output().list_files(request.clone())).await?;

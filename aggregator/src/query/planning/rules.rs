@@ -145,8 +145,11 @@ pub(super) fn memory(
             let raised = (factor * size).max(size + MIN_OOM_RAISE_BYTES);
             least = least.max(raised);
             let runs = if count == 1 { "1 run was".into() } else { format!("{count} runs were") };
-            reason +=
-                &format!(" {runs} {trouble} at {}, which calls for {} or more.", bytes(size), bytes(raised));
+            reason += &format!(
+                " {runs} {trouble} with {} allocated, which calls for {} or more.",
+                bytes(size),
+                bytes(raised)
+            );
         }
     }
     if wanted.max(least) < allocated && evidence.has_lacked_memory() {

@@ -154,7 +154,7 @@ pub(crate) async fn run(mut args: Args) -> Result {
         terminal::exit_on_closed_pipe();
     }
     if is_one_task || !many {
-        let advice = "Type more of the id, add --framework, or follow them all with -f --all.";
+        let advice = "Type more of the id, add a --framework id or --run, or follow them all with -f --all.";
         select::require_one(&client, &selector, advice).await?;
     }
     if many {

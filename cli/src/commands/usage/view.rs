@@ -170,7 +170,7 @@ impl View<'_> {
         }
         if self.waste_column().is_some() {
             notes
-                .push("Waste is of what is measured. An unmeasured allocation is left out of it.".to_owned());
+                .push("Waste is of what is measured. A row that uses more than it holds shows 0, and lowers the total.".to_owned());
         }
         if answer.rows.iter().any(|row| row.shared) {
             notes.push("A shared row shows its whole container, which the total counts once.".to_owned());
