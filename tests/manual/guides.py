@@ -80,7 +80,12 @@ def run(text: str, host: Host) -> list[str]:
 
 def differences(text: str, printed: list[str]) -> list[str]:
     """Figures and ids differ from run to run, but words do not."""
-    commands = [found for language, block in BLOCK.findall(text) if language == "console" for found in COMMAND.findall(block)]
+    commands = [
+        found
+        for language, block in BLOCK.findall(text)
+        if language == "console"
+        for found in COMMAND.findall(block)
+    ]
     return [
         f"$ {command}printed:\n{real}but the guide has:\n{shown}"
         for (command, shown), real in zip(commands, printed, strict=True)
