@@ -39,7 +39,8 @@ class RequestError(Exception):
 def authorization(settings: argparse.Namespace) -> str | None:
     """The files are read for each request, so that they can be replaced."""
     if settings.marathon_token_file:
-        return "token=" + settings.marathon_token_file.read_text("utf-8-sig").strip()
+        token = settings.marathon_token_file.read_text("utf-8-sig").strip()
+        return f"token={token}"
     if settings.marathon_credentials_file:
         pair = settings.marathon_credentials_file.read_text("utf-8-sig").strip()
         return "Basic " + base64.b64encode(pair.encode()).decode()

@@ -65,4 +65,5 @@ export function saveSetting(name, value, { canGoBack } = {}) {
   const address = pageHref(location.hash.replace(/^#\/?/, "").split("?")[0], { ...Object.fromEntries(settings()), [name]: value });
   if (canGoBack) history.pushState(null, "", address);
   else history.replaceState(null, "", address);
+  dispatchEvent(new Event(`setting:${name}`));
 }

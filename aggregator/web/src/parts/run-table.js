@@ -71,6 +71,7 @@ export function runTable({ title, selector, only, scope, current }, signal) {
     );
     return EVERY_MS;
   });
+  if (current) addEventListener("setting:file", () => refresh(), { signal });
   return panel.element;
 }
 

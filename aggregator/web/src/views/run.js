@@ -28,6 +28,13 @@ export function runView(selector, signal) {
   let shown;
   /** @type {Attempts | undefined} */
   let attempts;
+  /** @type {Api.Run | undefined} */
+  let offered;
+  const showOffer = () => update(newer, offered && [
+    `A newer attempt began${offered.started_at ? ` at ${moment(Date.parse(offered.started_at))}` : ""}. `,
+    link("Open the newer attempt", { run: offered.container_id, task: taskOf(offered, selector.task) && selector.task }, { file: setting("file") }),
+  ]);
+  addEventListener("setting:file", showOffer, { signal });
   facts.element.classList.add("summary");
   heading.show(selector.task ?? "Run", [["Cluster", {}]]);
 
@@ -54,10 +61,8 @@ export function runView(selector, signal) {
     caveat.label = run.agent_silent ? "Partly stale" : "";
     showHeading(heading, run, selector.task);
     facts.show(verdictOf(run, selector.task), h("dl", "facts", factsOf(run, selector.task)), otherTasks(run, selector.task));
-    update(newer, isReplaced && [
-      `A newer attempt began${newest.started_at ? ` at ${moment(Date.parse(newest.started_at))}` : ""}. `,
-      link("Open the newer attempt", { run: newest.container_id, task: taskOf(newest, selector.task) && selector.task }, { file: setting("file") }),
-    ]);
+    offered = isReplaced ? newest : undefined;
+    showOffer();
     return EVERY_MS;
   });
   return [heading.element, newer, facts.element, details];
