@@ -3,23 +3,23 @@
 /** Samples that are older than this are no longer live. */
 const OLD_SAMPLE_SECONDS = 20;
 
-/** @type {Set<{ loadedAt: number, staleAt: number }>} */
+/** `loadedAt` is 0 until the first answer. @type {Set<{ loadedAt: number, staleAt: number }>} */
 export const loads = new Set();
-
-/** Loads that have had no answer at all, and when each becomes overdue. @type {Set<{ staleAt: number }>} */
-export const firstLoads = new Set();
 
 /** What the aggregator itself says is wrong with its figures. @type {{ label: string }} */
 export const caveat = { label: "" };
 
+const overdue = () => [...loads].filter(({ staleAt }) => staleAt < Date.now());
+
 /** When the oldest of the overdue figures were loaded, if any are overdue. */
 export function staleSince() {
-  const overdue = [...loads.values()].filter(({ staleAt }) => staleAt < Date.now());
-  return overdue.length ? Math.min(...overdue.map(({ loadedAt }) => loadedAt)) : undefined;
+  const times = overdue().map(({ loadedAt }) => loadedAt).filter(Boolean);
+  return times.length ? Math.min(...times) : undefined;
 }
 
+/** Whether a first answer is overdue. */
 export function isWaiting() {
-  return [...firstLoads].some(({ staleAt }) => staleAt < Date.now());
+  return overdue().some(({ loadedAt }) => !loadedAt);
 }
 
 /** @param {Api.Coverage} coverage */

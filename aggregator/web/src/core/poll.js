@@ -1,7 +1,7 @@
 // Repeats a load for as long as its view is shown, without crowding a slow aggregator.
 
 import { hasCode } from "./api.js";
-import { firstLoads, loads } from "./freshness.js";
+import { loads } from "./freshness.js";
 
 /** The pause after a load is this many times as long as loads take, up to a limit. */
 const REST_FACTOR = 5;
@@ -58,8 +58,8 @@ export function poll(signal, panel, load) {
   const nextTurn = turns(signal);
   const figures = { loadedAt: 0, staleAt: Date.now() + FIRST_PATIENCE_MS };
   let lastMs = Infinity;
-  const forget = () => [loads, firstLoads].forEach((set) => set.delete(figures));
-  if (!signal.aborted) firstLoads.add(figures);
+  const forget = () => void loads.delete(figures);
+  if (!signal.aborted) loads.add(figures);
   signal.addEventListener("abort", forget);
 
   /** Gives the pause until the next load. @param {AbortSignal} turn */
@@ -71,8 +71,8 @@ export function poll(signal, panel, load) {
     const usualMs = Math.min(lastMs, (lastMs = Date.now() - askedAt));
     const restMs = Math.max(dueMs, Math.min(REST_FACTOR * usualMs, LONGEST_REST_MS));
     [figures.loadedAt, figures.staleAt] = [Date.now(), Date.now() + restMs + Math.max(PATIENCE_MS, 2 * usualMs)];
-    forget();
     if (restMs < Infinity) loads.add(figures);
+    else forget();
     return restMs;
   };
 

@@ -29,7 +29,7 @@ export function showStatusIn(word, banner) {
       : since ? ["stale", "Stale"]
       : isWaiting() ? ["doubtful", "Waiting"]
       : caveat.label ? ["doubtful", caveat.label]
-      : loads.size ? ["live", "Live"]
+      : [...loads].some(({ loadedAt }) => loadedAt) ? ["live", "Live"]
       : ["idle", ""];
     document.body.dataset.connection = state;
     update(word, label);

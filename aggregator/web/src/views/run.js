@@ -26,8 +26,6 @@ export function runView(selector, signal) {
   const newer = h("p", { class: "offer", role: "status" });
   /** @type {Api.Run | undefined} */
   let shown;
-  /** @type {Attempts | undefined} */
-  let attempts;
   /** @type {Api.Run | undefined} */
   let offered;
   const showOffer = () => update(newer, offered && [
@@ -52,9 +50,8 @@ export function runView(selector, signal) {
       return EVERY_MS;
     }
     await addEarlierTask(run, selector.task, turn);
-    attempts ??= await attemptsOf(run, selector.task, turn);
     const newest = selector.run ? await newestAttempt(run, selector.task, turn) : named;
-    if (!shown) details.replaceChildren(...detailsOf(() => shown ?? run, selector.task, attempts, signal));
+    if (!shown) details.replaceChildren(...detailsOf(() => shown ?? run, selector.task, await attemptsOf(run, selector.task, turn), signal));
     const isReplaced = newest !== undefined && newest.container_id !== run.container_id;
     if (!isReplaced) newer.classList.add("late");
     shown = run;
